@@ -1,0 +1,106 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <limits>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "opkiln/error.hpp"
+#include "opkiln/problem.hpp"
+#include "opkiln/target.hpp"
+
+namespace opkiln {
+
+/// The targets that a kernel runs on.
+struct OPKILN_API TargetRange {
+  Backend backend = Backend::cpu;
+  int oldest = 0;
+  int newest = std::numeric_limits<int>::max();
+
+  [[nodiscard]] bool contains(const Target& target) const noexcept {
+    return target.backend == backend && target.architecture >= oldest &&
+           target.architecture <= newest;
+  }
+};
+
+/// "cpu", "sm_90a" or "sm_80 and later".
+OPKILN_API std::string to_string(const TargetRange& targets);
+
+/// What a kernel needs of one tensor. It is met by a call that leaves the tensor out.
+struct OperandNeed {
+  Slot slot = 0;
+  DTypeSet dtypes;               ///< Empty allows all that the op does.
+  bool contiguous_rows = false;  ///< The last axis has stride 1.
+  int row_alignment = 1;         ///< Bytes, for the start of every row.
+  int row_multiple = 1;          ///< Bytes that must divide the length of a row.
+};
+
+struct KernelMetadata {
+  std::string name;  ///< Unique among the op's kernels.
+  std::string op;
+  TargetRange targets;
+  std::vector<std::pair<std::string, std::int64_t>> design;  ///< Tile, cluster, stages and so on.
+  std::vector<OperandNeed> needs;
+  /// Whether a row's bits are the same whatever shares its batch, across all such kernels.
+  bool batch_invariant = false;
+};
+
+/// The run-time values of one call, by slot.
+struct Bindings {
+  union Value {
+    void* pointer;  ///< Null for a tensor that the call leaves out.
+    float number;   ///< Rounded to nearest even.
+  };
+  std::array<Value, slot_count> values{};
+  void* workspace = nullptr;
+
+  [[nodiscard]] void* pointer(Slot slot) const noexcept { return values[slot].pointer; }
+  [[nodiscard]] float number(Slot slot) const noexcept { return values[slot].number; }
+};
+
+struct WorkspaceNeed {
+  std::size_t bytes = 0;
+  /// The leading bytes that must be zero before the first run. The kernel leaves them zero.
+  std::size_t zeroed_bytes = 0;
+};
+
+/// One configuration of one implementation. Derive from CpuKernel or CudaKernel.
+///
+/// A plan for a range of sizes calls `accepts`, `workspace` and the back end's launch hook as it
+/// runs, so none of them allocates on success. A kernel that takes one size of the dynamic axes
+/// takes smaller ones, in no more workspace.
+class OPKILN_API Kernel {
+ public:
+  explicit Kernel(KernelMetadata metadata) : metadata_(std::move(metadata)) {}
+  Kernel(const Kernel&) = delete;
+  Kernel& operator=(const Kernel&) = delete;
+  virtual ~Kernel() = default;
+
+  [[nodiscard]] const KernelMetadata& metadata() const noexcept { return metadata_; }
+  /// Checks the op, the target and the operand needs, then asks `accepts`.
+  Status supports(const Problem& problem, const Target& target) const;
+  /// Predicted microseconds for a supported problem. Only the order among kernels matters.
+  [[nodiscard]] virtual double estimate(const Problem& problem, const Target& target) const = 0;
+  [[nodiscard]] virtual WorkspaceNeed workspace(const Problem& /*problem*/,
+                                                const Target& /*target*/) const {
+    return {};
+  }
+
+ protected:
+  /// Needs that the metadata cannot state.
+  virtual Status accepts(const Problem& /*problem*/, const Target& /*target*/) const { return {}; }
+
+ private:
+  KernelMetadata metadata_;
+};
+
+class OPKILN_API CpuKernel : public Kernel {
+ public:
+  using Kernel::Kernel;
+  /// Never called for an empty problem.
+  virtual void run(const Problem& problem, const Bindings& bindings) const = 0;
+};
+
+}  // namespace opkiln

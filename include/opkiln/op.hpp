@@ -1,0 +1,140 @@
+// The declaration of an op. Validation, result shapes, the typed C++ API, the C ABI, the Python
+// function, the command line, the reference page and the conformance tests all derive from it.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <limits>
+#include <memory>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "opkiln/call.hpp"
+
+namespace opkiln {
+
+class Problem;
+
+inline constexpr std::size_t max_axes = 16;
+
+struct Axis {
+  std::string name;
+  /// A dynamic axis (tokens, batch, length) is never compiled in. A static one (a width) may be.
+  bool dynamic = false;
+  std::string doc;
+};
+
+enum class ParameterKind : std::uint8_t {
+  tensor,
+  number,
+  tensor_or_number,
+  integer,
+  flag,
+  text,
+  dtype,
+  operands,  ///< Stands for the call's named operands. Its own slot stays empty.
+};
+
+struct Parameter {
+  std::string name;
+  ParameterKind kind = ParameterKind::tensor;
+  /// Axis names, as in "rows..., n". One of them may end in "..." to take any number of axes.
+  std::string shape;
+  DTypeSet dtypes;
+  std::string dtype_of;  ///< An earlier tensor whose dtype this one must share.
+  bool optional = false;
+  bool keyword_only = false;
+  bool mutated = false;
+  Argument default_value;  ///< Having one makes the parameter omissible; `optional` allows none.
+  double minimum = -std::numeric_limits<double>::infinity();
+  std::vector<std::string> choices;  ///< For text; empty allows any.
+  std::string doc;
+};
+
+struct Result {
+  std::string name;
+  std::string shape;
+  std::string dtype_of;  ///< The tensor parameter that gives the dtype; if empty, `dtype` does.
+  DType dtype = DType::float32;
+  std::string only_if;  ///< A flag parameter that asks for this result.
+  /// Inputs that the output may be exactly, for work in place; "*" stands for any of them.
+  std::vector<std::string> may_be;
+  std::string doc;
+};
+
+/// What an op's own rules see and complete, once the declared ones have passed.
+struct Inference {
+  const Call& call;
+  /// By declared axis: one extent, or several for "name...". Empty if no tensor names the axis.
+  InlineVector<Extents, max_axes> axes;
+  /// The declared results whose shapes follow from `axes`, as fakes.
+  InlineVector<Tensor, max_results> results;
+  /// Anything worked out from the settings alone, such as a parsed expression. It arrives set
+  /// when a plan re-checks a smaller call, and then the rules must not allocate.
+  std::shared_ptr<const void> details;
+};
+
+struct Cost {
+  double flops = 0;
+  double bytes = 0;           ///< With each tensor moved once.
+  bool matrix_units = false;  ///< Whether the flops are bound by the tensor cores' rate.
+};
+
+/// An element passes within `step * (|exact| + slack * usual)`, where `step` is the spacing of the
+/// result's dtype and `usual` is the root mean square of its row.
+struct Tolerance {
+  double slack = 0.25;
+};
+
+/// A named model shape.
+struct Workload {
+  std::string name;
+  std::vector<std::pair<std::string, std::int64_t>> axes;
+  std::vector<std::string> optional_tensors;               ///< The ones that it passes.
+  std::vector<std::pair<std::string, Argument>> settings;  ///< Text must outlive the workload.
+  DType dtype = DType::bfloat16;
+};
+
+/// Writes the exact values at `columns` of one row of one result. A row counts all axes but the
+/// last. The tensors are in host memory, and several threads call this at once.
+using Reference =
+    std::function<void(const Problem& problem, const Call& host, std::size_t result,
+                       std::int64_t row, std::span<const std::int64_t> columns, double* values)>;
+
+struct OPKILN_API Op {
+  std::string name;
+  std::string doc;
+  std::vector<Axis> axes;
+  std::vector<Parameter> parameters;
+  std::vector<Result> results;
+  /// Whether `refine` chooses the number of results; the one declared result then describes each.
+  bool variable_results = false;
+  /// The op whose kernels this one runs, so that overrides of that op reach this one too.
+  std::string built_on;
+
+  /// Optional: rules that shapes and dtypes cannot express. Throws Error to refuse a call.
+  std::function<void(Inference&)> refine;
+  /// The operations of a call. Bytes default to those of its tensors when left at zero.
+  std::function<Cost(const Problem&)> cost;
+  Reference reference;
+  Tolerance tolerance;
+
+  std::vector<Workload> workloads;
+  /// Optional: completes the fake call derived from a workload, with layouts or operands.
+  std::function<void(const Workload&, Call&)> complete_example;
+  /// Optional: makes randomly filled host tensors valid, where not every value is.
+  std::function<void(const Call& host, std::uint64_t seed)> make_valid;
+
+  [[nodiscard]] Slot slot_of(std::string_view parameter) const;
+  [[nodiscard]] std::size_t axis_of(std::string_view axis) const;
+  [[nodiscard]] const Workload& workload(std::string_view workload_name) const;
+  /// Throws Error(invalid_argument) with "[name] " before the message.
+  [[noreturn]] void refuse(const std::string& message) const;
+};
+
+/// A call of fake tensors for a workload. It borrows text from the workload.
+OPKILN_API Call example_call(const Op& op, const Workload& workload);
+
+}  // namespace opkiln

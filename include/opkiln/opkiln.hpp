@@ -1,0 +1,12 @@
+// The whole C++ API.
+#pragma once
+
+#include "opkiln/cuda_kernel.hpp"
+#include "opkiln/device.hpp"
+#include "opkiln/doctor.hpp"
+#include "opkiln/harness.hpp"
+#include "opkiln/ops.hpp"  // Generated from the declarations: one typed function for each op.
+#include "opkiln/options.hpp"
+#include "opkiln/plan.hpp"
+#include "opkiln/registry.hpp"
+#include "opkiln/selection.hpp"

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string_view>
+#include <vector>
+
+#include "opkiln/artifact.hpp"
+#include "opkiln/device.hpp"
+#include "opkiln/kernel.hpp"
+
+namespace opkiln {
+
+using KernelFilter = std::function<bool(const KernelMetadata&)>;
+
+struct Verdict {
+  const Kernel* kernel = nullptr;
+  Status status;
+  double estimate = 0;  ///< Predicted microseconds, where the status is a yes.
+};
+
+/// The tensors' device; for fakes, the current GPU if there is one, else the CPU.
+OPKILN_API Target default_target(const Problem& problem);
+
+/// Every kernel with its status: those that support the problem first, best first. An override or
+/// a tuning result goes before the cost model's choice.
+OPKILN_API std::vector<Verdict> explain(const Problem& problem, const Target& target);
+/// The kernels that support the problem, best first.
+OPKILN_API std::vector<const Kernel*> kernels(const Problem& problem, const Target& target,
+                                              const KernelFilter& where = {});
+/// The kernel that a call would run. Throws if an override names one that cannot.
+OPKILN_API const Kernel& select_kernel(const Problem& problem, const Target& target);
+OPKILN_API const Kernel& find_kernel(const Op& op, const Target& target, std::string_view name);
+/// Ranks `kernel` first for this problem from now on, in this process.
+OPKILN_API void prefer_kernel(const Problem& problem, const Target& target, const Kernel& kernel);
+
+/// From memory, from disk or from NVRTC; needs no GPU. Compiling is refused while `stream`, on the
+/// target's device, is being captured.
+OPKILN_API std::shared_ptr<const Artifact> compile(const Kernel& kernel, const Problem& problem,
+                                                   const Target& target,
+                                                   StreamHandle stream = nullptr);
+
+}  // namespace opkiln

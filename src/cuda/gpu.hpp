@@ -1,0 +1,56 @@
+// The driver's services in the library's own types. nvidia/ implements them, and absent/ refuses
+// them in a build without NVIDIA's headers. Each runs on the GPU that it is given, from any thread,
+// and leaves the thread's current context as it was.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "opkiln/artifact.hpp"
+#include "opkiln/device.hpp"
+#include "opkiln/doctor.hpp"
+#include "opkiln/kernel.hpp"
+#include "opkiln/launch.hpp"
+
+namespace opkiln::cuda {
+
+/// Loads the driver on first use. Never throws.
+const Finding& driver_finding();
+/// 13000 for CUDA 13.0; zero without a driver.
+int driver_version();
+int device_count();
+int current_device();
+std::string device_name(int device);
+Target device_target(int device);
+
+std::shared_ptr<std::byte> allocate(int device, std::size_t size);
+void copy(int device, void* to, const void* from, std::size_t size, StreamHandle stream);
+void fill(int device, void* to, std::byte value, std::size_t size, StreamHandle stream);
+void synchronize(int device, StreamHandle stream);
+bool is_capturing(int device, StreamHandle stream);
+std::shared_ptr<void> create_stream(int device);
+double time(int device, StreamHandle stream, const std::function<void()>& work);
+std::shared_ptr<void> capture(int device, StreamHandle stream, const std::function<void()>& work);
+void launch_graph(int device, void* executable, StreamHandle stream);
+
+struct Gpu;
+
+/// An artifact's functions on one device. Never unloaded, since a captured graph may hold them.
+struct Module {
+  const Gpu* gpu = nullptr;
+  std::vector<void*> functions;
+};
+
+/// Loads once for each device. Works during capture.
+const Module& load_module(int device, const Artifact& artifact);
+
+/// Refuses a launch that the device cannot run, or a cooperative one that cannot be resident on
+/// `target.sm_count` SMs.
+void check_launch(const Module& module, const Launch& launch, const Target& target);
+/// Fills in the parameters and launches. Allocates nothing.
+void perform(const Module& module, const Launch& launch, const Bindings& bindings, bool pdl,
+             StreamHandle stream);
+
+}  // namespace opkiln::cuda
