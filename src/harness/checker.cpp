@@ -1,0 +1,143 @@
+#include "harness/checker.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/fail.hpp"
+#include "harness/memory.hpp"
+#include "harness/workspace.hpp"
+#include "opkiln/options.hpp"
+#include "opkiln/selection.hpp"
+
+namespace opkiln::harness {
+namespace {
+
+void refuse_uncheckable(const Call& call) {
+  const Op& op = *call.op;
+  if (!op.reference) fail(ErrorCode::unsupported, "[{}] has no reference to check by", op.name);
+  for (Slot slot = 0; slot < op.parameters.size(); ++slot) {
+    if (!op.parameters[slot].mutated || call.find_tensor(slot) == nullptr) continue;
+    fail(ErrorCode::unsupported,
+         "[{}] cannot check a call that mutates {}: a reference describes results only", op.name,
+         call.slot_name(slot));
+  }
+}
+
+/// Fills the caches, so that planning finds every artifact there.
+void compile_side_by_side(const Subject& subject, const std::vector<const Kernel*>& kernels) {
+  if (subject.device.backend == Backend::cpu || subject.problem.is_empty()) return;
+  // Options belong to a thread, so the pool's threads would not know of this one.
+  if (!current_options().jit) return;
+  cpu::parallel_for(std::ssize(kernels), 1, [&](std::int64_t begin, std::int64_t end, int) {
+    std::for_each(kernels.begin() + begin, kernels.begin() + end, [&](const Kernel* kernel) {
+      try {
+        compile(*kernel, subject.problem, subject.target);
+      } catch (const Error&) {  // NOLINT(bugprone-empty-catch): planning reports it
+      }
+    });
+  });
+}
+
+}  // namespace
+
+Checker::Checker(const Subject& subject, const Scratch& scratch)
+    : subject_(subject), scratch_(scratch) {
+  refuse_uncheckable(subject.call);
+  const std::size_t size = scratch.arena.size();
+  working_ = Buffer(subject.device, size);
+  if (subject.device.backend == Backend::cpu) {
+    pristine_ = scratch.image;
+    outcome_ = working_;
+  } else {
+    pristine_ = Buffer(subject.device, size);
+    outcome_ = Buffer(Device::cpu(), size);
+    // Faults the pages in on every thread, which the driver's copy would do on one.
+    fill_host(outcome_.data(), poison, static_cast<std::int64_t>(size));
+    copy_bytes(subject.device, pristine_.data(), scratch.image.data(), size,
+               subject.stream.handle());
+    synchronize(subject.device, subject.stream.handle());
+  }
+  for (std::size_t result = 0; result < scratch.host.outputs.size(); ++result) {
+    answers_.emplace_back(subject.problem, scratch.host, result, subject.options.seed);
+  }
+}
+
+CheckReport Checker::check(const Plan& plan) {
+  const GuardedWorkspace workspace(subject_, plan);
+  run(plan, workspace.run_options());
+
+  CheckReport report{.kernel = &plan.kernel(), .failure = workspace.find_damage()};
+  const auto note = [&](std::string failure) {
+    if (report.failure.empty()) report.failure = std::move(failure);
+  };
+  const Call outcome = scratch_.arena.bind(outcome_);
+  for (std::size_t result = 0; result < answers_.size(); ++result) {
+    Comparison comparison = answers_[result].compare(outcome.outputs[result]);
+    report.worst = std::max(report.worst, comparison.worst);
+    report.elements_compared += comparison.elements;
+    if (report.failure.empty()) note(answers_[result].find_unwritten(outcome.outputs[result]));
+    note(std::move(comparison.failure));
+  }
+  for (const Arena::Region& region : scratch_.arena.regions()) note(find_stray_write(region));
+  report.passed = report.failure.empty();
+  return report;
+}
+
+std::vector<CheckReport> Checker::check_candidates() {
+  const std::vector<const Kernel*> kernels = subject_.candidates();
+  compile_side_by_side(subject_, kernels);
+  std::vector<CheckReport> reports;
+  for (const Kernel* kernel : kernels) {
+    try {
+      reports.push_back(check(subject_.plan_for(kernel)));
+    } catch (const Error& error) {
+      const ErrorCode code = error.code();
+      if (code != ErrorCode::compile_failed && code != ErrorCode::unsupported) throw;
+      reports.push_back({.kernel = kernel, .failure = error.what()});
+    }
+  }
+  return reports;
+}
+
+void Checker::run(const Plan& plan, const RunOptions& options) {
+  const Device device = subject_.device;
+  copy_bytes(device, working_.data(), pristine_.data(), working_.size(), options.stream);
+  plan.run(scratch_.arena.bind(working_), options);
+  if (device.backend == Backend::cpu) return;
+  try {
+    copy_bytes(device, outcome_.data(), working_.data(), working_.size(), options.stream);
+    synchronize(device, options.stream);
+  } catch (const Error& error) {
+    // A fault surfaces here, and the driver cannot say whose it was.
+    fail(error.code(), "[{}] kernel {} failed: {}", subject_.problem.op().name,
+         plan.kernel().metadata().name, error.what());
+  }
+}
+
+std::string Checker::find_stray_write(const Arena::Region& region) {
+  const Tensor& tensor = scratch_.host.tensor(region.slot);
+  const std::string name = scratch_.host.slot_name(region.slot);
+  const auto first_change = [&](std::int64_t from, std::int64_t to) {
+    return first_difference(scratch_.image.data() + from, outcome_.data() + from, to - from);
+  };
+  const std::int64_t begin = region.pointer + tensor.byte_range().begin;
+  const std::int64_t end = region.pointer + tensor.byte_range().end;
+  if (const auto at = first_change(region.begin, begin)) {
+    return fmt::format("wrote {} bytes before the start of {}", begin - region.begin - *at, name);
+  }
+  if (const auto at = first_change(end, region.end)) {
+    return fmt::format("wrote past the end of {}, from byte {} after it", name, *at);
+  }
+  if (region.is_written) {
+    if (Footprint(tensor).is_dense()) return {};
+    // With the elements put back, whatever still differs lies between them.
+    copy_elements(outcome_.data() + region.pointer, tensor);
+  }
+  const auto at = first_change(begin, end);
+  if (!at) return {};
+  return fmt::format("{} {}, at byte {}",
+                     region.is_written ? "wrote into a gap of" : "changed the input", name,
+                     begin + *at - region.pointer);
+}
+
+}  // namespace opkiln::harness

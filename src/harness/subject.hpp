@@ -1,0 +1,33 @@
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "opkiln/harness.hpp"
+#include "opkiln/plan.hpp"
+
+namespace opkiln::harness {
+
+/// Throws Error(capturing), saying what to do instead. `verb` is "check", "profile" and so on.
+void refuse_during_capture(const Op& op, std::string_view verb, Device device, StreamHandle stream);
+
+/// A call to be checked or timed, and where that happens. It borrows the call and the options.
+struct Subject {
+  /// Waits for the work on the caller's stream, so the tensors can then be read from any other.
+  Subject(const Call& call, const HarnessOptions& options, std::string_view verb);
+
+  /// The kernel that the options name, or else the one that selection would choose.
+  [[nodiscard]] Plan plan() const { return plan_for(options.kernel); }
+  [[nodiscard]] Plan plan_for(const Kernel* kernel) const;
+  /// The kernel that the options name, or else all that support the call, best first.
+  [[nodiscard]] std::vector<const Kernel*> candidates() const;
+
+  const Call& call;
+  const HarnessOptions& options;
+  Problem problem;
+  Device device;
+  Target target;
+  Stream stream;  ///< The harness's own.
+};
+
+}  // namespace opkiln::harness
