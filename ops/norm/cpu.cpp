@@ -1,6 +1,9 @@
 // The norms on the CPU. One thread takes a whole row, a block at a time. Strided blocks are packed
 // first, so every layout goes through the same arithmetic and gives the same bits.
+#include <hwy/cache_control.h>
+
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstdint>
 #include <memory>
@@ -169,14 +172,17 @@ class Normalizer {
     for (std::int64_t index = begin; index < end; ++index) {
       const Row<T> x = row(Rows::x, index);
       const Row<T> y = row(Rows::y, index);
+      // Fetched while this row is written, to keep memory busy during the arithmetic. A prefetch
+      // never faults, so a strided row merely wastes it.
+      const T* next = row(Rows::x, std::min(index + 1, end - 1)).data;
       if (roles_.centered) {
-        layer_norm(x, y);
+        layer_norm(x, y, next);
       } else if (roles_.adds()) {
         const Row<T> sum = row(Rows::sum, index);
         add(x, row(Rows::residual, index), sum);
-        rms_norm(sum, y);
+        rms_norm(sum, y, next);
       } else {
-        rms_norm(x, y);
+        rms_norm(x, y, next);
       }
     }
   }
@@ -205,7 +211,7 @@ class Normalizer {
     });
   }
 
-  void rms_norm(Row<T> x, Row<T> y) {
+  void rms_norm(Row<T> x, Row<T> y, const T* next) {
     double squares = 0;
     for_each_block(rows_.width, [&](Block block) HWY_ATTR {
       const T* from = x.read(block, scratch_[0]);
@@ -218,6 +224,7 @@ class Normalizer {
       const float* weight = weight_.read(block);
       y.write(block, scratch_[0], [&](T* to) HWY_ATTR {
         for_each_vector(block.size, [&](std::int64_t i, std::int64_t count) HWY_ATTR {
+          hwy::Prefetch(next + block.begin + i);
           const Floats normal = hn::Mul(load(from + i, count), scale);
           store(hn::Mul(normal, load(weight + i, count)), to + i, count);
         });
@@ -225,7 +232,7 @@ class Normalizer {
     });
   }
 
-  void layer_norm(Row<T> x, Row<T> y) {
+  void layer_norm(Row<T> x, Row<T> y, const T* next) {
     const Floats zero = hn::Zero(f32);
     double values = 0;
     for_each_block(rows_.width, [&](Block block) HWY_ATTR {
@@ -253,6 +260,7 @@ class Normalizer {
       const float* bias = bias_.read(block);
       y.write(block, scratch_[0], [&](T* to) HWY_ATTR {
         for_each_vector(block.size, [&](std::int64_t i, std::int64_t count) HWY_ATTR {
+          hwy::Prefetch(next + block.begin + i);
           const Floats centered = hn::Sub(hn::Sub(load(from + i, count), mean), correction);
           const Floats normal = hn::Mul(centered, scale);
           store(hn::MulAdd(normal, load(weight + i, count), load(bias + i, count)), to + i, count);
@@ -304,8 +312,8 @@ class CpuNorm final : public CpuKernel {
     const Rows rows(problem, roles_);
     cpu::parallel_for(rows.count, ceil_div(elements_per_task, rows.width),
                       [&](std::int64_t begin, std::int64_t end, int /*worker*/) {
-                        const auto normalize = &HWY_DYNAMIC_DISPATCH(normalize_rows);
-                        normalize(problem, bindings, roles_, rows, begin, end);
+                        HWY_DYNAMIC_DISPATCH(normalize_rows)(problem, bindings, roles_, rows, begin,
+                                                             end);
                       });
   }
 
