@@ -1,5 +1,5 @@
-// The little that a program needs of a device, so that it can do without the CUDA toolkit. All of it
-// works on the CPU too, where work finishes before a call returns.
+// The little that a program needs of a device, so that it can do without the CUDA toolkit. All of
+// it works on the CPU too, where work finishes before a call returns.
 #pragma once
 
 #include <cstddef>

@@ -15,7 +15,7 @@ namespace opkiln {
 struct HarnessOptions {
   const Kernel* kernel = nullptr;  ///< Instead of the one that selection would choose.
   std::optional<Device> device;    ///< For a call of fakes; the best device by default.
-  StreamHandle stream = nullptr;   ///< Where the call's tensors were written. Must not be capturing.
+  StreamHandle stream = nullptr;  ///< Where the call's tensors were written. Must not be capturing.
   std::uint64_t seed = 0;
 };
 

@@ -37,7 +37,7 @@ struct Patch {
   Kind kind = Kind::pointer;
   std::uint16_t offset = 0;
   std::uint16_t slot = 0;
-  std::uint16_t tensor_map = 0;  ///< Index into Launch::tensor_maps.
+  std::uint16_t tensor_map = 0;   ///< Index into Launch::tensor_maps.
   std::int64_t displacement = 0;  ///< Bytes added to the address.
 };
 

@@ -11,6 +11,10 @@ namespace opkiln::norm {
 /// The slot of an argument that an op does not have. No call fills it.
 inline constexpr Slot no_slot = first_result_slot - 1;
 
+/// The axes that all three declare.
+inline constexpr std::size_t rows_axis = 0;
+inline constexpr std::size_t width_axis = 1;
+
 /// Where each role sits in one op's calls.
 struct Roles {
   bool centered = false;  ///< Subtracts the mean first, as layer_norm does.

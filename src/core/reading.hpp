@@ -1,0 +1,36 @@
+// Host tensors as doubles, for references. A row counts all axes but the last.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "opkiln/tensor.hpp"
+
+namespace opkiln {
+
+inline double read_offset(const Tensor& tensor, std::int64_t offset) {
+  return load_element(static_cast<const std::byte*>(tensor.data) + (offset * size_of(tensor.dtype)),
+                      tensor.dtype);
+}
+
+inline double read_at(const Tensor& tensor, std::int64_t row, std::int64_t column) {
+  return read_offset(tensor, tensor.row_offset(row) + (column * tensor.stride(-1)));
+}
+
+inline std::vector<double> read_row(const Tensor& tensor, std::int64_t row) {
+  std::vector<double> values(static_cast<std::size_t>(tensor.size(-1)));
+  std::int64_t offset = tensor.row_offset(row);
+  for (double& value : values) {
+    value = read_offset(tensor, offset);
+    offset += tensor.stride(-1);
+  }
+  return values;
+}
+
+inline double rounded_to(DType dtype, double value) {
+  std::int64_t element = 0;
+  store_element(&element, dtype, value);
+  return load_element(&element, dtype);
+}
+
+}  // namespace opkiln

@@ -1,0 +1,149 @@
+#include <dlfcn.h>
+#include <nvrtc.h>
+
+#include <filesystem>
+#include <memory>
+
+#include "core/environment.hpp"
+#include "core/fail.hpp"
+#include "cuda/compiler.hpp"
+#include "cuda/gpu.hpp"
+#include "cuda/nvrtc_search.hpp"
+
+namespace opkiln::cuda {
+namespace {
+
+#define OPKILN_NVRTC_FUNCTIONS(X) \
+  X(nvrtcVersion)                 \
+  X(nvrtcGetErrorString)          \
+  X(nvrtcCreateProgram)           \
+  X(nvrtcDestroyProgram)          \
+  X(nvrtcCompileProgram)          \
+  X(nvrtcGetProgramLogSize)       \
+  X(nvrtcGetProgramLog)           \
+  X(nvrtcGetCUBINSize)            \
+  X(nvrtcGetCUBIN)
+
+struct Nvrtc {
+#define OPKILN_DECLARE(name) \
+  decltype(&::name) name = nullptr;  // NOLINT(bugprone-macro-parentheses)
+  OPKILN_NVRTC_FUNCTIONS(OPKILN_DECLARE)
+#undef OPKILN_DECLARE
+
+  Nvrtc() {
+    for (const std::string& candidate : nvrtc_candidates(driver_version())) {
+      if (open(candidate)) return;
+    }
+    const std::string_view named = environment("OPKILN_NVRTC");
+    const bool cuda12 = driver_version() / 1000 == 12;
+    finding = {
+        "nvrtc", false,
+        named.empty() ? fmt::format("libnvrtc.so.{} was not found", cuda12 ? 12 : 13)
+                      : fmt::format("OPKILN_NVRTC={} is not NVRTC 12 or later", named),
+        fmt::format("Run `pip install nvidia-cuda-nvrtc{}`, install the CUDA toolkit, or set "
+                    "OPKILN_NVRTC to the library's path. Until then only cached GPU "
+                    "kernels run.",
+                    cuda12 ? "-cu12" : "")};
+  }
+
+  bool open(const std::string& candidate) {
+    void* library = dlopen(candidate.c_str(), RTLD_LAZY | RTLD_LOCAL);
+    if (library == nullptr) return false;
+    bool complete = true;
+#define OPKILN_RESOLVE(name)                                        \
+  (name) = reinterpret_cast<decltype(name)>(dlsym(library, #name)); \
+  complete = complete && (name) != nullptr;
+    OPKILN_NVRTC_FUNCTIONS(OPKILN_RESOLVE)
+#undef OPKILN_RESOLVE
+    if (!complete || nvrtcVersion(&major, &minor) != NVRTC_SUCCESS || major < 12) return false;
+
+    Dl_info where{};
+    dladdr(reinterpret_cast<const void*>(nvrtcVersion), &where);
+    // NVRTC asks for its built-ins by bare name, which fails off the loader's path unless they
+    // are loaded already.
+    const auto builtins = std::filesystem::path(where.dli_fname).parent_path() /
+                          fmt::format("libnvrtc-builtins.so.{}.{}", major, minor);
+    dlopen(builtins.c_str(), RTLD_LAZY | RTLD_LOCAL);
+    finding = {"nvrtc", true, fmt::format("{}.{}, {}", major, minor, where.dli_fname)};
+    return true;
+  }
+
+  void check(nvrtcResult result) const {
+    if (result != NVRTC_SUCCESS) {
+      fail(ErrorCode::compile_failed, "NVRTC failed: {}", nvrtcGetErrorString(result));
+    }
+  }
+
+  int major = 0;
+  int minor = 0;
+  Finding finding;
+};
+
+const Nvrtc& nvrtc() {
+  static const auto* const instance = new Nvrtc;
+  return *instance;
+}
+
+struct DestroyProgram {
+  void operator()(nvrtcProgram program) const { nvrtc().nvrtcDestroyProgram(&program); }
+};
+using Program = std::unique_ptr<std::remove_pointer_t<nvrtcProgram>, DestroyProgram>;
+
+std::vector<const char*> c_strings(const std::vector<std::string>& strings) {
+  std::vector<const char*> pointers;
+  pointers.reserve(strings.size());
+  for (const std::string& string : strings) pointers.push_back(string.c_str());
+  return pointers;
+}
+
+Program create_program(const Recipe& recipe) {
+  std::vector<std::string> names;
+  std::vector<std::string> texts;
+  for (const Header& header : recipe.headers) {
+    names.emplace_back(header.name);
+    texts.emplace_back(header.text);
+  }
+  nvrtcProgram program = nullptr;
+  nvrtc().check(nvrtc().nvrtcCreateProgram(&program, recipe.source.module.c_str(), "module.cu",
+                                           static_cast<int>(names.size()), c_strings(texts).data(),
+                                           c_strings(names).data()));
+  return Program(program);
+}
+
+}  // namespace
+
+const Finding& compiler_finding() { return nvrtc().finding; }
+
+std::string compiler_name() {
+  return nvrtc().finding.ok ? fmt::format("nvrtc-{}.{}", nvrtc().major, nvrtc().minor) : "";
+}
+
+Compiled compile_cubin(const Recipe& recipe) {
+  const Nvrtc& api = nvrtc();
+  if (!api.finding.ok) {
+    fail(ErrorCode::unavailable, "cannot compile: {}. {}", api.finding.state, api.finding.cure);
+  }
+  const Program program = create_program(recipe);
+  std::vector<const char*> options = c_strings(recipe.options);
+  // A hit in NVRTC's own cache would come without the resource report.
+  if (std::pair(api.major, api.minor) >= std::pair(12, 9)) options.push_back("--no-cache");
+  const nvrtcResult result =
+      api.nvrtcCompileProgram(program.get(), static_cast<int>(options.size()), options.data());
+
+  Compiled compiled;
+  std::size_t size = 0;
+  api.check(api.nvrtcGetProgramLogSize(program.get(), &size));
+  compiled.log.resize(size);
+  api.check(api.nvrtcGetProgramLog(program.get(), compiled.log.data()));
+  std::erase(compiled.log, '\0');
+  if (result != NVRTC_SUCCESS) {
+    fail(ErrorCode::compile_failed, "NVRTC {}.{} could not compile for {} ({}):\n{}", api.major,
+         api.minor, recipe.target, api.nvrtcGetErrorString(result), compiled.log);
+  }
+  api.check(api.nvrtcGetCUBINSize(program.get(), &size));
+  compiled.cubin.resize(size);
+  api.check(api.nvrtcGetCUBIN(program.get(), compiled.cubin.data()));
+  return compiled;
+}
+
+}  // namespace opkiln::cuda

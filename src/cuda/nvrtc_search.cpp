@@ -1,0 +1,65 @@
+#include "cuda/nvrtc_search.hpp"
+
+#include <dlfcn.h>
+
+#include <filesystem>
+#include <mutex>
+
+#include "core/environment.hpp"
+#include "opkiln/doctor.hpp"
+
+namespace opkiln {
+namespace {
+
+struct AddedFolders {
+  std::mutex mutex;
+  std::vector<std::string> folders;
+};
+
+AddedFolders& added_folders() {
+  static AddedFolders added;
+  return added;
+}
+
+std::vector<std::string> search_folders() {
+  const std::scoped_lock lock(added_folders().mutex);
+  std::vector<std::string> folders = added_folders().folders;
+  // In a wheel this library is site-packages/opkiln/lib/libopkiln.so, beside NVIDIA's wheels.
+  if (Dl_info self{}; dladdr(reinterpret_cast<const void*>(&add_nvrtc_folder), &self) != 0) {
+    const auto site = std::filesystem::path(self.dli_fname).parent_path() / "../../nvidia";
+    folders.push_back((site / "cu13/lib").lexically_normal().string());
+    folders.push_back((site / "cuda_nvrtc/lib").lexically_normal().string());
+  }
+  for (const std::string_view root :
+       {environment("CUDA_HOME"), environment("CUDA_PATH"), environment("CONDA_PREFIX"),
+        std::string_view("/usr/local/cuda"), std::string_view("/opt/cuda")}) {
+    if (root.empty()) continue;
+    for (const char* lib : {"lib64", "lib"}) folders.push_back(fmt::format("{}/{}", root, lib));
+  }
+  return folders;
+}
+
+}  // namespace
+
+void add_nvrtc_folder(const std::string& folder) {
+  const std::scoped_lock lock(added_folders().mutex);
+  added_folders().folders.push_back(folder);
+}
+
+std::vector<std::string> cuda::nvrtc_candidates(int driver_version) {
+  if (const auto named = environment("OPKILN_NVRTC"); !named.empty()) return {std::string(named)};
+  std::vector<std::string> candidates;
+  const std::vector<std::string> folders = search_folders();
+  for (const int major : {13, 12}) {
+    if (driver_version >= 12000 && major > driver_version / 1000) continue;
+    // The bare name finds a copy that is loaded already, or one on the loader's path.
+    const std::string name = fmt::format("libnvrtc.so.{}", major);
+    candidates.push_back(name);
+    for (const std::string& folder : folders) {
+      candidates.push_back(fmt::format("{}/{}", folder, name));
+    }
+  }
+  return candidates;
+}
+
+}  // namespace opkiln

@@ -1,0 +1,15 @@
+// How this thread's options narrow a choice of kernel.
+#pragma once
+
+#include "opkiln/kernel.hpp"
+
+namespace opkiln {
+
+/// The target with no more SMs than `sm_limit`.
+Target limited(Target target);
+/// `supports`, and the options' own demands.
+Status eligibility(const Kernel& kernel, const Problem& problem, const Target& target);
+/// Throws Error(unsupported) with the reason.
+void require_eligible(const Kernel& kernel, const Problem& problem, const Target& target);
+
+}  // namespace opkiln

@@ -1,0 +1,251 @@
+#include "opkiln/plan.hpp"
+
+#include "core/environment.hpp"
+#include "core/fail.hpp"
+#include "core/signature.hpp"
+#include "opkiln/selection.hpp"
+#include "runtime/aliasing.hpp"
+#include "runtime/eligibility.hpp"
+#include "runtime/loaded_kernel.hpp"
+#include "runtime/size_ladder.hpp"
+
+namespace opkiln {
+namespace {
+
+Device device_for(const Problem& problem, const std::optional<Target>& target) {
+  std::optional<Device> device = problem.device();
+  if (!target) return device ? *device : best_device();
+  if (!device && target->backend == Backend::cpu) device = Device::cpu();
+  if (!device)
+    device = target->device_index >= 0 ? Device::cuda(target->device_index) : current_gpu();
+  const Target actual = target_of(*device);
+  if (actual.backend != target->backend || actual.architecture != target->architecture) {
+    problem.op().refuse(fmt::format("target is {}, but the plan is for {}, which is {}",
+                                    to_string(*target), to_string(*device), to_string(actual)));
+  }
+  return *device;
+}
+
+/// Whether a plan for sizes up to `planned` covers this tensor.
+bool fits_within(const Tensor& given, const Tensor& planned) {
+  if (given.dtype != planned.dtype || given.rank() != planned.rank() ||
+      given.strides.size() != given.rank()) {
+    return false;
+  }
+  bool same_strides = true;
+  for (std::size_t axis = 0; axis < given.rank(); ++axis) {
+    if (given.shape[axis] > planned.shape[axis]) return false;
+    same_strides &= given.shape[axis] <= 1 || given.strides[axis] == planned.strides[axis];
+  }
+  return same_strides || (given.is_contiguous() && planned.is_contiguous());
+}
+
+}  // namespace
+
+class Plan::State {
+ public:
+  State(const Problem& planned, const PlanOptions& options)
+      : problem(planned),
+        device(device_for(planned, options.target)),
+        slots(planned.call().tensor_slots()),
+        target_(limited(target_of(device))),
+        aliases_(planned) {
+    load(problem, options);
+    if (options.up_to) load_smaller_sizes(options);
+    LaunchList launches;
+    kernels.front().describe(problem, target_, launches);
+    launches_.assign(launches.begin(), launches.end());
+    for (Slot slot = 0; slot < problem.call().inputs.size(); ++slot) {
+      if (const auto* number = std::get_if<double>(&problem.call().inputs[slot])) {
+        numbers.values[slot].number = static_cast<float>(*number);
+      }
+    }
+    log_line("{} on {} runs {}", to_string(problem), to_string(device),
+             kernels.front().kernel().metadata().name);
+  }
+
+  void run(const TensorsBySlot& tensors, Bindings& bindings, const RunOptions& options) const {
+    bool planned_size = true;
+    for (const Slot slot : slots) {
+      planned_size &= check_tensor(slot, *tensors[slot]);
+      bindings.values[slot].pointer = tensors[slot]->data;
+    }
+    check_workspace(options);
+    bindings.workspace = options.workspace;
+    if (planned_size) {
+      aliases_(problem, tensors);
+      kernels.front().run(problem, launches_, bindings, options.stream);
+    } else {
+      run_smaller(tensors, bindings, options.stream);
+    }
+  }
+
+  void check_workspace(const RunOptions& options) const {
+    if (workspace.bytes == 0) return;
+    if (options.workspace == nullptr || options.workspace_size < workspace.bytes) {
+      problem.op().refuse(fmt::format("workspace has {} bytes, expected {}",
+                                      options.workspace == nullptr ? 0 : options.workspace_size,
+                                      workspace.bytes));
+    }
+    if (reinterpret_cast<std::uintptr_t>(options.workspace) % max_alignment != 0) {
+      problem.op().refuse(fmt::format("workspace is not aligned to {} bytes", max_alignment));
+    }
+  }
+
+  [[noreturn]] void refuse(Slot slot, const Argument& given, const Argument& planned) const {
+    problem.op().refuse(fmt::format("{} is {}, but the plan is for {}{}",
+                                    problem.call().slot_name(slot), to_string(given),
+                                    ladder_ ? "up to " : "", to_string(planned)));
+  }
+
+  Problem problem;
+  Device device;
+  InlineVector<Slot, slot_count> slots;
+  std::vector<LoadedKernel> kernels;  ///< The first is for the planned size.
+  WorkspaceNeed workspace;
+  Bindings numbers;
+
+ private:
+  /// Returns the place in `kernels` of the kernel for one size.
+  std::size_t load(const Problem& sized, const PlanOptions& options) {
+    if (options.kernel != nullptr && !options.assume_supported) {
+      require_eligible(*options.kernel, sized, target_);
+    }
+    const Kernel& kernel =
+        options.kernel != nullptr ? *options.kernel : select_kernel(sized, target_);
+    const WorkspaceNeed need =
+        sized.is_empty() ? WorkspaceNeed{} : kernel.workspace(sized, target_);
+    workspace.bytes = std::max(workspace.bytes, need.bytes);
+    workspace.zeroed_bytes = std::max(workspace.zeroed_bytes, need.zeroed_bytes);
+    for (std::size_t index = 0; index < kernels.size(); ++index) {
+      if (&kernels[index].kernel() == &kernel) return index;
+    }
+    kernels.emplace_back(kernel, problem, target_, options);
+    return kernels.size() - 1;
+  }
+
+  void load_smaller_sizes(const PlanOptions& options) {
+    const SizeLadder& ladder = ladder_.emplace(problem);
+    for (std::size_t rung = 0; rung < ladder.rung_count(); ++rung) {
+      kernel_at_rung_.push_back(load(ladder.problem_at(problem, rung), options));
+    }
+  }
+
+  /// Returns whether the tensor has the planned size.
+  [[nodiscard]] bool check_tensor(Slot slot, const Tensor& given) const {
+    const Tensor& planned = problem.tensor(slot);
+    const bool same = same_layout(given, planned);
+    if ((!same && !(ladder_ && fits_within(given, planned))) ||
+        given.alignment() < planned.alignment()) {
+      refuse(slot, given, planned);
+    }
+    if (given.is_fake() || given.device != device || (given.data == nullptr && given.numel() > 0)) {
+      refuse_memory(slot, given);
+    }
+    return same;
+  }
+
+  [[noreturn]] void refuse_memory(Slot slot, const Tensor& given) const {
+    const std::string name = problem.call().slot_name(slot);
+    if (given.data == nullptr) {
+      problem.op().refuse(name + (given.is_fake() ? " is a fake" : " has a null pointer") +
+                          ", expected a tensor with memory");
+    }
+    problem.op().refuse(fmt::format("{} is on {}, but the plan is for {}", name,
+                                    to_string(given.device), to_string(device)));
+  }
+
+  void run_smaller(const TensorsBySlot& tensors, const Bindings& bindings,
+                   StreamHandle stream) const {
+    Call call = problem.call();
+    for (const Slot slot : slots) *call.find_tensor(slot) = *tensors[slot];
+    const Problem sized(call, problem);
+    const Op& op = problem.op();
+    for (std::size_t axis = 0; axis < op.axes.size(); ++axis) {
+      if (!op.axes[axis].dynamic && sized.axis(axis) != problem.axis(axis)) {
+        op.refuse(fmt::format("{} is {}, but the plan is for {}, and only dynamic axes may shrink",
+                              op.axes[axis].name, sized.axis(axis), problem.axis(axis)));
+      }
+    }
+    if (sized.is_empty()) return;
+    const AliasCheck aliases(sized);
+    aliases(sized, tensors);
+    // NOLINTNEXTLINE(bugprone-unchecked-optional-access): only a ladder lets a smaller size in
+    const LoadedKernel& loaded = kernels[kernel_at_rung_[ladder_->rung_of(sized)]];
+    if (const Status status = loaded.kernel().supports(sized, target_); !status) {
+      fail(ErrorCode::unsupported, "[{}] the plan's kernel {} cannot run this call: {}", op.name,
+           loaded.kernel().metadata().name, status.error());
+    }
+    if (loaded.kernel().workspace(sized, target_).bytes > workspace.bytes) {
+      fail(ErrorCode::internal, "[{}] kernel {} needs more workspace for a smaller call", op.name,
+           loaded.kernel().metadata().name);
+    }
+    LaunchList launches;
+    loaded.describe(sized, target_, launches);
+    loaded.run(sized, launches, bindings, stream);
+  }
+
+  Target target_;
+  AliasCheck aliases_;
+  std::vector<Launch> launches_;
+  std::optional<SizeLadder> ladder_;
+  std::vector<std::size_t> kernel_at_rung_;
+};
+
+Plan::Plan(const Problem& problem, const PlanOptions& options)
+    : state_(std::make_shared<const State>(problem, options)) {}
+
+const Problem& Plan::problem() const noexcept { return state_->problem; }
+const Kernel& Plan::kernel() const noexcept { return state_->kernels.front().kernel(); }
+Device Plan::device() const noexcept { return state_->device; }
+std::size_t Plan::workspace_size() const noexcept { return state_->workspace.bytes; }
+
+void Plan::initialize_workspace(const RunOptions& options) const {
+  state_->check_workspace(options);
+  fill_bytes(device(), options.workspace, std::byte{0}, state_->workspace.zeroed_bytes,
+             options.stream);
+}
+
+void Plan::run(std::span<const Tensor> inputs, std::span<const Tensor> outputs,
+               const RunOptions& options) const {
+  const State& state = *state_;
+  const std::size_t results = state.problem.results().size();
+  if (outputs.size() != results || inputs.size() + results != state.slots.size()) {
+    state.problem.op().refuse(fmt::format("got {} inputs and {} outputs, but the plan is for {}",
+                                          inputs.size(), outputs.size(), to_string(state.problem)));
+  }
+  TensorsBySlot tensors;
+  for (std::size_t i = 0; i < inputs.size(); ++i) tensors[state.slots[i]] = &inputs[i];
+  for (std::size_t i = 0; i < results; ++i) tensors[result_slot(i)] = &outputs[i];
+  Bindings bindings = state.numbers;
+  state.run(tensors, bindings, options);
+}
+
+void Plan::run(const Call& call, const RunOptions& options) const {
+  const State& state = *state_;
+  const Call& planned = state.problem.call();
+  const Op& op = *planned.op;
+  if (call.op != &op || call.inputs.size() != planned.inputs.size() ||
+      call.operand_names != planned.operand_names) {
+    op.refuse("the call has another op or other operands than the plan, which is for " +
+              to_string(state.problem));
+  }
+  if (call.outputs.size() != planned.outputs.size()) {
+    op.refuse(fmt::format("out has {} tensors, expected {}", call.outputs.size(),
+                          planned.outputs.size()));
+  }
+  Bindings bindings;
+  for (Slot slot = 0; slot < call.inputs.size(); ++slot) {
+    const Argument& given = call.inputs[slot];
+    if (!same_setting(given, planned.inputs[slot])) state.refuse(slot, given, planned.inputs[slot]);
+    if (const auto number = number_in(given)) {
+      check_minimum(op, slot, *number);
+      bindings.values[slot].number = static_cast<float>(*number);
+    }
+  }
+  TensorsBySlot tensors;
+  for (const Slot slot : state.slots) tensors[slot] = call.find_tensor(slot);
+  state.run(tensors, bindings, options);
+}
+
+}  // namespace opkiln

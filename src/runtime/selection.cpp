@@ -1,0 +1,146 @@
+#include "opkiln/selection.hpp"
+
+#include <algorithm>
+#include <atomic>
+#include <mutex>
+#include <unordered_map>
+
+#include "core/fail.hpp"
+#include "core/text.hpp"
+#include "opkiln/options.hpp"
+#include "opkiln/registry.hpp"
+#include "runtime/eligibility.hpp"
+#include "runtime/revision.hpp"
+
+namespace opkiln {
+namespace {
+
+/// Kernels that tuning put first.
+class Preferences {
+ public:
+  void set(const Problem& problem, const Target& target, const Kernel& kernel) {
+    const std::scoped_lock lock(mutex_);
+    kernels_[key(problem, target)] = &kernel;
+    ++revision_;
+  }
+  const Kernel* find(const Problem& problem, const Target& target) {
+    const std::scoped_lock lock(mutex_);
+    const auto found = kernels_.find(key(problem, target));
+    return found != kernels_.end() ? found->second : nullptr;
+  }
+  [[nodiscard]] std::uint64_t revision() const { return revision_; }
+
+ private:
+  // A collision could only reorder kernels that support the problem.
+  static std::uint64_t key(const Problem& problem, const Target& target) {
+    return problem.hash() +
+           static_cast<std::uint64_t>((target.architecture << 16) + target.sm_count);
+  }
+
+  std::mutex mutex_;
+  std::unordered_map<std::uint64_t, const Kernel*> kernels_;
+  std::atomic<std::uint64_t> revision_ = 0;
+};
+
+Preferences& preferences() {
+  static auto* const instance = new Preferences;
+  return *instance;
+}
+
+/// The kernel that the options name for this op or, failing that, for the op it is built on.
+const Kernel* overriding_kernel(const Op& op, const Target& target) {
+  const auto& names = current_options().kernels;
+  auto named = names.find(op.name);
+  if (named == names.end()) named = names.find(op.built_on);
+  return named != names.end() ? &find_kernel(op, target, named->second) : nullptr;
+}
+
+}  // namespace
+
+Target limited(Target target) {
+  const int limit = current_options().sm_limit;
+  if (limit > 0) target.sm_count = std::min(target.sm_count, limit);
+  return target;
+}
+
+Status eligibility(const Kernel& kernel, const Problem& problem, const Target& target) {
+  if (current_options().batch_invariant && !kernel.metadata().batch_invariant) {
+    return decline("it is not batch-invariant");
+  }
+  return kernel.supports(problem, target);
+}
+
+void require_eligible(const Kernel& kernel, const Problem& problem, const Target& target) {
+  if (const Status status = eligibility(kernel, problem, target); !status) {
+    fail(ErrorCode::unsupported, "[{}] kernel {} cannot run this call: {}", problem.op().name,
+         kernel.metadata().name, status.error());
+  }
+}
+
+std::uint64_t selection_revision() { return registry().revision() + preferences().revision(); }
+
+Target default_target(const Problem& problem) {
+  const auto device = problem.device();
+  return target_of(device ? *device : best_device());
+}
+
+std::vector<Verdict> explain(const Problem& problem, const Target& whole_target) {
+  const Target target = limited(whole_target);
+  std::vector<Verdict> verdicts;
+  for (const Kernel* kernel : registry().kernels(problem.op(), target)) {
+    Status status = eligibility(*kernel, problem, target);
+    const double estimate = status && !problem.is_empty() ? kernel->estimate(problem, target) : 0;
+    verdicts.push_back({kernel, std::move(status), estimate});
+  }
+  const Kernel* named = overriding_kernel(problem.op(), target);
+  const Kernel* tuned = preferences().find(problem, target);
+  std::ranges::stable_sort(verdicts, {}, [&](const Verdict& verdict) {
+    return std::tuple(!verdict.status, verdict.kernel != named, verdict.kernel != tuned,
+                      verdict.estimate);
+  });
+  return verdicts;
+}
+
+std::vector<const Kernel*> kernels(const Problem& problem, const Target& target,
+                                   const KernelFilter& where) {
+  std::vector<const Kernel*> found;
+  for (const Verdict& verdict : explain(problem, target)) {
+    if (verdict.status && (!where || where(verdict.kernel->metadata()))) {
+      found.push_back(verdict.kernel);
+    }
+  }
+  return found;
+}
+
+const Kernel& select_kernel(const Problem& problem, const Target& target) {
+  if (const Kernel* named = overriding_kernel(problem.op(), target)) {
+    require_eligible(*named, problem, limited(target));
+    return *named;
+  }
+  const std::vector<Verdict> verdicts = explain(problem, target);
+  if (!verdicts.empty() && verdicts.front().status) return *verdicts.front().kernel;
+  std::string reasons;
+  for (const Verdict& verdict : verdicts) {
+    reasons += fmt::format("\n  {}: {}", verdict.kernel->metadata().name, verdict.status.error());
+  }
+  fail(ErrorCode::unsupported, "[{}] no kernel for {} supports {}{}", problem.op().name,
+       to_string(target), to_string(problem), reasons);
+}
+
+const Kernel& find_kernel(const Op& op, const Target& target, std::string_view name) {
+  std::vector<std::string> names;
+  for (const Kernel* kernel : registry().kernels(op, target)) {
+    if (kernel->metadata().name == name) return *kernel;
+    names.push_back(kernel->metadata().name);
+  }
+  op.refuse(fmt::format("there is no kernel {} for {}, expected {}", quoted(name),
+                        to_string(target), one_of(names)));
+}
+
+void prefer_kernel(const Problem& problem, const Target& target, const Kernel& kernel) {
+  require_eligible(kernel, problem, limited(target));
+  preferences().set(problem, limited(target),
+                    find_kernel(problem.op(), target, kernel.metadata().name));
+}
+
+}  // namespace opkiln

@@ -1,0 +1,101 @@
+#include "runtime/size_ladder.hpp"
+
+#include <bit>
+
+#include "core/shape_pattern.hpp"
+#include "opkiln/error.hpp"
+
+namespace opkiln {
+namespace {
+
+constexpr std::size_t max_rungs = 1024;
+
+std::size_t rung_holding(std::int64_t extent) {
+  return extent <= 1 ? 0 : std::bit_width(static_cast<std::uint64_t>(extent - 1));
+}
+
+/// Cuts the extents, outermost first, until their product is at most `size`.
+void shrink(std::span<std::int64_t> extents, std::int64_t size) {
+  for (std::size_t axis = extents.size(); axis-- > 0;) {
+    extents[axis] = std::min(extents[axis], std::max<std::int64_t>(size, 1));
+    size /= std::max<std::int64_t>(extents[axis], 1);
+  }
+}
+
+void shrink_axis(Tensor& tensor, const ShapePattern& pattern, std::size_t axis, std::int64_t size) {
+  std::int64_t* next = tensor.shape.data();
+  for (std::size_t entry = 0; entry < pattern.axes.size(); ++entry) {
+    const std::size_t count = entry == pattern.group ? tensor.rank() + 1 - pattern.axes.size() : 1;
+    if (pattern.axes[entry] == axis) shrink({next, count}, size);
+    next += count;
+  }
+}
+
+/// Named operands broadcast to the first result, so they shrink with it.
+void fit_operands(Call& call, const Extents& result) {
+  for (std::size_t operand = 0; operand < call.operand_names.size(); ++operand) {
+    Tensor* tensor = call.find_tensor(call.operand_slot(operand));
+    if (tensor == nullptr || tensor->rank() > result.size()) continue;
+    for (std::size_t axis = 0; axis < tensor->rank(); ++axis) {
+      tensor->shape[axis] =
+          std::min(tensor->shape[axis], result[result.size() - tensor->rank() + axis]);
+    }
+  }
+}
+
+}  // namespace
+
+SizeLadder::SizeLadder(const Problem& top) {
+  for (std::size_t axis = 0; axis < top.op().axes.size(); ++axis) {
+    const std::size_t rungs = rung_holding(top.axis(axis)) + 1;
+    // An axis past the limit is served by the kernels chosen for its largest size.
+    if (top.op().axes[axis].dynamic && rungs > 1 && rung_count() * rungs <= max_rungs) {
+      rails_.push_back({axis, rungs});
+    }
+  }
+}
+
+std::size_t SizeLadder::rung_count() const noexcept {
+  std::size_t count = 1;
+  for (const Rail& rail : rails_) count *= rail.rungs;
+  return count;
+}
+
+Problem SizeLadder::problem_at(const Problem& top, std::size_t rung) const {
+  const Op& op = top.op();
+  Call call = top.call();
+  for (const Rail& rail : rails_) {
+    const std::int64_t size = std::int64_t{1} << (rung % rail.rungs);
+    rung /= rail.rungs;
+    for (Slot slot = 0; slot < op.parameters.size(); ++slot) {
+      if (Tensor* tensor = call.find_tensor(slot)) {
+        shrink_axis(*tensor, ShapePattern(op, op.parameters[slot].shape), rail.axis, size);
+      }
+    }
+    if (op.variable_results) {
+      shrink_axis(call.outputs[0], ShapePattern(op, op.results[0].shape), rail.axis, size);
+      fit_operands(call, call.outputs[0].shape);
+    }
+  }
+  try {
+    call.outputs.clear();
+    const Problem fresh(call, top);
+    for (std::size_t result = 0; result < fresh.results().size(); ++result) {
+      call.add_output(top.results()[result]).outputs.back().shape = fresh.results()[result].shape;
+    }
+    return {call, top};
+  } catch (const Error&) {
+    // The op ties its axes in a way that its shapes do not say; the top's kernel serves this rung.
+    return top;
+  }
+}
+
+std::size_t SizeLadder::rung_of(const Problem& problem) const noexcept {
+  std::size_t rung = 0;
+  for (std::size_t rail = rails_.size(); rail-- > 0;) {
+    rung = (rung * rails_[rail].rungs) + rung_holding(problem.axis(rails_[rail].axis));
+  }
+  return rung;
+}
+
+}  // namespace opkiln

@@ -1,0 +1,53 @@
+// Order between kernels (programmatic dependent launch), and between the blocks of a cluster.
+#pragma once
+
+#include "tile/memory.cuh"
+
+namespace tile {
+
+/// Returns once the previous kernel has finished and its writes are visible. Every kernel calls it,
+/// even with nothing to do, or the one after could overtake the one before.
+TILE_DEVICE void wait_for_predecessor() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+/// Lets the next kernel start, as far as its own wait, once every block has said so.
+TILE_DEVICE void release_successor() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+TILE_DEVICE u32 cluster_rank() {
+  u32 rank;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
+/// Says only that this thread has got here; it publishes no writes.
+TILE_DEVICE void cluster_arrive_relaxed() {
+  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+}
+TILE_DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
+TILE_DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+TILE_DEVICE void cluster_sync() {
+  cluster_arrive();
+  cluster_wait();
+}
+
+/// The same place in the shared memory of another block of the cluster.
+TILE_DEVICE u32 address_in_block(u32 shared, u32 rank) {
+  u32 address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared), "r"(rank));
+  return address;
+}
+
+/// That block must have started, and must not have exited.
+TILE_DEVICE void store_in_block(float* shared, u32 rank, float value) {
+  const u32 address = address_in_block(shared_address(shared), rank);
+  asm volatile("st.shared::cluster.f32 [%0], %1;" ::"r"(address), "f"(value) : "memory");
+}
+
+}  // namespace tile

@@ -1,0 +1,61 @@
+// The part of the device library that the host compiles too, for parameters and layouts.
+#pragma once
+
+#ifdef __CUDACC__
+#define TILE_DEVICE __device__ __forceinline__
+#define TILE_PORTABLE __host__ __device__ __forceinline__
+#else
+#define TILE_PORTABLE inline
+#endif
+
+namespace tile {
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i32 = int;
+using i64 = long long;
+
+inline constexpr int warp_size = 32;
+
+template <class T>
+TILE_PORTABLE constexpr T ceil_div(T value, T divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
+template <class T>
+TILE_PORTABLE constexpr T min(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+TILE_PORTABLE constexpr T max(T a, T b) {
+  return a < b ? b : a;
+}
+
+TILE_PORTABLE constexpr int ceil_power_of_two(int value) {
+  int power = 1;
+  while (power < value) power *= 2;
+  return power;
+}
+
+/// Divides numbers below 2^31 by one that is fixed at launch, with a multiply and a shift.
+struct Divisor {
+  u32 value;
+  u32 multiplier;
+  u32 shift;
+
+  static TILE_PORTABLE constexpr Divisor of(i64 divisor) {
+    u32 shift = 0;
+    while ((i64{1} << shift) < divisor) ++shift;
+    const auto wide = static_cast<u64>(divisor);
+    const u64 multiplier = ((((u64{1} << shift) - wide) << 32U) / wide) + 1;
+    return {static_cast<u32>(divisor), static_cast<u32>(multiplier), shift};
+  }
+  [[nodiscard]] TILE_PORTABLE constexpr u32 quotient(u32 dividend) const {
+    return (static_cast<u32>((u64{dividend} * multiplier) >> 32U) + dividend) >> shift;
+  }
+};
+
+}  // namespace tile
