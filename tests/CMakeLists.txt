@@ -15,5 +15,8 @@ target_link_libraries(opkiln_test_main PUBLIC GTest::gmock GTest::gtest)
 file(GLOB sources CONFIGURE_DEPENDS *_test.cpp ${PROJECT_SOURCE_DIR}/ops/*/*_test.cpp)
 add_executable(opkiln_tests ${sources})
 target_link_libraries(opkiln_tests PRIVATE opkiln_objects opkiln_test_main rapidcheck)
+add_dependencies(opkiln_tests opkiln_cli)
+set_source_files_properties(cli_test.cpp PROPERTIES
+                            COMPILE_DEFINITIONS OPKILN_COMMAND="$<TARGET_FILE:opkiln_cli>")
 add_test(NAME opkiln_tests COMMAND opkiln_tests)
 set_tests_properties(opkiln_tests PROPERTIES ENVIRONMENT OPKILN_CACHE_DIR=${cache})

@@ -2,6 +2,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "cpu/simd_targets.hpp"
 #include "harness/memory.hpp"
 #include "harness/probes.hpp"
 

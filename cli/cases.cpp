@@ -1,0 +1,176 @@
+#include "cases.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <charconv>
+#include <memory>
+#include <string_view>
+#include <utility>
+
+#include "opkiln/device.hpp"
+#include "opkiln/registry.hpp"
+
+namespace opkiln::cli {
+namespace {
+
+struct Assignment {
+  std::string_view name;
+  std::string_view value;
+};
+
+[[noreturn]] void refuse(const std::string& message) {
+  throw Error(ErrorCode::invalid_argument, message);
+}
+
+[[noreturn]] void refuse_value(const Op& op, const Assignment& given, std::string_view expected) {
+  op.refuse(fmt::format("{} is \"{}\", expected {}", given.name, given.value, expected));
+}
+
+[[noreturn]] void refuse_name(const Op& op, std::string_view name) {
+  std::string known;
+  for (const Axis& axis : op.axes) known += axis.name + ", ";
+  for (const Parameter& parameter : op.parameters) known += parameter.name + ", ";
+  op.refuse(fmt::format("has no axis or parameter \"{}\"; expected {}or dtype", name, known));
+}
+
+template <class Number>
+Number parse_number(const Op& op, const Assignment& given, std::string_view expected) {
+  Number number{};
+  const char* end = std::to_address(given.value.end());
+  const auto parsed = std::from_chars(std::to_address(given.value.begin()), end, number);
+  if (parsed.ec != std::errc() || parsed.ptr != end) refuse_value(op, given, expected);
+  return number;
+}
+
+Argument parse_setting(const Op& op, const Parameter& parameter, const Assignment& given) {
+  if (parameter.optional && given.value == "none") return {};
+  switch (parameter.kind) {
+    case ParameterKind::number:
+    case ParameterKind::tensor_or_number:
+      return parse_number<double>(op, given, "a number");
+    case ParameterKind::integer:
+      return parse_number<std::int64_t>(op, given, "a whole number");
+    case ParameterKind::flag:
+      if (given.value != "true" && given.value != "false") refuse_value(op, given, "true or false");
+      return given.value == "true";
+    case ParameterKind::text:
+      return given.value;
+    case ParameterKind::dtype:
+      return parse_dtype(given.value);
+    default:
+      op.refuse(fmt::format("{} cannot be given on the command line", given.name));
+  }
+}
+
+template <class T>
+void put(std::vector<std::pair<std::string, T>>& entries, std::string_view name, const T& value) {
+  const auto entry = std::ranges::find(entries, name, &std::pair<std::string, T>::first);
+  if (entry == entries.end()) {
+    entries.emplace_back(name, value);
+  } else {
+    entry->second = value;
+  }
+}
+
+bool is_axis(const Op& op, std::string_view name) {
+  return std::ranges::find(op.axes, name, &Axis::name) != op.axes.end();
+}
+
+Case make_case(const Op& op, Workload workload, const std::vector<Assignment>& assignments) {
+  std::vector<std::pair<Slot, DType>> tensor_dtypes;
+  for (const Assignment& given : assignments) {
+    const auto parameter = std::ranges::find(op.parameters, given.name, &Parameter::name);
+    if (is_axis(op, given.name)) {
+      constexpr std::string_view expected = "a whole number, zero or more";
+      const auto extent = parse_number<std::int64_t>(op, given, expected);
+      if (extent < 0) refuse_value(op, given, expected);
+      put(workload.axes, given.name, extent);
+      workload.name.clear();
+    } else if (parameter == op.parameters.end()) {
+      if (given.name != "dtype") refuse_name(op, given.name);
+      workload.dtype = parse_dtype(given.value);
+    } else if (parameter->kind == ParameterKind::tensor) {
+      std::erase(workload.optional_tensors, given.name);
+      if (parameter->optional && given.value == "none") continue;
+      if (parameter->optional) workload.optional_tensors.emplace_back(given.name);
+      tensor_dtypes.emplace_back(op.slot_of(given.name), parse_dtype(given.value));
+    } else {
+      put(workload.settings, given.name, parse_setting(op, *parameter, given));
+    }
+  }
+  Call call = example_call(op, workload);
+  for (const auto& [slot, dtype] : tensor_dtypes) {
+    if (Tensor* tensor = call.find_tensor(slot)) tensor->dtype = dtype;
+  }
+  const Problem validated(call);
+  return {.call = call, .workload = std::move(workload)};
+}
+
+struct Words {
+  explicit Words(const std::vector<std::string>& words) {
+    for (const std::string_view word : words) {
+      const std::size_t equals = word.find('=');
+      if (equals != std::string_view::npos) {
+        assignments.push_back({.name = word.substr(0, equals), .value = word.substr(equals + 1)});
+      } else if (op == nullptr) {
+        op = &registry().op(word);
+      } else {
+        refuse(fmt::format("\"{}\" follows the op {}, expected name=value", word, op->name));
+      }
+    }
+  }
+
+  const Op* op = nullptr;
+  std::vector<Assignment> assignments;
+};
+
+std::vector<Case> cases_of_one_op(const Words& words, const std::string& workload) {
+  const Op& op = *words.op;
+  const bool resized = std::ranges::any_of(
+      words.assignments, [&](const Assignment& given) { return is_axis(op, given.name); });
+  std::vector<Case> cases;
+  if (workload.empty() && !resized && !op.workloads.empty()) {
+    for (const Workload& each : op.workloads)
+      cases.push_back(make_case(op, each, words.assignments));
+    return cases;
+  }
+  const Workload first = op.workloads.empty() ? Workload() : op.workloads.front();
+  cases.push_back(
+      make_case(op, workload.empty() ? first : op.workload(workload), words.assignments));
+  cases.back().singled_out = true;
+  return cases;
+}
+
+std::vector<Case> cases_of_every_op(const Words& words, const std::string& workload) {
+  for (const Assignment& given : words.assignments) {
+    if (given.name != "dtype") refuse(fmt::format("{}={} needs an op", given.name, given.value));
+  }
+  std::vector<Case> cases;
+  for (const Op* op : registry().ops()) {
+    for (const Workload& each : op->workloads) {
+      if (!workload.empty() && each.name != workload) continue;
+      cases.push_back(make_case(*op, each, words.assignments));
+      cases.back().singled_out = !workload.empty();
+    }
+  }
+  if (cases.empty()) {
+    refuse(fmt::format("no op has a workload \"{}\"; `opkiln list OP` names them", workload));
+  }
+  return cases;
+}
+
+}  // namespace
+
+std::vector<Case> cases_of(const Request& request) {
+  const Words words(request.words);
+  if (words.op != nullptr) return cases_of_one_op(words, request.workload);
+  if (!request.kernel.empty()) refuse(fmt::format("--kernel {} needs an op", request.kernel));
+  return cases_of_every_op(words, request.workload);
+}
+
+Target requested_target(const Request& request) {
+  return request.target.empty() ? target_of(best_device()) : parse_target(request.target);
+}
+
+}  // namespace opkiln::cli

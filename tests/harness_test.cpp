@@ -1,0 +1,385 @@
+#include "opkiln/harness.hpp"
+
+#include <gmock/gmock.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <functional>
+#include <set>
+#include <vector>
+
+#include "cuda/artifact_cache.hpp"
+#include "harness/probes.hpp"
+#include "harness/sampling.hpp"
+#include "opkiln/registry.hpp"
+#include "opkiln/selection.hpp"
+
+namespace opkiln {
+namespace {
+
+using testing::HasSubstr;
+using testing::ThrowsMessage;
+
+constexpr Slot x_slot = 0;
+constexpr Slot tempting_slot = 1;
+constexpr Slot y_slot = result_slot(0);
+
+/// What a test kernel sees.
+struct Job {
+  [[nodiscard]] float& at(Slot slot, std::int64_t row, std::int64_t column) const {
+    const Tensor& tensor = problem.tensor(slot);
+    return static_cast<float*>(
+        bindings.pointer(slot))[(row * tensor.stride(0)) + (column * tensor.stride(1))];
+  }
+  [[nodiscard]] float& x(std::int64_t row, std::int64_t column) const {
+    return at(x_slot, row, column);
+  }
+  [[nodiscard]] float& y(std::int64_t row, std::int64_t column) const {
+    return at(y_slot, row, column);
+  }
+  [[nodiscard]] float* workspace() const { return static_cast<float*>(bindings.workspace); }
+
+  void double_rows(std::int64_t skipped_row = -1) const {
+    for (std::int64_t row = 0; row < problem.axis(0); ++row) {
+      if (row == skipped_row) continue;
+      for (std::int64_t column = 0; column < problem.axis(1); ++column)
+        y(row, column) = 2 * x(row, column);
+    }
+  }
+
+  const Problem& problem;
+  const Bindings& bindings;
+};
+
+using Body = std::function<void(const Job&)>;
+
+class TestKernel : public CpuKernel {
+ public:
+  explicit TestKernel(Body body, WorkspaceNeed need = {}, const char* name = "under_test")
+      : CpuKernel({.name = name, .op = "harness_double"}), body_(std::move(body)), need_(need) {}
+
+  [[nodiscard]] double estimate(const Problem&, const Target&) const override { return 2; }
+  [[nodiscard]] WorkspaceNeed workspace(const Problem&, const Target&) const override {
+    return need_;
+  }
+  void run(const Problem& problem, const Bindings& bindings) const override {
+    body_({problem, bindings});
+  }
+
+ private:
+  Body body_;
+  WorkspaceNeed need_;
+};
+
+/// Ranks first and is the fastest, by doing nothing.
+class TemptingKernel : public TestKernel {
+ public:
+  TemptingKernel() : TestKernel([](const Job&) {}, {}, "tempting") {}
+  [[nodiscard]] double estimate(const Problem&, const Target&) const override { return 1; }
+
+ protected:
+  Status accepts(const Problem& problem, const Target&) const override {
+    return problem.call().get<bool>(tempting_slot) ? Status() : Status::refused("not asked for");
+  }
+};
+
+Op declare_doubling() {
+  return {
+      .name = "harness_double",
+      .doc = "Doubles x.",
+      .axes = {{.name = "rows", .dynamic = true}, {.name = "n"}},
+      .parameters = {{.name = "x", .shape = "rows, n", .dtypes = {DType::float32}},
+                     {.name = "tempting",
+                      .kind = ParameterKind::flag,
+                      .keyword_only = true,
+                      .default_value = false}},
+      .results = {{.name = "y", .shape = "rows, n", .dtype_of = "x", .may_be = {"x"}}},
+      .cost =
+          [](const Problem& problem) {
+            return Cost{.flops = 1e3 * problem.axis(0) * problem.axis(1)};
+          },
+      .reference =
+          [](const Problem&, const Call& host, std::size_t, std::int64_t row,
+             std::span<const std::int64_t> columns, double* values) {
+            const Tensor& x = host.tensor(x_slot);
+            const float* start = static_cast<const float*>(x.data) + x.row_offset(row);
+            for (const std::int64_t column : columns) *values++ = 2.0 * start[column * x.stride(1)];
+          },
+      .workloads = {{.name = "small", .axes = {{"rows", 5}, {"n", 32}}, .dtype = DType::float32}}};
+}
+
+const Op& doubling() {
+  static const Op& op = []() -> const Op& {
+    const Op& added = registry().add_op(declare_doubling());
+    registry().add_provider(added.name, [](const Op&, const Target& target, KernelList& kernels) {
+      if (target.backend != Backend::cpu) return;
+      kernels.push_back(std::make_unique<TemptingKernel>());
+      kernels.push_back(std::make_unique<TestKernel>([](const Job& job) { job.double_rows(); },
+                                                     WorkspaceNeed{}, "correct"));
+    });
+    return added;
+  }();
+  return op;
+}
+
+Tensor fake(const Extents& shape, const Extents& strides = {}, int alignment = 16) {
+  return Tensor::fake(shape, DType::float32, strides, alignment);
+}
+
+Tensor view(float* data, const Extents& shape, const Extents& strides = {}) {
+  return Tensor::view(data, DType::float32, shape, Device::cpu(), strides);
+}
+
+Call call_of(const Tensor& x = fake({5, 32})) { return Call(doubling()).set("x", x); }
+
+/// Checks a kernel that is right, but for what `afterwards` does.
+CheckReport check_with(const Body& afterwards, const Call& call = call_of(),
+                       WorkspaceNeed need = {}) {
+  const TestKernel kernel(
+      [&](const Job& job) {
+        job.double_rows();
+        afterwards(job);
+      },
+      need);
+  return check(call, {.kernel = &kernel, .device = Device::cpu()});
+}
+
+void nothing(const Job&) {}
+
+MATCHER_P(FailsWith, text, "") {
+  *result_listener << "the failure is \"" << arg.failure << '"';
+  return !arg.passed && arg.failure.find(text) != std::string::npos;
+}
+
+const HarnessOptions on_cpu{.device = Device::cpu()};
+
+TEST(Check, PassesACorrectKernelOnEveryElement) {
+  const CheckReport report = check(call_of(), on_cpu);
+  EXPECT_TRUE(report.passed) << report.failure;
+  EXPECT_EQ(report.kernel->metadata().name, "correct");
+  EXPECT_EQ(report.worst, 0);
+  EXPECT_EQ(report.elements_compared, 5 * 32);
+}
+
+TEST(Check, PassesAnEmptyCall) {
+  EXPECT_TRUE(check(call_of(fake({0, 32})), on_cpu).passed);
+  EXPECT_TRUE(check(call_of(fake({5, 0})), on_cpu).passed);
+}
+
+TEST(Check, CatchesAWrongValue) {
+  EXPECT_THAT(check_with([](const Job& job) { job.y(3, 7) += 0.01F; }), FailsWith("[3, 7] is"));
+  EXPECT_THAT(check_with([](const Job& job) { job.y(3, 7) = NAN; }), FailsWith("[3, 7] is nan"));
+}
+
+TEST(Check, AllowsOneStepAndAQuarterStepOfTheRowsUsualSize) {
+  std::vector<float> x(32, 0.5F);
+  std::fill_n(x.begin(), 16, 4.0F);
+  const auto off_by = [&](float error, const Extents& shape) {
+    return check_with([&](const Job& job) { job.y(0, 0) += error; },
+                      call_of(view(x.data(), shape)));
+  };
+  EXPECT_TRUE(off_by(10 * 0x1p-14F, {2, 16}).passed);
+  EXPECT_EQ(off_by(10 * 0x1p-14F, {2, 16}).worst, 1);
+  EXPECT_FALSE(off_by(10.1F * 0x1p-14F, {2, 16}).passed);
+  // Short rows go by the whole result.
+  EXPECT_DOUBLE_EQ(off_by(0x1p-14F, {4, 8}).worst, 1 / (8 + (std::sqrt(32.5) / 4)));
+}
+
+TEST(Check, WantsValuesThatAreNotFiniteExactly) {
+  std::vector<float> x(32, 1);
+  x[0] = INFINITY;
+  std::memset(&x[1], 0xFF, sizeof(float));  // A NaN that looks like poison.
+  const Call call = call_of(view(x.data(), {1, 32}));
+  EXPECT_TRUE(check_with(nothing, call).passed);
+  EXPECT_THAT(check_with([](const Job& job) { job.y(0, 0) = -INFINITY; }, call),
+              FailsWith("[0, 0]"));
+  EXPECT_THAT(check_with([](const Job& job) { job.y(0, 1) = 0; }, call), FailsWith("[0, 1]"));
+  EXPECT_THAT(check_with([](const Job& job) { job.y(0, 2) = 3; }, call), FailsWith("[0, 2]"));
+}
+
+TEST(Check, CatchesAnUnwrittenElementOutsideTheSample) {
+  const Call call = call_of(fake({1 << 20, 1}));
+  const std::vector<std::int64_t> sampled =
+      harness::sample_indices(1 << 20, harness::sample_size(Problem(call), 0).rows, 0);
+  std::int64_t skipped = 1000;
+  while (std::ranges::binary_search(sampled, skipped)) ++skipped;
+  const TestKernel kernel([&](const Job& job) { job.double_rows(skipped); });
+  const CheckReport report = check(call, {.kernel = &kernel, .device = Device::cpu()});
+  EXPECT_THAT(report, FailsWith("[" + std::to_string(skipped) + ", 0] was never written"));
+  EXPECT_EQ(report.worst, 0);
+}
+
+TEST(Check, JudgesTheEdgesOfALargeProblem) {
+  const CheckReport report =
+      check_with([](const Job& job) { job.y(199, 4999) += 1; }, call_of(fake({200, 5000})));
+  EXPECT_THAT(report, FailsWith("[199, 4999]"));
+  EXPECT_LT(report.elements_compared, 200 * 5000 / 2);
+}
+
+TEST(Check, CatchesWritesOutsideTheOutput) {
+  EXPECT_THAT(check_with([](const Job& job) { job.y(4, 32) = 0; }), FailsWith("past the end"));
+  EXPECT_THAT(check_with([](const Job& job) { job.y(0, -1) = 0; }), FailsWith("before the start"));
+  EXPECT_THAT(check_with([](const Job& job) { job.x(2, 2) += 1; }),
+              FailsWith("changed the input x"));
+}
+
+TEST(Check, CatchesAWriteIntoAGapEvenOfPoison) {
+  const Call call = call_of(fake({5, 32}, {40, 1})).add_output(fake({5, 32}, {40, 1}));
+  EXPECT_TRUE(check_with(nothing, call).passed);
+  EXPECT_THAT(check_with([](const Job& job) { job.y(1, 32) = job.x(1, 32); }, call),
+              FailsWith("gap"));
+}
+
+TEST(Check, CatchesAStrayRead) {
+  EXPECT_FALSE(check_with([](const Job& job) { job.y(4, 31) += 0 * job.x(4, 32); }).passed);
+}
+
+TEST(Check, HoldsAKernelToItsWorkspaceNeeds) {
+  const Body relies_on_zero = [](const Job& job) { job.y(0, 0) += job.workspace()[0]; };
+  EXPECT_THAT(check_with(relies_on_zero, call_of(), {.bytes = 64}), FailsWith("[0, 0]"));
+  const WorkspaceNeed counter{.bytes = 64, .zeroed_bytes = 4};
+  EXPECT_TRUE(check_with(relies_on_zero, call_of(), counter).passed);
+  const auto writing_at = [&](int index) {
+    return check_with([&](const Job& job) { job.workspace()[index] = 1; }, call_of(), counter);
+  };
+  EXPECT_TRUE(writing_at(15).passed);
+  EXPECT_THAT(writing_at(16), FailsWith("past the end of the workspace"));
+  EXPECT_THAT(writing_at(-1), FailsWith("before the start of the workspace"));
+  EXPECT_THAT(writing_at(0), FailsWith("did not leave"));
+}
+
+TEST(Check, KeepsStridesAndAlignment) {
+  for (const Extents& strides : {Extents{0, 1}, {-32, 1}, {1, 5}, {70, -2}, {1, 1}}) {
+    for (const int alignment : {4, 8, 16}) {
+      int seen = 0;
+      const CheckReport report =
+          check_with([&](const Job& job) { seen = view(&job.x(0, 0), {1}).alignment(); },
+                     call_of(fake({5, 32}, strides, alignment)).add_output(fake({5, 32}, {-1, 7})));
+      EXPECT_TRUE(report.passed) << to_string(strides) << ": " << report.failure;
+      EXPECT_EQ(seen, alignment);
+    }
+  }
+}
+
+TEST(Check, WorksInPlaceOnACopy) {
+  std::vector<float> x(5 * 32, 3);
+  const Tensor both = view(x.data(), {5, 32});
+  const CheckReport report = check_with(
+      [&](const Job& job) {
+        EXPECT_EQ(&job.x(0, 0), &job.y(0, 0));
+        EXPECT_EQ(job.y(4, 31), 6);
+      },
+      call_of(both).add_output(both));
+  EXPECT_TRUE(report.passed) << report.failure;
+  EXPECT_THAT(x, testing::Each(3));
+}
+
+TEST(Check, RefusesWhatItCannotJudge) {
+  Op op = declare_doubling();
+  op.parameters[x_slot].mutated = true;
+  op.results[0].may_be.clear();
+  const TestKernel kernel(nothing);
+  const Call mutating = Call(op).set("x", fake({5, 32}));
+  EXPECT_THAT([&] { check_all(mutating, {.kernel = &kernel, .device = Device::cpu()}); },
+              ThrowsMessage<Error>(HasSubstr("mutates x")));
+  float x = 0;
+  EXPECT_THAT([&] { check(call_of(view(&x, {1, 1})), {.device = Device::cuda()}); },
+              ThrowsMessage<Error>(HasSubstr("the tensors are on cpu")));
+}
+
+TEST(CheckAll, JudgesEachKernelAfresh) {
+  const std::vector<CheckReport> reports = check_all(call_of().set("tempting", true), on_cpu);
+  ASSERT_EQ(reports.size(), 2);
+  EXPECT_THAT(reports[0], FailsWith("never written"));
+  EXPECT_TRUE(reports[1].passed) << reports[1].failure;
+}
+
+TEST(Autotune, PrefersOnlyAKernelThatPasses) {
+  const Call call = call_of(fake({7, 48})).set("tempting", true);
+  const Kernel& winner = autotune(call, on_cpu);
+  EXPECT_EQ(winner.metadata().name, "correct");
+  EXPECT_EQ(&select_kernel(Problem(call), Target::cpu()), &winner);
+
+  const TestKernel idle(nothing);
+  EXPECT_THAT([&] { autotune(call, {.kernel = &idle, .device = Device::cpu()}); },
+              ThrowsMessage<Error>(HasSubstr("no kernel passes check")));
+}
+
+TEST(Profile, RotatesInputsAndOutputsAndReportsRates) {
+  std::set<const float*> inputs;
+  std::set<const float*> outputs;
+  const TestKernel kernel([&](const Job& job) {
+    inputs.insert(&job.x(0, 0));
+    outputs.insert(&job.y(0, 0));
+  });
+  const ProfileReport report = profile(call_of(), {.kernel = &kernel, .device = Device::cpu()});
+  EXPECT_EQ(inputs.size(), 256);
+  EXPECT_EQ(outputs.size(), 256);
+  EXPECT_DOUBLE_EQ(report.gigabytes_per_second * report.microseconds, 2 * 5 * 32 * 4 / 1e3);
+  EXPECT_DOUBLE_EQ(report.tflops * report.microseconds, 5 * 32 / 1e3);
+  const DeviceLimits limits = device_limits(Device::cpu());
+  EXPECT_DOUBLE_EQ(report.roofline_share,
+                   std::max(report.tflops / limits.vector_tflops,
+                            report.gigabytes_per_second / limits.gigabytes_per_second));
+}
+
+TEST(FillRandom, IsNormalRepeatableAndLeavesGapsAlone) {
+  constexpr int rows = 300;
+  constexpr int n = 501;
+  const auto filled = [](std::uint64_t seed) {
+    std::vector<float> memory(rows * (n + 1), 99);
+    fill_random(call_of(view(memory.data(), {rows, n}, {n + 1, 1})), seed);
+    return memory;
+  };
+  std::vector<float> values = filled(1);
+  EXPECT_TRUE(values == filled(1));
+  EXPECT_FALSE(values == filled(2));
+  EXPECT_EQ(std::erase(values, 99), rows);
+  double sum = 0;
+  double squares = 0;
+  for (const float value : values) {
+    sum += value;
+    squares += value * value;
+  }
+  EXPECT_NEAR(sum / (rows * n), 0, 0.03);
+  EXPECT_NEAR(squares / (rows * n), 1, 0.03);
+}
+
+TEST(FillRandom, LetsTheOpMakeValuesValidAndRefusesFakes) {
+  Op op = declare_doubling();
+  op.make_valid = [](const Call& host, std::uint64_t seed) {
+    *static_cast<float*>(host.tensor(x_slot).data) = static_cast<float>(seed);
+  };
+  float x = 0;
+  fill_random(Call(op).set("x", view(&x, {1, 1})), 42);
+  EXPECT_EQ(x, 42);
+  EXPECT_THAT([] { fill_random(call_of()); }, ThrowsMessage<Error>(HasSubstr("x is a fake")));
+}
+
+TEST(Sampling, GivesDistinctIndicesWithBothEdges) {
+  for (const std::int64_t extent : {8L, 9L, 257L, 1L << 33}) {
+    const auto indices = harness::sample_indices(extent, std::min(extent, 256L), 7);
+    EXPECT_EQ(indices.front(), 0);
+    EXPECT_EQ(indices.back(), extent - 1);
+    EXPECT_EQ(std::ranges::adjacent_find(indices, std::greater_equal()), indices.end());
+  }
+}
+
+TEST(Probes, CompileWithoutSpillsForEachArchitecture) {
+  for (const int architecture : {80, 90, 100, 120}) {
+    const Target target = Target::cuda(architecture);
+    const KernelSource source = harness::gpu_probe_source(target);
+    try {
+      const auto artifact = cuda::obtain_artifact(cuda::Recipe(source, target));
+      EXPECT_EQ(artifact->spill_bytes, 0) << architecture;
+      EXPECT_FALSE(artifact->serializes_wgmma()) << artifact->log;
+    } catch (const Error& error) {
+      if (error.code() != ErrorCode::unavailable) throw;
+      GTEST_SKIP() << error.what();
+    }
+  }
+}
+
+}  // namespace
+}  // namespace opkiln
