@@ -9,12 +9,12 @@
 #include <cfenv>
 #include <charconv>
 #include <chrono>
-#include <cstdlib>
 #include <exception>
 #include <string_view>
 #include <thread>
 #include <vector>
 
+#include "core/environment.hpp"
 #include "core/fail.hpp"
 #include "cpu/processor.hpp"
 
@@ -27,9 +27,8 @@ constexpr std::size_t cache_line = 64;
 constexpr std::chrono::microseconds spin_time{50};
 
 int choose_thread_count() {
-  const char* setting = std::getenv("OPKILN_NUM_THREADS");  // NOLINT(concurrency-mt-unsafe)
-  if (setting == nullptr || *setting == '\0') return std::min(usable_processors(), max_threads);
-  const std::string_view text = setting;
+  const std::string_view text = environment("OPKILN_NUM_THREADS");
+  if (text.empty()) return std::min(usable_processors(), max_threads);
   int count = 0;
   const char* end = std::from_chars(text.begin(), text.end(), count).ptr;
   if (end != text.end() || count < 1 || count > max_threads) {
