@@ -69,6 +69,7 @@ class Coefficients {
   Coefficients(const Tensor* tensor, const void* data, float offset, float absent)
       : tensor_(tensor), data_(data), offset_(offset), absent_(absent) {}
 
+  [[nodiscard]] bool is_at(const void* address) const { return address == data_; }
   const float* read(Block block) {
     if (block.begin != held_) convert(block);
     return values_;
@@ -178,11 +179,10 @@ class Normalizer {
       if (roles_.centered) {
         layer_norm(x, y, next);
       } else if (roles_.adds()) {
-        const Row<T> sum = row(Rows::sum, index);
-        add(x, row(Rows::residual, index), sum);
-        rms_norm(sum, y, next);
+        add_rms_norm(x, row(Rows::residual, index), row(Rows::sum, index), y, next);
       } else {
-        rms_norm(x, y, next);
+        const auto read = [&](Block block) HWY_ATTR { return x.read(block, scratch_[0]); };
+        rms_norm(read, read, y, next);
       }
     }
   }
@@ -199,29 +199,45 @@ class Normalizer {
     return hn::Set(f32, 1 / std::sqrt(static_cast<float>(mean_square) + eps_));
   }
 
-  void add(Row<T> x, Row<T> residual, Row<T> sum) {
-    for_each_block(rows_.width, [&](Block block) HWY_ATTR {
-      const T* a = x.read(block, scratch_[0]);
-      const T* b = residual.read(block, scratch_[1]);
-      sum.write(block, scratch_[0], [&](T* to) HWY_ATTR {
-        for_each_vector(block.size, [&](std::int64_t i, std::int64_t count) HWY_ATTR {
-          store(hn::Add(load(a + i, count), load(b + i, count)), to + i, count);
-        });
-      });
+  /// Rounds one block of x + residual into `sum`, and returns that.
+  const T* add(Row<T> x, Row<T> residual, Block block, T* sum) {
+    const T* a = x.read(block, scratch_[0]);
+    const T* b = residual.read(block, scratch_[1]);
+    for_each_vector(block.size, [&](std::int64_t i, std::int64_t count) HWY_ATTR {
+      store(hn::Add(load(a + i, count), load(b + i, count)), sum + i, count);
     });
+    return sum;
   }
 
-  void rms_norm(Row<T> x, Row<T> y, const T* next) {
+  void add_rms_norm(Row<T> x, Row<T> residual, Row<T> sum, Row<T> y, const T* next) {
+    const auto write_sum = [&](Block block) HWY_ATTR {
+      const T* written = nullptr;
+      sum.write(block, scratch_[0], [&](T* to) HWY_ATTR { written = add(x, residual, block, to); });
+      return written;
+    };
+    // A lone row's sum may replace the weight, and then has to wait until that has been read.
+    const bool waits = weight_.is_at(sum.data);
+    const auto first = [&](Block block) HWY_ATTR {
+      return waits ? add(x, residual, block, scratch_[0]) : write_sum(block);
+    };
+    const auto again = [&](Block block) HWY_ATTR {
+      return waits ? write_sum(block) : sum.read(block, scratch_[0]);
+    };
+    rms_norm(first, again, y, next);
+  }
+
+  /// `first` and `again` give a block of the input, for each of the two passes.
+  template <class First, class Again>
+  void rms_norm(const First& first, const Again& again, Row<T> y, const T* next) {
     double squares = 0;
     for_each_block(rows_.width, [&](Block block) HWY_ATTR {
-      const T* from = x.read(block, scratch_[0]);
-      squares += sum_of_lanes(fold(from, block.size, Squares{hn::Zero(f32)}).sum);
+      squares += sum_of_lanes(fold(first(block), block.size, Squares{hn::Zero(f32)}).sum);
     });
     const Floats scale = scale_for(mean_of(squares));
 
     for_each_block(rows_.width, [&](Block block) HWY_ATTR {
-      const T* from = x.read(block, scratch_[0]);
       const float* weight = weight_.read(block);
+      const T* from = again(block);
       y.write(block, scratch_[0], [&](T* to) HWY_ATTR {
         for_each_vector(block.size, [&](std::int64_t i, std::int64_t count) HWY_ATTR {
           hwy::Prefetch(next + block.begin + i);
