@@ -22,6 +22,12 @@ struct Verdict {
 /// The tensors' device; for fakes, the current GPU if there is one, else the CPU.
 OPKILN_API Target default_target(const Problem& problem);
 
+/// The device that a problem would run on. Refuses a target that is not that device's.
+OPKILN_API Device device_for(const Problem& problem, const std::optional<Target>& target);
+/// Under this thread's options. Refuses a kernel that cannot run the problem.
+OPKILN_API WorkspaceNeed workspace_need(const Kernel& kernel, const Problem& problem,
+                                        const Target& target);
+
 /// Every kernel with its status: those that support the problem first, best first. An override or
 /// a tuning result goes before the cost model's choice.
 OPKILN_API std::vector<Verdict> explain(const Problem& problem, const Target& target);

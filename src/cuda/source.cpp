@@ -54,7 +54,7 @@ Recipe::Recipe(const KernelSource& source, const Target& target)
       target(to_string(target)),
       // Without --fmad=false, whether a multiply and an add fuse would vary from kernel to kernel.
       options{"--gpu-architecture=" + this->target, "--std=c++20", "--fmad=false",
-              "--ptxas-options=-v"} {
+              "--device-as-default-execution-space", "--ptxas-options=-v"} {
   std::string program;
   expand(source, source.module, headers, program);
   std::string all;

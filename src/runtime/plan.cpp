@@ -12,20 +12,6 @@
 namespace opkiln {
 namespace {
 
-Device device_for(const Problem& problem, const std::optional<Target>& target) {
-  std::optional<Device> device = problem.device();
-  if (!target) return device ? *device : best_device();
-  if (!device && target->backend == Backend::cpu) device = Device::cpu();
-  if (!device)
-    device = target->device_index >= 0 ? Device::cuda(target->device_index) : current_gpu();
-  const Target actual = target_of(*device);
-  if (actual.backend != target->backend || actual.architecture != target->architecture) {
-    problem.op().refuse(fmt::format("target is {}, but the plan is for {}, which is {}",
-                                    to_string(*target), to_string(*device), to_string(actual)));
-  }
-  return *device;
-}
-
 /// Whether a plan for sizes up to `planned` covers this tensor.
 bool fits_within(const Tensor& given, const Tensor& planned) {
   if (given.dtype != planned.dtype || given.rank() != planned.rank() ||

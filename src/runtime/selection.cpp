@@ -79,9 +79,25 @@ void require_eligible(const Kernel& kernel, const Problem& problem, const Target
 
 std::uint64_t selection_revision() { return registry().revision() + preferences().revision(); }
 
-Target default_target(const Problem& problem) {
-  const auto device = problem.device();
-  return target_of(device ? *device : best_device());
+Target default_target(const Problem& problem) { return target_of(device_for(problem, {})); }
+
+Device device_for(const Problem& problem, const std::optional<Target>& target) {
+  std::optional<Device> device = problem.device();
+  if (!target) return device ? *device : best_device();
+  if (!device && target->backend == Backend::cpu) device = Device::cpu();
+  if (!device)
+    device = target->device_index >= 0 ? Device::cuda(target->device_index) : current_gpu();
+  const Target actual = target_of(*device);
+  if (actual.backend != target->backend || actual.architecture != target->architecture) {
+    problem.op().refuse(fmt::format("target is {}, but the plan is for {}, which is {}",
+                                    to_string(*target), to_string(*device), to_string(actual)));
+  }
+  return *device;
+}
+
+WorkspaceNeed workspace_need(const Kernel& kernel, const Problem& problem, const Target& target) {
+  require_eligible(kernel, problem, limited(target));
+  return problem.is_empty() ? WorkspaceNeed{} : kernel.workspace(problem, limited(target));
 }
 
 std::vector<Verdict> explain(const Problem& problem, const Target& whole_target) {

@@ -1,0 +1,155 @@
+#include "framework.hpp"
+
+#include <nanobind/stl/string_view.h>
+
+#include <deque>
+#include <string>
+
+#include "opkiln/error.hpp"
+
+namespace opkiln::python {
+namespace {
+
+[[noreturn]] void refuse(const std::string& reason) {
+  throw Error(ErrorCode::invalid_argument, reason);
+}
+
+/// Takes ownership of a C API call's result.
+nb::object checked(PyObject* result) {
+  if (result == nullptr) throw nb::python_error();
+  return nb::steal(result);
+}
+
+std::string name_of(DLDataType dtype) {
+  constexpr std::array kinds{"int", "uint", "float", "handle", "bfloat", "complex"};
+  if (dtype.code == kDLBool) return "bool";
+  if (dtype.code < kinds.size()) return kinds[dtype.code] + std::to_string(dtype.bits);
+  return "number " + std::to_string(dtype.code) + " of DLPack";
+}
+
+Tensor view_of(const DLTensor& source) {
+  const auto dtype = from_dlpack(source.dtype.code, source.dtype.bits, source.dtype.lanes);
+  if (!dtype) refuse("has dtype " + name_of(source.dtype) + ", which opkiln does not support");
+  const auto rank = static_cast<std::size_t>(source.ndim);
+  if (rank > max_rank) {
+    refuse("has " + std::to_string(rank) + " axes, past the limit of " + std::to_string(max_rank));
+  }
+  const DLDeviceType place = source.device.device_type;
+  const bool on_gpu = place == kDLCUDA || place == kDLCUDAManaged;
+  if (!on_gpu && place != kDLCPU && place != kDLCUDAHost) {
+    refuse("is on device type " + std::to_string(place) + " of DLPack, expected cpu or cuda");
+  }
+  return Tensor::view(static_cast<std::byte*>(source.data) + source.byte_offset, *dtype,
+                      Extents(std::span(source.shape, rank)),
+                      on_gpu ? Device::cuda(source.device.device_id) : Device::cpu(),
+                      Extents(std::span(source.strides, source.strides != nullptr ? rank : 0)));
+}
+
+ImportedTensor from_capsule(nb::object capsule) {
+  // The capsule is only borrowed from, so it still frees the tensor when it goes.
+  if (PyCapsule_IsValid(capsule.ptr(), "dltensor_versioned") != 0) {
+    const auto* managed = static_cast<const DLManagedTensorVersioned*>(
+        PyCapsule_GetPointer(capsule.ptr(), "dltensor_versioned"));
+    if (managed->version.major != DLPACK_MAJOR_VERSION)
+      refuse("has a newer major version of DLPack");
+    const auto unwritable = DLPACK_FLAG_BITMASK_READ_ONLY | DLPACK_FLAG_BITMASK_IS_COPIED;
+    return {view_of(managed->dl_tensor), std::move(capsule), (managed->flags & unwritable) != 0};
+  }
+  const auto* managed =
+      static_cast<const DLManagedTensor*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor"));
+  if (managed == nullptr) throw nb::python_error();
+  return {view_of(managed->dl_tensor), std::move(capsule)};
+}
+
+const DLPackExchangeAPI* exchange_api_of(nb::handle type) {
+  const nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
+  if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") == 0) return nullptr;
+  const auto* api = static_cast<const DLPackExchangeAPI*>(
+      PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+  const bool usable = api->header.version.major == DLPACK_MAJOR_VERSION &&
+                      api->dltensor_from_py_object_no_sync != nullptr;
+  return usable ? api : nullptr;
+}
+
+}  // namespace
+
+nb::tuple to_tuple(const Extents& extents) {
+  nb::list items;
+  for (const std::int64_t extent : extents) items.append(extent);
+  return nb::tuple(items);
+}
+
+Framework::Framework(nb::handle type, nb::object adapter)
+    : type_(nb::borrow(type)),
+      adapter_(std::move(adapter)),
+      empty_like_(adapter_.attr("empty_like")),
+      exchange_(exchange_api_of(type)),
+      has_autograd_(nb::cast<bool>(adapter_.attr("has_autograd"))) {}
+
+const Framework* Framework::of(nb::handle object) {
+  // Guarded by the GIL, and never destroyed: the interpreter may be gone by then.
+  static auto* const known = new std::deque<Framework>;
+  const nb::handle type = object.type();
+  for (const Framework& framework : *known) {
+    if (framework.type_.is(type)) return &framework;
+  }
+  if (!nb::hasattr(type, "__dlpack__")) return nullptr;
+  nb::object adapter = nb::module_::import_("opkiln._frameworks").attr("adapter_for")(type);
+  return &known->emplace_back(Framework(type, std::move(adapter)));
+}
+
+/// DLPack passes both of these cases without a word.
+void Framework::guard(nb::handle object) const {
+  static PyObject* const requires_grad = PyUnicode_InternFromString("requires_grad");
+  static PyObject* const is_neg = PyUnicode_InternFromString("is_neg");
+  if (checked(PyObject_GetAttr(object.ptr(), requires_grad)).is(Py_True) &&
+      adapter_.attr("grad_enabled")().is(Py_True)) {
+    refuse(
+        "requires grad, and opkiln is for inference only. Call it under torch.inference_mode() or "
+        "torch.no_grad(), or detach the tensor");
+  }
+  if (checked(PyObject_CallMethodNoArgs(object.ptr(), is_neg)).is(Py_True)) {
+    refuse("is a lazily negated view. Call resolve_neg() on it first");
+  }
+}
+
+ImportedTensor Framework::import(nb::handle object) const {
+  if (has_autograd_) guard(object);
+  try {
+    if (exchange_ == nullptr) return from_capsule(adapter_.attr("export")(object));
+    DLTensor source;
+    if (exchange_->dltensor_from_py_object_no_sync(object.ptr(), &source) != 0) {
+      throw nb::python_error();
+    }
+    return {view_of(source)};
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+    const std::string cause = nb::str(error.value()).c_str();
+    refuse("cannot be shared through DLPack: " + cause.substr(0, cause.find('\n')));
+  }
+}
+
+StreamHandle Framework::current_stream(Device device) const {
+  if (device.backend == Backend::cpu) return nullptr;
+  void* stream = nullptr;
+  if (exchange_ == nullptr) {
+    stream = PyLong_AsVoidPtr(adapter_.attr("current_stream")(device.index).ptr());
+    if (PyErr_Occurred() != nullptr) throw nb::python_error();
+  } else if (exchange_->current_work_stream(kDLCUDA, device.index, &stream) != 0) {
+    throw nb::python_error();
+  }
+  return stream;
+}
+
+// The exchange API has an allocator too, but PyTorch wraps its tensors as foreign memory, which
+// cannot be resized and which record_stream() silently ignores.
+nb::object Framework::allocate(const Tensor& wanted, nb::handle like, const Tensor& like_view,
+                               nb::handle stream) const {
+  if (!empty_like_.is_none() && stream.is_none() && wanted.dtype == like_view.dtype &&
+      wanted.shape == like_view.shape && like_view.is_contiguous()) {
+    return checked(PyObject_CallOneArg(empty_like_.ptr(), like.ptr()));
+  }
+  return adapter_.attr("empty")(like, to_tuple(wanted.shape), to_string(wanted.dtype), stream);
+}
+
+}  // namespace opkiln::python

@@ -1,0 +1,46 @@
+// Tensors of other libraries, through DLPack. What differs between them lives in _frameworks.py.
+#pragma once
+
+#include <dlpack/dlpack.h>
+#include <nanobind/nanobind.h>
+
+#include "opkiln/call.hpp"
+#include "opkiln/device.hpp"
+
+namespace opkiln::python {
+
+namespace nb = nanobind;
+
+struct ImportedTensor {
+  Tensor tensor;
+  nb::object owner;  ///< The capsule that keeps the memory, if the object itself does not.
+  bool read_only = false;
+};
+
+class Framework {
+ public:
+  /// Null for an object that is no tensor.
+  static const Framework* of(nb::handle object);
+
+  /// Throws Error with a reason that completes a sentence about the argument.
+  [[nodiscard]] ImportedTensor import(nb::handle object) const;
+  [[nodiscard]] StreamHandle current_stream(Device device) const;
+  /// A contiguous tensor on the device of `like`, whose view is `like_view`. `stream` is the
+  /// handle that the caller named, or None.
+  [[nodiscard]] nb::object allocate(const Tensor& wanted, nb::handle like, const Tensor& like_view,
+                                    nb::handle stream) const;
+
+ private:
+  Framework(nb::handle type, nb::object adapter);
+  void guard(nb::handle object) const;
+
+  nb::object type_;
+  nb::object adapter_;
+  nb::object empty_like_;
+  const DLPackExchangeAPI* exchange_ = nullptr;
+  bool has_autograd_;
+};
+
+nb::tuple to_tuple(const Extents& extents);
+
+}  // namespace opkiln::python

@@ -1,0 +1,70 @@
+#include "module.hpp"
+
+#include <nanobind/stl/string.h>
+
+#include <cstring>
+
+#include "opkiln/doctor.hpp"
+#include "opkiln/error.hpp"
+
+namespace nb = nanobind;
+
+namespace opkiln::python {
+namespace {
+
+PyObject* argument_error = nullptr;
+PyObject* runtime_error = nullptr;
+
+void raise(const Error& error) {
+  const bool bad_argument =
+      error.code() == ErrorCode::invalid_argument || error.code() == ErrorCode::unsupported;
+  // A message may quote a path or a compiler's log, which need not be UTF-8.
+  const nb::object message = nb::steal(PyUnicode_DecodeUTF8(
+      error.what(), static_cast<Py_ssize_t>(std::strlen(error.what())), "backslashreplace"));
+  PyErr_SetObject(bad_argument ? argument_error : runtime_error, message.ptr());
+}
+
+void define_errors(nb::module_& module) {
+  argument_error = PyErr_NewExceptionWithDoc("opkiln.ArgumentError",
+                                             "A call that its op, kernel or plan refuses.",
+                                             PyExc_ValueError, nullptr);
+  runtime_error = PyErr_NewExceptionWithDoc("opkiln.Error", "A failure other than a bad argument.",
+                                            PyExc_RuntimeError, nullptr);
+  module.attr("ArgumentError") = nb::handle(argument_error);
+  module.attr("Error") = nb::handle(runtime_error);
+  nb::register_exception_translator([](const std::exception_ptr& exception, void* /*payload*/) {
+    try {
+      std::rethrow_exception(exception);
+    } catch (const Error& error) {
+      raise(error);
+    }
+  });
+}
+
+}  // namespace
+
+void raise_current_exception() noexcept {
+  try {
+    throw;
+  } catch (const Error& error) {
+    raise(error);
+  } catch (nb::python_error& error) {
+    error.restore();
+  } catch (const std::bad_alloc&) {
+    PyErr_NoMemory();
+  } catch (const std::exception& error) {
+    PyErr_SetString(runtime_error, error.what());
+  }
+}
+
+}  // namespace opkiln::python
+
+NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
+  // The ops and the framework adapters stay until the process ends.
+  nb::set_leak_warnings(false);
+  opkiln::python::define_errors(module);
+  opkiln::python::define_values(module);
+  opkiln::python::define_calls(module);
+  module.attr("version") = opkiln::version();
+  module.def("add_nvrtc_folder", opkiln::add_nvrtc_folder);
+}

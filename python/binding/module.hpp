@@ -1,0 +1,15 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+namespace opkiln::python {
+
+/// Plain values: fakes, targets, metadata, artifacts, reports and options.
+void define_values(nanobind::module_& module);
+/// Ops, their bound calls and plans.
+void define_calls(nanobind::module_& module);
+
+/// Turns the exception in flight into the Python error.
+void raise_current_exception() noexcept;
+
+}  // namespace opkiln::python

@@ -1,0 +1,48 @@
+"""Fast LLM operators for PyTorch tensors and NumPy arrays: `opkiln.rms_norm(x, weight)`."""
+
+from opkiln import _nvrtc
+from opkiln._core import (
+    ArgumentError,
+    Artifact,
+    CheckReport,
+    Cost,
+    Error,
+    Fake,
+    KernelMetadata,
+    ProfileReport,
+    Stats,
+    Status,
+    Target,
+    fake,
+    stats,
+)
+from opkiln._core import version as __version__
+from opkiln._kernel import Kernel
+from opkiln._op import Op, ops
+from opkiln._ops import *  # noqa: F403
+from opkiln._options import options
+from opkiln._plan import Plan
+
+__all__ = [
+    "ArgumentError",
+    "Artifact",
+    "CheckReport",
+    "Cost",
+    "Error",
+    "Fake",
+    "Kernel",
+    "KernelMetadata",
+    "Op",
+    "Plan",
+    "ProfileReport",
+    "Stats",
+    "Status",
+    "Target",
+    "__version__",
+    "fake",
+    "ops",
+    "options",
+    "stats",
+]
+
+_nvrtc.announce_wheels()

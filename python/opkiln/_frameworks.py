@@ -1,0 +1,119 @@
+"""What differs between tensor libraries. None is imported until one of its tensors arrives."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+from collections.abc import Callable
+from typing import Any
+
+from opkiln._core import ArgumentError, Fake
+
+Shape = tuple[int, ...]
+
+
+class Adapter:
+    """Any library that speaks DLPack. Its results need `out=`, and use the default stream."""
+
+    has_autograd = False
+    # A quicker way to a result that looks like a contiguous input.
+    empty_like: Callable[[Any], Any] | None = None
+
+    def export(self, tensor: Any) -> Any:
+        try:
+            return tensor.__dlpack__(max_version=(1, 0))
+        except TypeError:
+            return tensor.__dlpack__()
+
+    def current_stream(self, device_index: int) -> int:
+        return 0
+
+    def empty(self, like: Any, shape: Shape, dtype: str, stream: int | None) -> Any:
+        raise ArgumentError(f"opkiln cannot allocate a {type(like).__name__}: pass out=")
+
+
+class NumPy(Adapter):
+    def __init__(self) -> None:
+        self.numpy = importlib.import_module("numpy")
+
+    def empty(self, like: Any, shape: Shape, dtype: str, stream: int | None) -> Any:
+        if not hasattr(self.numpy, dtype):
+            raise ArgumentError(f"NumPy has no {dtype}: use PyTorch, or another dtype")
+        return self.numpy.empty(shape, dtype)
+
+    def materialize(self, fake: Fake, device: str) -> Any:
+        if device != "cpu":
+            raise ArgumentError(f"device is {device}, but tensors there need PyTorch")
+        reach = sum((size - 1) * step for size, step in zip(fake.shape, fake.strides, strict=True))
+        memory = self.empty(None, (max(reach, 0) + 1,), fake.dtype, None)
+        strides = [step * memory.itemsize for step in fake.strides]
+        return self.numpy.lib.stride_tricks.as_strided(memory, fake.shape, strides)
+
+
+class CuPy(Adapter):
+    def __init__(self) -> None:
+        self.cupy = importlib.import_module("cupy")
+
+    def export(self, tensor: Any) -> Any:
+        with tensor.device:
+            return tensor.__dlpack__(stream=-1)
+
+    def current_stream(self, device_index: int) -> int:
+        return int(self.cupy.cuda.get_current_stream(device_index).ptr)
+
+    def empty(self, like: Any, shape: Shape, dtype: str, stream: int | None) -> Any:
+        with like.device:
+            if stream is None:
+                return self.cupy.empty(shape, dtype)
+            with self.cupy.cuda.ExternalStream(stream):
+                return self.cupy.empty(shape, dtype)
+
+
+class Torch(Adapter):
+    has_autograd = True
+
+    def __init__(self) -> None:
+        self.torch = importlib.import_module("torch")
+        self.empty_like = self.torch.empty_like
+        self.grad_enabled = self.torch.is_grad_enabled
+
+    def export(self, tensor: Any) -> Any:
+        return self.torch.utils.dlpack.to_dlpack(tensor.detach())
+
+    def current_stream(self, device_index: int) -> int:
+        return int(self.torch.cuda.current_stream(device_index).cuda_stream)
+
+    def empty(self, like: Any, shape: Shape, dtype: str, stream: int | None) -> Any:
+        if stream is None or not like.is_cuda:
+            return like.new_empty(shape, dtype=getattr(self.torch, dtype))
+        # The allocator reuses memory in the order of the stream that it was allocated on.
+        cuda = self.torch.cuda
+        owner = (
+            cuda.ExternalStream(stream, like.device) if stream else cuda.default_stream(like.device)
+        )
+        with cuda.stream(owner):
+            return self.empty(like, shape, dtype, None)
+
+    def materialize(self, fake: Fake, device: str) -> Any:
+        dtype = getattr(self.torch, fake.dtype)
+        return self.torch.empty_strided(fake.shape, fake.strides, dtype=dtype, device=device)
+
+
+def adapter_for(tensor_type: type) -> Adapter:
+    known: dict[str, type[Adapter]] = {"torch": Torch, "numpy": NumPy, "cupy": CuPy}
+    packages = (base.__module__.partition(".")[0] for base in tensor_type.__mro__)
+    return next((known[package] for package in packages if package in known), Adapter)()
+
+
+def installed_adapter() -> Torch | NumPy:
+    return Torch() if importlib.util.find_spec("torch") else NumPy()
+
+
+def stream_handle(stream: Any) -> int:
+    """From a handle, or from a stream object of PyTorch, CuPy or cuda.core."""
+    if hasattr(stream, "__cuda_stream__"):
+        return int(stream.__cuda_stream__()[1])
+    handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
+    if type(handle) is not int or not 0 <= handle < 2**64:
+        raise ArgumentError(f"stream is {stream!r}, expected a CUDA stream or its handle")
+    return handle

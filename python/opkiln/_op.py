@@ -1,0 +1,141 @@
+"""An op: call it to run it, or ask it about a call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from opkiln import _core
+from opkiln._core import CheckReport, Cost, Fake, KernelMetadata, ProfileReport, Status
+from opkiln._frameworks import installed_adapter
+from opkiln._kernel import Kernel, TargetLike, as_target
+from opkiln._plan import Plan
+from opkiln._signature import docstring_of, signature_of
+
+
+class Op(_core.Op):
+    """Calling an op runs it. Its methods take the same arguments, real or fake."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.__name__ = self.__qualname__ = name
+        self.__doc__ = docstring_of(self)
+        self.__signature__ = signature_of(self)
+
+    @property
+    def workloads(self) -> dict[str, dict[str, int]]:
+        """Named model shapes, as sizes by axis."""
+        return self._workloads()
+
+    def inputs(
+        self, workload: str, *, device: Any = None, dtype: Any = None, seed: int = 0, **axes: int
+    ) -> dict[str, Any]:
+        """Valid random arguments by name, in PyTorch if it is installed and otherwise in NumPy."""
+        adapter = installed_adapter()
+        place = _core.best_device() if device is None else str(device)
+
+        def real(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {name: real(item) for name, item in value.items()}
+            return adapter.materialize(value, place) if isinstance(value, Fake) else value
+
+        arguments: dict[str, Any] = real(self._example(workload, axes, dtype))
+        _core.Call(self, (), arguments).fill_random(seed)
+        return arguments
+
+    def infer(self, *args: Any, **kwargs: Any) -> Any:
+        """The results as fakes: one, a tuple of several, or None."""
+        results = _core.Call(self, args, kwargs).results()
+        return results[0] if len(results) == 1 else tuple(results) or None
+
+    def roofline(self, *args: Any, **kwargs: Any) -> Cost:
+        """The operations, and the bytes with each tensor moved once."""
+        return _core.Call(self, args, kwargs).roofline()
+
+    def explain(
+        self, *args: Any, target: TargetLike = None, **kwargs: Any
+    ) -> list[tuple[Kernel, Status]]:
+        """Every kernel with its status. Those that support the call come first, best first."""
+        call = _core.Call(self, args, kwargs)
+        verdicts = call.explain(call.target(as_target(target)))
+        return [(Kernel(native), status) for native, status in verdicts]
+
+    def kernels(
+        self,
+        *args: Any,
+        target: TargetLike = None,
+        where: Callable[[KernelMetadata], bool] | None = None,
+        **kwargs: Any,
+    ) -> list[Kernel]:
+        """The kernels that support the call and whose metadata passes `where`, best first."""
+        return [
+            kernel
+            for kernel, status in self.explain(*args, target=target, **kwargs)
+            if status and (where is None or where(kernel.metadata))
+        ]
+
+    def plan(
+        self,
+        *args: Any,
+        kernel: Kernel | str | None = None,
+        target: TargetLike = None,
+        up_to: bool = False,
+        **kwargs: Any,
+    ) -> Plan:
+        """Compiles and loads now. With `up_to`, smaller sizes of the dynamic axes run too."""
+        call = _core.Call(self, args, kwargs)
+        return Plan(call, self._native(kernel, call, target), as_target(target), up_to)
+
+    def check(
+        self,
+        *args: Any,
+        kernel: Kernel | str | None = None,
+        target: TargetLike = None,
+        **kwargs: Any,
+    ) -> CheckReport:
+        """Runs scratch copies against the float64 reference. Fakes get random values."""
+        call = _core.Call(self, args, kwargs)
+        return call.check(self._native(kernel, call, target), as_target(target))
+
+    def check_all(self, *args: Any, target: TargetLike = None, **kwargs: Any) -> list[CheckReport]:
+        """`check` for every kernel that supports the call."""
+        return _core.Call(self, args, kwargs).check_all(as_target(target))
+
+    def profile(
+        self,
+        *args: Any,
+        kernel: Kernel | str | None = None,
+        target: TargetLike = None,
+        **kwargs: Any,
+    ) -> ProfileReport:
+        """The median time of a call, in graph replays over rotating copies of the tensors."""
+        call = _core.Call(self, args, kwargs)
+        return call.profile(self._native(kernel, call, target), as_target(target))
+
+    def autotune(self, *args: Any, target: TargetLike = None, **kwargs: Any) -> Kernel:
+        """Times the kernels that pass `check`, on scratch copies, and remembers the winner."""
+        return Kernel(_core.Call(self, args, kwargs).autotune(as_target(target)))
+
+    def _native(
+        self, kernel: Kernel | str | None, call: _core.Call, target: TargetLike
+    ) -> _core.Kernel | None:
+        if isinstance(kernel, str):
+            return self._kernel(kernel, call.target(as_target(target)))
+        return None if kernel is None else kernel._native
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _named, (self.name,)
+
+    def __repr__(self) -> str:
+        return f"<op opkiln.{self.name}>"
+
+
+@cache
+def _named(name: str) -> Op:
+    return Op(name)
+
+
+def ops() -> dict[str, Op]:
+    """Every op, by name."""
+    return {name: _named(name) for name in _core.op_names()}
