@@ -43,6 +43,14 @@ Number parse_number(const Op& op, const Assignment& given, std::string_view expe
   return number;
 }
 
+DType parse_dtype_of(const Op& op, const Assignment& given) {
+  try {
+    return parse_dtype(given.value);
+  } catch (const Error& error) {
+    op.refuse(fmt::format("in {}={}: {}", given.name, given.value, error.what()));
+  }
+}
+
 Argument parse_setting(const Op& op, const Parameter& parameter, const Assignment& given) {
   if (parameter.optional && given.value == "none") return {};
   switch (parameter.kind) {
@@ -57,7 +65,7 @@ Argument parse_setting(const Op& op, const Parameter& parameter, const Assignmen
     case ParameterKind::text:
       return given.value;
     case ParameterKind::dtype:
-      return parse_dtype(given.value);
+      return parse_dtype_of(op, given);
     default:
       op.refuse(fmt::format("{} cannot be given on the command line", given.name));
   }
@@ -89,12 +97,12 @@ Case make_case(const Op& op, Workload workload, const std::vector<Assignment>& a
       workload.name.clear();
     } else if (parameter == op.parameters.end()) {
       if (given.name != "dtype") refuse_name(op, given.name);
-      workload.dtype = parse_dtype(given.value);
+      workload.dtype = parse_dtype_of(op, given);
     } else if (parameter->kind == ParameterKind::tensor) {
       std::erase(workload.optional_tensors, given.name);
       if (parameter->optional && given.value == "none") continue;
       if (parameter->optional) workload.optional_tensors.emplace_back(given.name);
-      tensor_dtypes.emplace_back(op.slot_of(given.name), parse_dtype(given.value));
+      tensor_dtypes.emplace_back(op.slot_of(given.name), parse_dtype_of(op, given));
     } else {
       put(workload.settings, given.name, parse_setting(op, *parameter, given));
     }
