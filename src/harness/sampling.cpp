@@ -9,7 +9,7 @@ namespace opkiln::harness {
 namespace {
 
 // The same on every machine, so that a seed always judges the same elements.
-constexpr double reference_flops = 4e8;
+constexpr double reference_flops = 1e8;
 constexpr double most_elements = 1 << 22;
 
 constexpr std::int64_t wanted_rows = 128;  // Columns are sampled before rows fall below this.
