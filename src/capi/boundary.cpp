@@ -1,0 +1,53 @@
+#include "capi/boundary.hpp"
+
+#include <new>
+#include <string>
+
+namespace opkiln::capi {
+namespace {
+
+constexpr bool matches(ErrorCode code, opkiln_status status) {
+  return static_cast<opkiln_status>(code) == status;
+}
+static_assert(matches(ErrorCode::invalid_argument, OPKILN_ERROR_INVALID_ARGUMENT) &&
+              matches(ErrorCode::unsupported, OPKILN_ERROR_UNSUPPORTED) &&
+              matches(ErrorCode::unavailable, OPKILN_ERROR_UNAVAILABLE) &&
+              matches(ErrorCode::compile_failed, OPKILN_ERROR_COMPILE_FAILED) &&
+              matches(ErrorCode::capturing, OPKILN_ERROR_CAPTURING) &&
+              matches(ErrorCode::device, OPKILN_ERROR_DEVICE) &&
+              matches(ErrorCode::io, OPKILN_ERROR_IO) &&
+              matches(ErrorCode::out_of_memory, OPKILN_ERROR_OUT_OF_MEMORY) &&
+              matches(ErrorCode::internal, OPKILN_ERROR_INTERNAL));
+
+thread_local std::string last_message;
+
+opkiln_status record(opkiln_status status, const char* message) noexcept {
+  try {
+    last_message = message;
+  } catch (const std::bad_alloc&) {
+    last_message = "out of memory";  // Short enough for any string's own storage.
+  }
+  return status;
+}
+
+}  // namespace
+
+opkiln_status record_failure() noexcept {
+  try {
+    throw;
+  } catch (const Error& error) {
+    return record(static_cast<opkiln_status>(error.code()), error.what());
+  } catch (const std::bad_alloc&) {
+    return record(OPKILN_ERROR_OUT_OF_MEMORY, "out of memory");
+  } catch (const std::exception& error) {
+    return record(OPKILN_ERROR_INTERNAL, error.what());
+  } catch (...) {
+    return record(OPKILN_ERROR_INTERNAL, "an exception of unknown type was thrown");
+  }
+}
+
+}  // namespace opkiln::capi
+
+const char* opkiln_last_error() { return opkiln::capi::last_message.c_str(); }
+
+int32_t opkiln_abi_version() { return OPKILN_ABI_VERSION; }
