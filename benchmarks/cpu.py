@@ -1,0 +1,144 @@
+"""opkiln beside PyTorch on the CPU, with the same number of threads.
+
+Contenders take turns, and each call gets the next of enough input sets to outgrow the cache.
+The ratio is PyTorch's median time over opkiln's, with both allocating their results. The exit
+status is 1 if a result differs or a ratio is below its floor.
+"""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# After PyTorch, which may bring a newer C++ runtime than the system has.
+import opkiln  # isort: skip
+
+ROTATED_BYTES = 256 << 20
+MAX_INPUT_SETS = 256
+TURN_SECONDS = 0.02
+# Lets one library's idle threads stop spinning before the other's are timed.
+PAUSE_SECONDS = 0.02
+
+Contender = Callable[[Sequence[Tensor]], Any]
+
+
+@dataclass(frozen=True)
+class Case:
+    op: str
+    shapes: Sequence[tuple[int, ...]]
+    dtype: torch.dtype
+    peer: Callable[..., Any]
+    floor: float = 0.0
+
+
+def norm_cases() -> Iterator[Case]:
+    def rms_norm(x: Tensor, weight: Tensor) -> Tensor:
+        return F.rms_norm(x, weight.shape, weight, 1e-6)
+
+    def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        total = x + residual
+        return rms_norm(total, weight), total
+
+    def layer_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return F.layer_norm(x, weight.shape, weight, bias)
+
+    for shape in ((4096, 1536), (512, 8192), (32768, 128), (1, 4096)):
+        row = shape[-1:]
+        floor = 1.0 if shape == (4096, 1536) else 0.0
+        for dtype in (torch.bfloat16, torch.float32):
+            yield Case("rms_norm", (shape, row), dtype, rms_norm, floor)
+            yield Case("add_rms_norm", (shape, shape, row), dtype, add_rms_norm)
+            yield Case("layer_norm", (shape, row, row), dtype, layer_norm)
+
+
+FAMILIES: dict[str, Callable[[], Iterator[Case]]] = {"norm": norm_cases}
+
+
+def input_sets(case: Case) -> list[list[Tensor]]:
+    first = [torch.randn(shape).to(case.dtype) for shape in case.shapes]
+    count = min(MAX_INPUT_SETS, 2 + ROTATED_BYTES // sum(tensor.nbytes for tensor in first))
+    return [[tensor.clone() for tensor in first] for _ in range(count)]
+
+
+def median_microseconds(
+    contenders: Sequence[Contender], sets: list[list[Tensor]], rounds: int
+) -> list[float]:
+    samples: list[list[float]] = [[] for _ in contenders]
+    rotation = itertools.cycle(sets)
+    for _ in range(rounds):
+        for contender, seconds in zip(contenders, samples, strict=True):
+            time.sleep(PAUSE_SECONDS)
+            contender(next(rotation))
+            deadline = time.perf_counter() + TURN_SECONDS
+            while (start := time.perf_counter()) < deadline:
+                contender(next(rotation))
+                seconds.append(time.perf_counter() - start)
+    return [1e6 * statistics.median(seconds) for seconds in samples]
+
+
+def agree(ours: Any, theirs: Any, dtype: torch.dtype) -> bool:
+    """Loose enough for a peer that rounds between its steps; `opkiln check` is the strict test."""
+    if isinstance(ours, tuple):
+        return all(agree(a, b, dtype) for a, b in zip(ours, theirs, strict=True))
+    tolerance = max(4 * torch.finfo(dtype).eps, 1e-4)
+    return torch.allclose(ours, theirs, rtol=tolerance, atol=tolerance)
+
+
+def report(case: Case, rounds: int) -> bool:
+    """Prints one row of the table and says whether it passed."""
+    op = opkiln.ops()[case.op]
+    sets = input_sets(case)
+    out = op(*sets[0])
+    same = agree(out, case.peer(*sets[0]), case.dtype)
+    contenders: list[Contender] = [
+        lambda inputs: case.peer(*inputs),
+        lambda inputs: op(*inputs),
+        lambda inputs: op(*inputs, out=out),
+    ]
+    theirs, ours, with_out = median_microseconds(contenders, sets, rounds)
+    ratio = theirs / ours
+    problem = "DIFFERS" if not same else f"BELOW {case.floor}" if ratio < case.floor else ""
+    shape = "x".join(map(str, case.shapes[0]))
+    dtype = str(case.dtype).removeprefix("torch.")
+    print(
+        f"{case.op:<14}{shape:<12}{dtype:<10}{theirs:>10.1f}{ours:>10.1f}{with_out:>10.1f}"
+        f"{ratio:>8.2f} {problem}",
+        flush=True,
+    )
+    return not problem
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("families", nargs="*", help=f"any of: {', '.join(FAMILIES)}")
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    parser.add_argument("--rounds", type=int, default=9, help="turns for each contender")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.families) - set(FAMILIES):
+        parser.error(f"unknown family {min(unknown)}, expected any of: {', '.join(FAMILIES)}")
+    if min(arguments.threads, arguments.rounds) < 1:
+        parser.error("--threads and --rounds must be at least 1")
+
+    # opkiln reads this at its first call on the CPU.
+    os.environ["OPKILN_NUM_THREADS"] = str(arguments.threads)
+    torch.set_num_threads(arguments.threads)
+    print(f"PyTorch {torch.__version__}, {arguments.threads} threads, median microseconds")
+    print(f"{'op':<14}{'shape':<12}{'dtype':<10}{'PyTorch':>10}{'opkiln':>10}{'out=':>10}   ratio")
+    cases = [case for name in arguments.families or FAMILIES for case in FAMILIES[name]()]
+    passed = [report(case, arguments.rounds) for case in cases]
+    return 0 if all(passed) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
