@@ -62,7 +62,8 @@ struct Bindings {
 
 struct WorkspaceNeed {
   std::size_t bytes = 0;
-  /// The leading bytes that must be zero before the first run. The kernel leaves them zero.
+  /// The leading bytes that must be zero before the first run. The kernel leaves them zero, and
+  /// starts its scratch at the next multiple of 16 bytes.
   std::size_t zeroed_bytes = 0;
 };
 

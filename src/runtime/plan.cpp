@@ -1,5 +1,6 @@
 #include "opkiln/plan.hpp"
 
+#include "core/arithmetic.hpp"
 #include "core/environment.hpp"
 #include "core/fail.hpp"
 #include "core/signature.hpp"
@@ -24,6 +25,21 @@ bool fits_within(const Tensor& given, const Tensor& planned) {
     same_strides &= given.shape[axis] <= 1 || given.strides[axis] == planned.strides[axis];
   }
   return same_strides || (given.is_contiguous() && planned.is_contiguous());
+}
+
+std::size_t scratch_start(const WorkspaceNeed& need) {
+  return static_cast<std::size_t>(
+      round_up(static_cast<std::int64_t>(need.zeroed_bytes), max_alignment));
+}
+
+/// A workspace that serves both needs in turn. Their scratch starts at one place, so that neither
+/// dirties the bytes before it, which the other expects to be zero.
+WorkspaceNeed shared_by(const WorkspaceNeed& a, const WorkspaceNeed& b) {
+  const auto scratch = [](const WorkspaceNeed& need) {
+    return need.bytes - std::min(need.bytes, scratch_start(need));
+  };
+  const std::size_t start = std::max(scratch_start(a), scratch_start(b));
+  return {.bytes = start + std::max(scratch(a), scratch(b)), .zeroed_bytes = start};
 }
 
 }  // namespace
@@ -57,12 +73,12 @@ class Plan::State {
       bindings.values[slot].pointer = tensors[slot]->data;
     }
     check_workspace(options);
-    bindings.workspace = options.workspace;
     if (planned_size) {
       aliases_(problem, tensors);
+      bindings.workspace = part_for(planned_need_, options);
       kernels.front().run(problem, launches_, bindings, options.stream);
     } else {
-      run_smaller(tensors, bindings, options.stream);
+      run_smaller(tensors, bindings, options);
     }
   }
 
@@ -101,8 +117,8 @@ class Plan::State {
         options.kernel != nullptr ? *options.kernel : select_kernel(sized, target_);
     const WorkspaceNeed need =
         sized.is_empty() ? WorkspaceNeed{} : kernel.workspace(sized, target_);
-    workspace.bytes = std::max(workspace.bytes, need.bytes);
-    workspace.zeroed_bytes = std::max(workspace.zeroed_bytes, need.zeroed_bytes);
+    if (kernels.empty()) planned_need_ = need;
+    workspace = options.up_to ? shared_by(workspace, need) : need;
     for (std::size_t index = 0; index < kernels.size(); ++index) {
       if (&kernels[index].kernel() == &kernel) return index;
     }
@@ -141,8 +157,13 @@ class Plan::State {
                                     to_string(given.device), to_string(device)));
   }
 
-  void run_smaller(const TensorsBySlot& tensors, const Bindings& bindings,
-                   StreamHandle stream) const {
+  [[nodiscard]] void* part_for(const WorkspaceNeed& need, const RunOptions& options) const {
+    return static_cast<std::byte*>(options.workspace) +
+           (scratch_start(workspace) - scratch_start(need));
+  }
+
+  void run_smaller(const TensorsBySlot& tensors, Bindings& bindings,
+                   const RunOptions& options) const {
     Call call = problem.call();
     for (const Slot slot : slots) *call.find_tensor(slot) = *tensors[slot];
     const Problem sized(call, problem);
@@ -162,17 +183,20 @@ class Plan::State {
       fail(ErrorCode::unsupported, "[{}] the plan's kernel {} cannot run this call: {}", op.name,
            loaded.kernel().metadata().name, status.error());
     }
-    if (loaded.kernel().workspace(sized, target_).bytes > workspace.bytes) {
+    const WorkspaceNeed need = loaded.kernel().workspace(sized, target_);
+    if (shared_by(workspace, need).bytes > workspace.bytes) {
       fail(ErrorCode::internal, "[{}] kernel {} needs more workspace for a smaller call", op.name,
            loaded.kernel().metadata().name);
     }
     LaunchList launches;
     loaded.describe(sized, target_, launches);
-    loaded.run(sized, launches, bindings, stream);
+    bindings.workspace = part_for(need, options);
+    loaded.run(sized, launches, bindings, options.stream);
   }
 
   Target target_;
   AliasCheck aliases_;
+  WorkspaceNeed planned_need_;
   std::vector<Launch> launches_;
   std::optional<SizeLadder> ladder_;
   std::vector<std::size_t> kernel_at_rung_;
