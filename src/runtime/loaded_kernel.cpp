@@ -9,27 +9,38 @@
 namespace opkiln {
 namespace {
 
-void require_compiling_allowed(const Kernel& kernel, const Problem& problem, const Target& target,
-                               StreamHandle stream) {
-  const std::string& op = problem.op().name;
+/// The back end knows neither the op nor the kernel, so its errors get their names here.
+template <class Action>
+auto naming(const Kernel& kernel, const Action& action) {
+  try {
+    return action();
+  } catch (const Error& error) {
+    fail(error.code(), "[{}] kernel {}: {}", kernel.metadata().op, kernel.metadata().name,
+         error.what());
+  }
+}
+
+void require_compiling_allowed(const Problem& problem, const Target& target, StreamHandle stream) {
   if (!current_options().jit) {
     fail(ErrorCode::unavailable,
-         "[{}] kernel {} is not cached, and compiling is off (OPKILN_JIT=0 or jit=false), for {}",
-         op, kernel.metadata().name, to_string(problem));
+         "it is not cached, and compiling is off (OPKILN_JIT=0 or jit=false), for {}",
+         to_string(problem));
   }
   if (target.device_index >= 0 && cuda::is_capturing(target.device_index, stream)) {
     fail(ErrorCode::capturing,
-         "[{}] kernel {} would have to be compiled during graph capture. Warm up first: before the "
+         "it would have to be compiled during graph capture. Warm up first: before the "
          "capture, run or plan {} once",
-         op, kernel.metadata().name, to_string(problem));
+         to_string(problem));
   }
 }
 
 std::shared_ptr<const Artifact> artifact_for(const CudaKernel& kernel, const Problem& problem,
                                              const Target& target, StreamHandle stream) {
   const KernelSource source = kernel.source(problem, target);
-  return cuda::obtain_artifact(cuda::Recipe(source, target),
-                               [&] { require_compiling_allowed(kernel, problem, target, stream); });
+  return naming(kernel, [&] {
+    return cuda::obtain_artifact(cuda::Recipe(source, target),
+                                 [&] { require_compiling_allowed(problem, target, stream); });
+  });
 }
 
 void require_own_artifact(const Artifact& artifact, const CudaKernel& kernel,
@@ -82,18 +93,17 @@ void LoadedKernel::describe(const Problem& problem, const Target& target,
                             LaunchList& launches) const {
   if (on_gpu_ == nullptr || problem.is_empty()) return;
   on_gpu_->describe(problem, target, launches);
-  try {
+  naming(*kernel_, [&] {
     for (const Launch& launch : launches) cuda::check_launch(*module_, launch, target);
-  } catch (const Error& error) {
-    fail(error.code(), "[{}] kernel {} is refused: {}", problem.op().name, kernel_->metadata().name,
-         error.what());
-  }
+  });
 }
 
 void LoadedKernel::run(const Problem& problem, std::span<const Launch> launches,
                        const Bindings& bindings, StreamHandle stream) const {
   if (on_cpu_ != nullptr && !problem.is_empty()) on_cpu_->run(problem, bindings);
-  for (const Launch& launch : launches) cuda::perform(*module_, launch, bindings, pdl_, stream);
+  naming(*kernel_, [&] {
+    for (const Launch& launch : launches) cuda::perform(*module_, launch, bindings, pdl_, stream);
+  });
 }
 
 }  // namespace opkiln
