@@ -146,6 +146,12 @@ void check_launch(const Module& module, const Launch& launch, const Target& targ
   if (launch.cluster.count() > 1 && !target.supports_clusters()) {
     fail(ErrorCode::unsupported, "it needs clusters, which {} lacks", to_string(target));
   }
+  if (const auto [cx, cy, cz] = launch.cluster;
+      launch.cluster.count() == 0 || x % cx != 0 || y % cy != 0 || z % cz != 0) {
+    fail(ErrorCode::unsupported,
+         "its cluster of {} x {} x {} does not divide its grid of {} x {} x {}", cx, cy, cz, x, y,
+         z);
+  }
   if (!launch.cooperative) return;
   const std::int64_t resident = resident_blocks(module, launch, target);
   if (launch.grid.count() > static_cast<std::uint64_t>(resident)) {
