@@ -28,6 +28,9 @@ void check_parameter(const Op& op, const Parameter& parameter) {
 
 void check_result(const Op& op, const Result& result) {
   static_cast<void>(ShapePattern(op, result.shape));
+  for (const std::string& input : result.may_be) {
+    if (input != "*") static_cast<void>(op.slot_of(input));
+  }
   if (!result.dtype_of.empty()) {
     const Parameter& model = op.parameters[op.slot_of(result.dtype_of)];
     if (model.kind != ParameterKind::tensor || model.optional) {
