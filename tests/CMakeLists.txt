@@ -8,15 +8,45 @@ opkiln_dependency(rapidcheck emil-e/rapidcheck ff6af6fc683159deb51c543b065eba14d
 add_compile_options(-O0)
 set(cache ${CMAKE_CURRENT_BINARY_DIR}/cache)
 
-add_library(opkiln_test_main OBJECT main.cpp)
-target_compile_definitions(opkiln_test_main PRIVATE OPKILN_TEST_CACHE="${cache}")
-target_link_libraries(opkiln_test_main PUBLIC GTest::gmock GTest::gtest)
+file(GLOB support CONFIGURE_DEPENDS support/*.cpp)
+add_library(opkiln_test_support OBJECT main.cpp ${support})
+target_compile_definitions(opkiln_test_support PRIVATE OPKILN_TEST_CACHE="${cache}"
+                           OPKILN_TEST_SCRATCH="${CMAKE_CURRENT_BINARY_DIR}/scratch")
+target_link_libraries(opkiln_test_support PUBLIC opkiln_objects GTest::gmock GTest::gtest)
 
-file(GLOB sources CONFIGURE_DEPENDS *_test.cpp ${PROJECT_SOURCE_DIR}/ops/*/*_test.cpp)
-add_executable(opkiln_tests ${sources})
-target_link_libraries(opkiln_tests PRIVATE opkiln_objects opkiln_test_main rapidcheck)
+# A binary, and a CTest test of the same name, from the files that match the globs.
+function(opkiln_test_binary name)
+  file(GLOB sources CONFIGURE_DEPENDS ${ARGN})
+  add_executable(${name} ${sources})
+  target_link_libraries(${name} PRIVATE opkiln_objects opkiln_test_support)
+  add_test(NAME ${name} COMMAND ${name})
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT OPKILN_CACHE_DIR=${cache})
+endfunction()
+
+opkiln_test_binary(opkiln_tests *_test.cpp ${PROJECT_SOURCE_DIR}/ops/*/*_test.cpp)
+target_link_libraries(opkiln_tests PRIVATE rapidcheck)
 add_dependencies(opkiln_tests opkiln_cli)
 set_source_files_properties(cli_test.cpp PROPERTIES
                             COMPILE_DEFINITIONS OPKILN_COMMAND="$<TARGET_FILE:opkiln_cli>")
-add_test(NAME opkiln_tests COMMAND opkiln_tests)
-set_tests_properties(opkiln_tests PROPERTIES ENVIRONMENT OPKILN_CACHE_DIR=${cache})
+
+# Apart, because they fill the registry with ops that a test of every op should not meet.
+opkiln_test_binary(opkiln_runtime_tests runtime/*_test.cpp)
+
+# The CUDA host logic, against a stand-in driver, with or without a real GPU.
+if(OPKILN_CUDA)
+  set(standin_folder ${CMAKE_CURRENT_BINARY_DIR}/standin)
+  file(GLOB standin CONFIGURE_DEPENDS standin/*.cpp)
+  add_library(opkiln_standin SHARED ${standin})
+  target_include_directories(opkiln_standin SYSTEM PRIVATE ${OPKILN_CUDA_INCLUDE})
+  set_target_properties(opkiln_standin PROPERTIES
+                        OUTPUT_NAME cuda SOVERSION 1 CXX_VISIBILITY_PRESET default
+                        LIBRARY_OUTPUT_DIRECTORY $<1:${standin_folder}>)
+
+  opkiln_test_binary(opkiln_cuda_tests cuda/*_test.cpp)
+  add_dependencies(opkiln_cuda_tests opkiln_standin)
+  # The run path serves a run by hand. LD_LIBRARY_PATH outranks it, and may name a real driver.
+  set_target_properties(opkiln_cuda_tests PROPERTIES BUILD_RPATH ${standin_folder})
+  target_link_options(opkiln_cuda_tests PRIVATE LINKER:--enable-new-dtags)
+  set_tests_properties(opkiln_cuda_tests PROPERTIES ENVIRONMENT_MODIFICATION
+                       LD_LIBRARY_PATH=path_list_prepend:${standin_folder})
+endif()
