@@ -6,11 +6,8 @@
 
 namespace tile {
 
-/// Whether the SM will want the data again.
-enum class Reuse { likely, none };
-
 /// `address` is aligned to the vector's size, or to 16 bytes if that is less.
-template <int count, Reuse reuse = Reuse::likely, class T>
+template <int count, class T>
 TILE_DEVICE Vector<T, count> load_vector(const T* address) {
   Vector<T, count> vector;
   u32* w = vector.words;
@@ -25,17 +22,10 @@ TILE_DEVICE Vector<T, count> load_vector(const T* address) {
 #pragma unroll
     for (int i = 0; i < vector.word_count; i += 4) {
       const u32* from = reinterpret_cast<const u32*>(address) + i;
-      if constexpr (reuse == Reuse::none && vector.word_count == 4) {
-        asm volatile("ld.global.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(w[i]), "=r"(w[i + 1]), "=r"(w[i + 2]), "=r"(w[i + 3])
-                     : "l"(from)
-                     : "memory");
-      } else {
-        asm volatile("ld.global.v4.b32 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(w[i]), "=r"(w[i + 1]), "=r"(w[i + 2]), "=r"(w[i + 3])
-                     : "l"(from)
-                     : "memory");
-      }
+      asm volatile("ld.global.v4.b32 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(w[i]), "=r"(w[i + 1]), "=r"(w[i + 2]), "=r"(w[i + 3])
+                   : "l"(from)
+                   : "memory");
     }
   }
   return vector;

@@ -26,7 +26,8 @@ class NormKernel : public CudaKernel {
   [[nodiscard]] const Roles& roles() const { return roles_; }
 
   [[nodiscard]] KernelSource instantiate(const Problem& problem, std::string_view header,
-                                         std::string_view parameters, int threads,
+                                         std::string_view parameters,
+                                         const std::string& launch_bounds,
                                          const std::string& body) const {
     const auto type = [&](Slot slot) {
       const Tensor* tensor = problem.call().find_tensor(slot);
@@ -39,7 +40,7 @@ class NormKernel : public CudaKernel {
                         "extern \"C\" __global__ void __launch_bounds__({})\n"
                         "{}(const __grid_constant__ {} p) {{ {}(p); }}\n",
                         header, type(roles_.x), type(roles_.weight), type(roles_.bias),
-                        roles_.centered, roles_.adds(), threads, entry, parameters, body),
+                        roles_.centered, roles_.adds(), launch_bounds, entry, parameters, body),
             {entry}};
   }
 
@@ -75,29 +76,33 @@ class NormKernel : public CudaKernel {
   Roles roles_;
 };
 
-struct RowsDesign {
-  int thread_chunks;  ///< The most chunks that a thread should hold.
-  int block_threads;  ///< The fewest threads of a block.
-  int knobs;
-};
-
 class RowsKernel final : public NormKernel {
  public:
-  RowsKernel(const Op& op, const std::string& name, RowsDesign design)
-      : NormKernel(op, describe_design(op, name, design)), design_(design) {}
+  /// `thread_chunks` is the most chunks that a thread should hold.
+  RowsKernel(const Op& op, int thread_chunks)
+      : NormKernel(op, describe_design(op, thread_chunks)), thread_chunks_(thread_chunks) {}
 
-  [[nodiscard]] double estimate(const Problem& /*problem*/,
-                                const Target& /*target*/) const override {
-    return design_.thread_chunks == 2 ? 1 : 2;
+  [[nodiscard]] double estimate(const Problem& problem, const Target& target) const override {
+    const RowCut cut = cut_of(problem);
+    const int row_threads = block_for(cut).row_threads;
+    const double moving = roofline(problem).bytes / (2.3e4 * target.sm_count);
+    // A kernel that leaves half the threads of the GPU free lets the next one prefetch beside it.
+    const bool overlaps = problem.axis(rows_axis) * cut.segments * row_threads <=
+                          std::int64_t{1024} * target.sm_count;
+    // Latency comes from a thread's own chunks and from summing across warps; past eight warps
+    // that takes a second barrier, and too few rows share an SM to hide it.
+    const int warps = tile::ceil_div(row_threads, tile::warp_size);
+    const double latency = (0.04 * thread_chunks_) + (overlaps ? 0.025 * warps : 0.8);
+    return 0.7 + latency + (moving * (warps > 8 ? 1.15 : 1));
   }
 
   [[nodiscard]] KernelSource source(const Problem& problem,
                                     const Target& /*target*/) const override {
     const auto [row_threads, block_rows] = block_for(cut_of(problem));
-    return instantiate(
-        problem, "rows.cuh", "RowsParameters", row_threads * block_rows,
-        fmt::format("normalize_rows<F, {}, {}, {}, {}>", problem.tensor(roles().x).size(-1),
-                    row_threads, block_rows, design_.knobs));
+    return instantiate(problem, "rows.cuh", "RowsParameters",
+                       std::to_string(row_threads * block_rows),
+                       fmt::format("normalize_rows<F, {}, {}, {}>",
+                                   problem.tensor(roles().x).size(-1), row_threads, block_rows));
   }
 
   void describe(const Problem& problem, const Target& /*target*/,
@@ -109,7 +114,8 @@ class RowsKernel final : public NormKernel {
     launch.grid.x = static_cast<std::uint32_t>(ceil_div(rows.count, block_rows) * cut.segments);
     launch.block.x = static_cast<std::uint32_t>(row_threads * block_rows);
     launch.cluster.x = static_cast<std::uint32_t>(cut.segments);
-    start<RowsParameters>(launch, rows, tile::Divisor::of);
+    start<RowsParameters>(launch, rows, tile::Divisor::of).releases_at_once =
+        rows.count * cut.chunks * chunk_bytes <= tiny_bytes;
   }
 
  private:
@@ -118,12 +124,14 @@ class RowsKernel final : public NormKernel {
     int rows;
   };
 
-  static KernelMetadata describe_design(const Op& op, const std::string& name, RowsDesign design) {
-    KernelMetadata metadata{.name = name,
+  static constexpr int least_block_threads = 128;
+  static constexpr std::int64_t tiny_bytes = 256 << 10;
+
+  static KernelMetadata describe_design(const Op& op, int thread_chunks) {
+    KernelMetadata metadata{.name = fmt::format("cuda_rows_x{}", thread_chunks),
                             .op = op.name,
                             .targets = {Backend::cuda, oldest_architecture},
-                            .design = {{"thread_chunks", design.thread_chunks},
-                                       {"block_threads", design.block_threads}},
+                            .design = {{"thread_chunks", thread_chunks}},
                             .batch_invariant = true};
     const Roles roles = roles_of(op);
     for (const Slot slot :
@@ -138,12 +146,11 @@ class RowsKernel final : public NormKernel {
   }
 
   [[nodiscard]] Block block_for(const RowCut& cut) const {
-    int threads =
-        tile::ceil_power_of_two(tile::ceil_div(cut.segment_chunks, design_.thread_chunks));
+    int threads = tile::ceil_power_of_two(tile::ceil_div(cut.segment_chunks, thread_chunks_));
     // Four neighbours cover 64 contiguous bytes, the least that DRAM serves well.
     threads = std::clamp(threads, std::min(4, tile::ceil_power_of_two(cut.segment_chunks)), 1024);
     threads = std::min(threads, static_cast<int>(round_up(cut.segment_chunks, tile::warp_size)));
-    return {threads, cut.segments > 1 ? 1 : std::max(design_.block_threads / threads, 1)};
+    return {threads, cut.segments > 1 ? 1 : std::max(least_block_threads / threads, 1)};
   }
 
   Status accepts(const Problem& problem, const Target& target) const override {
@@ -154,6 +161,11 @@ class RowsKernel final : public NormKernel {
                      problem.tensor(roles().x).size(-1),
                      most * max_segment_chunks * chunk_bytes / 1024, to_string(target));
     }
+    // Otherwise it would add an artifact for a narrow range of row counts, and gain nothing.
+    if (thread_chunks_ > 4 && cut_of(problem).segment_chunks <= 1024) {
+      return decline("x has rows of {} elements, needs more than 16 KiB a row",
+                     problem.tensor(roles().x).size(-1));
+    }
     if (problem.axis(rows_axis) > max_grid / segments) {
       return decline("x has {} rows, needs at most {}", problem.axis(rows_axis),
                      max_grid / segments);
@@ -161,7 +173,7 @@ class RowsKernel final : public NormKernel {
     return {};
   }
 
-  RowsDesign design_;
+  int thread_chunks_;
 };
 
 class GeneralKernel final : public NormKernel {
@@ -179,7 +191,8 @@ class GeneralKernel final : public NormKernel {
 
   [[nodiscard]] KernelSource source(const Problem& problem,
                                     const Target& /*target*/) const override {
-    return instantiate(problem, "general.cuh", "GeneralParameters", general_block_threads,
+    return instantiate(problem, "general.cuh", "GeneralParameters",
+                       fmt::format("{}, 2", general_block_threads),
                        fmt::format("normalize_any<F, {}>", row_threads(problem)));
   }
 
@@ -212,15 +225,9 @@ class GeneralKernel final : public NormKernel {
 }  // namespace
 
 void provide_cuda_kernels(const Op& op, const Target& /*target*/, KernelList& kernels) {
-  if (std::getenv("OPKILN_EXPERIMENT")) {
-    for (int v : {1, 2, 4, 8})
-      for (int b : {32, 128, 256, 512})
-        for (int k = 0; k < 32; ++k)
-          kernels.push_back(std::make_unique<RowsKernel>(op, fmt::format("x_v{}_b{}_k{}", v, b, k),
-                                                         RowsDesign{v, b, k}));
+  for (const int thread_chunks : {1, 2, 4, 8}) {
+    kernels.push_back(std::make_unique<RowsKernel>(op, thread_chunks));
   }
-  kernels.push_back(std::make_unique<RowsKernel>(op, "cuda_rows_few", RowsDesign{2, 128, 3}));
-  kernels.push_back(std::make_unique<RowsKernel>(op, "cuda_rows_many", RowsDesign{4, 256, 0}));
   kernels.push_back(std::make_unique<GeneralKernel>(op));
 }
 

@@ -61,7 +61,10 @@ inline constexpr int max_inner_axes = 6;
 struct RowsParameters {
   Operands operands;
   tile::u32 rows;
-  int inner_axis_count;
+  short inner_axis_count;
+  /// Lets a whole chain of kernels become resident and prefetch. It pays only while they are tiny:
+  /// larger ones crowd onto the same SMs.
+  bool releases_at_once;
   PerTensor outer_strides;
   InnerAxis<tile::Divisor> inner_axes[max_inner_axes];
 };

@@ -30,7 +30,7 @@ struct ColumnValues<void, count, chunk_size> {
   TILE_DEVICE float at(int, int) const { return 0; }
 };
 
-template <class F, int width, int row_threads, int block_rows, int knobs>
+template <class F, int width, int row_threads, int block_rows>
 TILE_DEVICE void normalize_rows(const RowsParameters& p) {
   using T = typename F::Element;
   constexpr int chunk_size = chunk_bytes / sizeof(T);
@@ -38,11 +38,8 @@ TILE_DEVICE void normalize_rows(const RowsParameters& p) {
   constexpr int segments = cut.segments;
   constexpr int count = tile::ceil_div(cut.segment_chunks, row_threads);
   using Chunk = tile::Vector<T, chunk_size>;
-  constexpr bool prefetches = knobs & 1, early_weight = knobs & 2;
-  constexpr int release = (knobs >> 2) & 3;
-  constexpr auto reuse = knobs & 16 ? tile::Reuse::none : tile::Reuse::likely;
 
-  if constexpr (release == 0) tile::release_successor();
+  if (p.releases_at_once) tile::release_successor();
   if constexpr (segments > 1) tile::cluster_arrive_relaxed();
 
   // Find this thread's chunks. A thread past the last row loads nothing but joins the sums.
@@ -75,19 +72,17 @@ TILE_DEVICE void normalize_rows(const RowsParameters& p) {
   ColumnValues<typename F::Bias, count, chunk_size> bias;
 
   // Spend the wait for the previous kernel on the trip from DRAM to L2.
-  if constexpr (prefetches) {
 #pragma unroll
-    for (int c = 0; c < count; ++c) {
-      if (!holds(c)) continue;
-      tile::prefetch_to_l2(x + column(c));
-      if constexpr (F::adds) tile::prefetch_to_l2(residual + column(c));
-      if (blockIdx.x >= segments) continue;
-      weight.prefetch(operands.weight, column(c));
-      bias.prefetch(operands.bias, column(c));
-    }
+  for (int c = 0; c < count; ++c) {
+    if (!holds(c)) continue;
+    tile::prefetch_to_l2(x + column(c));
+    if constexpr (F::adds) tile::prefetch_to_l2(residual + column(c));
+    if (blockIdx.x >= segments) continue;
+    weight.prefetch(operands.weight, column(c));
+    bias.prefetch(operands.bias, column(c));
   }
   tile::wait_for_predecessor();
-  if constexpr (release == 1) tile::release_successor();
+  tile::release_successor();
 
   // Put every load in flight before the first use.
   Chunk values[count] = {};
@@ -95,17 +90,14 @@ TILE_DEVICE void normalize_rows(const RowsParameters& p) {
 #pragma unroll
   for (int c = 0; c < count; ++c) {
     if (!holds(c)) continue;
-    values[c] = tile::load_vector<chunk_size, reuse>(x + column(c));
-    if constexpr (F::adds)
-      residuals[c] = tile::load_vector<chunk_size, reuse>(residual + column(c));
+    values[c] = tile::load_vector<chunk_size>(x + column(c));
+    if constexpr (F::adds) residuals[c] = tile::load_vector<chunk_size>(residual + column(c));
   }
-  const auto load_columns = [&](int c) {
-    weight.load(c, operands.weight, column(c));
-    bias.load(c, operands.bias, column(c));
-  };
 #pragma unroll
   for (int c = 0; c < count; ++c) {
-    if (early_weight && holds(c)) load_columns(c);
+    if (!holds(c)) continue;
+    weight.load(c, operands.weight, column(c));
+    bias.load(c, operands.bias, column(c));
   }
   if constexpr (F::adds) {
 #pragma unroll
@@ -143,12 +135,10 @@ TILE_DEVICE void normalize_rows(const RowsParameters& p) {
   const float squares =
       row_sum(passes - 1, [&](float s, float v) { return F::add_square(s, v, mean); });
   const float scale = F::scale(squares, 1.0F / width, operands.eps);
-  if constexpr (release == 2) tile::release_successor();
 
 #pragma unroll
   for (int c = 0; c < count; ++c) {
     if (!holds(c)) continue;
-    if constexpr (!early_weight) load_columns(c);
     if constexpr (F::adds) tile::store_vector(sum + column(c), values[c]);
     tile::store_vector(y + column(c), Chunk::generate([&](int i) {
                          return F::result(values[c][i], mean, scale,

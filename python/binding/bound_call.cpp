@@ -167,7 +167,7 @@ std::optional<Tensor> BoundCall::tensor_from(Slot slot, nb::handle value, bool w
     if (framework_ == nullptr) {
       framework_ = framework;
       first_object_ = value;
-      first_view_ = imported.tensor;
+      device_ = imported.tensor.device;
     }
     return imported.tensor;
   } catch (const Error& error) {
@@ -186,7 +186,7 @@ void BoundCall::refuse_type(Slot slot, nb::handle value, const char* expected) c
 
 StreamHandle BoundCall::stream() const {
   if (!stream_.is_none()) return PyLong_AsVoidPtr(stream_.ptr());
-  return framework_ != nullptr ? framework_->current_stream(first_view_.device) : nullptr;
+  return framework_ != nullptr ? framework_->current_stream(device_) : nullptr;
 }
 
 RunOptions BoundCall::workspace_options(Device device) const {
@@ -204,11 +204,10 @@ void BoundCall::require_memory() const {
   call_.op->refuse("the tensors are fakes, expected tensors with memory");
 }
 
-nb::object BoundCall::allocate(Slot slot, const Tensor& wanted, Tensor& view) {
-  nb::object object = framework_->allocate(wanted, first_object_, first_view_, stream_);
-  const auto tensor = tensor_from(slot, object, true);
-  if (!tensor) refuse_type(slot, object, "a tensor from its framework");
-  view = *tensor;
+nb::object BoundCall::allocate(const Tensor& wanted, Tensor& view) const {
+  ImportedTensor imported;
+  nb::object object = framework_->allocate(wanted, first_object_, device_, stream_, imported);
+  view = imported.tensor;
   return object;
 }
 
@@ -224,10 +223,10 @@ nb::object BoundCall::allocate_results(const Plan& plan) {
   const std::span<const Tensor> wanted = (resized ? *resized : plan.problem()).results();
   call_.outputs.resize(wanted.size());
   if (wanted.empty()) return nb::none();
-  if (wanted.size() == 1) return allocate(result_slot(0), wanted[0], call_.outputs[0]);
+  if (wanted.size() == 1) return allocate(wanted[0], call_.outputs[0]);
   nb::list results;
   for (std::size_t i = 0; i < wanted.size(); ++i) {
-    results.append(allocate(result_slot(i), wanted[i], call_.outputs[i]));
+    results.append(allocate(wanted[i], call_.outputs[i]));
   }
   return nb::tuple(results);
 }
@@ -245,8 +244,7 @@ nb::object BoundCall::run(const Plan& plan) {
   const bool own_workspace = !workspace_ && plan.workspace_size() > 0;
   if (own_workspace) {
     const auto size = static_cast<std::int64_t>(plan.workspace_size());
-    owners_.push_back(
-        allocate(workspace_slot, Tensor::fake({size}, DType::uint8), workspace_.emplace()));
+    owners_.push_back(allocate(Tensor::fake({size}, DType::uint8), workspace_.emplace()));
   }
   const RunOptions options = workspace_options(plan.device());
   {

@@ -34,7 +34,7 @@ class BoundCall {
   [[noreturn]] void refuse_type(Slot slot, nb::handle value, const char* expected) const;
   [[nodiscard]] std::string name_of(Slot slot) const;
   void require_memory() const;
-  nb::object allocate(Slot slot, const Tensor& wanted, Tensor& view);
+  nb::object allocate(const Tensor& wanted, Tensor& view) const;
   nb::object allocate_results(const Plan& plan);
 
   static constexpr Slot workspace_slot = slot_count;
@@ -42,7 +42,7 @@ class BoundCall {
   Call call_;
   const Framework* framework_ = nullptr;  ///< Of the first real tensor, which results take after.
   nb::handle first_object_;
-  Tensor first_view_;
+  Device device_;
   nb::handle out_;
   nb::object stream_ = nb::none();
   std::optional<Tensor> workspace_;

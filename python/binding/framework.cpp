@@ -74,17 +74,26 @@ const DLPackExchangeAPI* exchange_api_of(nb::handle type) {
 }  // namespace
 
 nb::tuple to_tuple(const Extents& extents) {
-  nb::list items;
-  for (const std::int64_t extent : extents) items.append(extent);
-  return nb::tuple(items);
+  auto items =
+      nb::steal<nb::tuple>(checked(PyTuple_New(static_cast<Py_ssize_t>(extents.size()))).release());
+  for (std::size_t i = 0; i < extents.size(); ++i) {
+    PyTuple_SET_ITEM(items.ptr(), i, checked(PyLong_FromLongLong(extents[i])).release().ptr());
+  }
+  return items;
 }
 
 Framework::Framework(nb::handle type, nb::object adapter)
     : type_(nb::borrow(type)),
       adapter_(std::move(adapter)),
-      empty_like_(adapter_.attr("empty_like")),
+      empty_on_current_gpu_(adapter_.attr("empty_on_current_gpu")),
+
       exchange_(exchange_api_of(type)),
-      has_autograd_(nb::cast<bool>(adapter_.attr("has_autograd"))) {}
+      has_autograd_(nb::cast<bool>(adapter_.attr("has_autograd"))) {
+  if (empty_on_current_gpu_.is_none()) return;
+  for (int dtype = 0; dtype <= static_cast<int>(DType::uint8); ++dtype) {
+    dtypes_.append(adapter_.attr("dtype")(to_string(static_cast<DType>(dtype))));
+  }
+}
 
 const Framework* Framework::of(nb::handle object) {
   // Guarded by the GIL, and never destroyed: the interpreter may be gone by then.
@@ -115,6 +124,10 @@ void Framework::guard(nb::handle object) const {
 
 ImportedTensor Framework::import(nb::handle object) const {
   if (has_autograd_) guard(object);
+  return share(object);
+}
+
+ImportedTensor Framework::share(nb::handle object) const {
   try {
     if (exchange_ == nullptr) return from_capsule(adapter_.attr("export")(object));
     DLTensor source;
@@ -143,13 +156,20 @@ StreamHandle Framework::current_stream(Device device) const {
 
 // The exchange API has an allocator too, but PyTorch wraps its tensors as foreign memory, which
 // cannot be resized and which record_stream() silently ignores.
-nb::object Framework::allocate(const Tensor& wanted, nb::handle like, const Tensor& like_view,
-                               nb::handle stream) const {
-  if (!empty_like_.is_none() && stream.is_none() && wanted.dtype == like_view.dtype &&
-      wanted.shape == like_view.shape && like_view.is_contiguous()) {
-    return checked(PyObject_CallOneArg(empty_like_.ptr(), like.ptr()));
+nb::object Framework::allocate(const Tensor& wanted, nb::handle like, Device device,
+                               nb::handle stream, ImportedTensor& view) const {
+  const nb::tuple shape = to_tuple(wanted.shape);
+  if (device.backend == Backend::cuda && !empty_on_current_gpu_.is_none() && stream.is_none() &&
+      device == current_gpu()) {
+    nb::object result = empty_on_current_gpu_(shape, to_tuple(row_major_strides(wanted.shape)),
+                                              dtypes_[static_cast<std::size_t>(wanted.dtype)]);
+    view = share(result);
+    // PyTorch can put off a change of device until it is used, unknown to the driver.
+    if (view.tensor.device == device) return result;
   }
-  return adapter_.attr("empty")(like, to_tuple(wanted.shape), to_string(wanted.dtype), stream);
+  nb::object result = adapter_.attr("empty")(like, shape, to_string(wanted.dtype), stream);
+  view = share(result);
+  return result;
 }
 
 }  // namespace opkiln::python

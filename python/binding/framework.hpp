@@ -25,18 +25,20 @@ class Framework {
   /// Throws Error with a reason that completes a sentence about the argument.
   [[nodiscard]] ImportedTensor import(nb::handle object) const;
   [[nodiscard]] StreamHandle current_stream(Device device) const;
-  /// A contiguous tensor on the device of `like`, whose view is `like_view`. `stream` is the
-  /// handle that the caller named, or None.
-  [[nodiscard]] nb::object allocate(const Tensor& wanted, nb::handle like, const Tensor& like_view,
-                                    nb::handle stream) const;
+  /// A contiguous tensor beside `like`, which is on `device`, and its view. `stream` is the handle
+  /// that the caller named, or None.
+  [[nodiscard]] nb::object allocate(const Tensor& wanted, nb::handle like, Device device,
+                                    nb::handle stream, ImportedTensor& view) const;
 
  private:
   Framework(nb::handle type, nb::object adapter);
   void guard(nb::handle object) const;
+  [[nodiscard]] ImportedTensor share(nb::handle object) const;
 
   nb::object type_;
   nb::object adapter_;
-  nb::object empty_like_;
+  nb::object empty_on_current_gpu_;
+  nb::list dtypes_;  ///< The framework's own, by DType.
   const DLPackExchangeAPI* exchange_ = nullptr;
   bool has_autograd_;
 };

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import importlib.util
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from opkiln._core import ArgumentError, Fake
@@ -16,8 +17,8 @@ class Adapter:
     """Any library that speaks DLPack. Its results need `out=`, and use the default stream."""
 
     has_autograd = False
-    # A quicker way to a result that looks like a contiguous input.
-    empty_like: Callable[[Any], Any] | None = None
+    # A quicker `empty`, of (shape, strides, dtype), where the library has one.
+    empty_on_current_gpu: Callable[[Shape, Shape, Any], Any] | None = None
 
     def export(self, tensor: Any) -> Any:
         try:
@@ -74,8 +75,13 @@ class Torch(Adapter):
 
     def __init__(self) -> None:
         self.torch = importlib.import_module("torch")
-        self.empty_like = self.torch.empty_like
+        # Inductor's allocator skips the dispatcher, which is half the cost of torch.empty.
+        with suppress(AttributeError):
+            self.empty_on_current_gpu = self.torch._C._dynamo.guards._empty_strided_cuda
         self.grad_enabled = self.torch.is_grad_enabled
+
+    def dtype(self, name: str) -> Any:
+        return getattr(self.torch, name)
 
     def export(self, tensor: Any) -> Any:
         return self.torch.utils.dlpack.to_dlpack(tensor.detach())
@@ -85,7 +91,7 @@ class Torch(Adapter):
 
     def empty(self, like: Any, shape: Shape, dtype: str, stream: int | None) -> Any:
         if stream is None or not like.is_cuda:
-            return like.new_empty(shape, dtype=getattr(self.torch, dtype))
+            return like.new_empty(shape, dtype=self.dtype(dtype))
         # The allocator reuses memory in the order of the stream that it was allocated on.
         cuda = self.torch.cuda
         owner = (
@@ -95,7 +101,7 @@ class Torch(Adapter):
             return self.empty(like, shape, dtype, None)
 
     def materialize(self, fake: Fake, device: str) -> Any:
-        dtype = getattr(self.torch, fake.dtype)
+        dtype = self.dtype(fake.dtype)
         return self.torch.empty_strided(fake.shape, fake.strides, dtype=dtype, device=device)
 
 

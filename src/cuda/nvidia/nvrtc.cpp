@@ -125,6 +125,8 @@ Compiled compile_cubin(const Recipe& recipe) {
   }
   const Program program = create_program(recipe);
   std::vector<const char*> options = c_strings(recipe.options);
+  // Leaves out declarations for textures and device-side launches, which take time to parse.
+  if (std::pair(api.major, api.minor) >= std::pair(12, 4)) options.push_back("--minimal");
   // A hit in NVRTC's own cache would come without the resource report.
   if (std::pair(api.major, api.minor) >= std::pair(12, 9)) options.push_back("--no-cache");
   const nvrtcResult result =

@@ -1,0 +1,5 @@
+if(OPKILN_CUDA)
+  add_executable(launch_cost launch_cost.cpp)
+  target_include_directories(launch_cost SYSTEM PRIVATE ${OPKILN_CUDA_INCLUDE})
+  target_link_libraries(launch_cost PRIVATE opkiln_typed ${CMAKE_DL_LIBS})
+endif()
