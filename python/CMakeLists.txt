@@ -19,6 +19,9 @@ nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS ${binding_sources})
 target_include_directories(_core SYSTEM PRIVATE ${tvm_ffi_folder}/include)
 target_link_libraries(_core PRIVATE opkiln)
 set_target_properties(_core PROPERTIES INSTALL_RPATH "$ORIGIN/lib")
+# As RPATH, unlike RUNPATH, the interpreter's own search path still applies. Conda's Python then
+# loads its own libstdc++, which its PyTorch needs, whichever package is imported first.
+target_link_options(_core PRIVATE LINKER:--disable-new-dtags)
 if(SKBUILD)
   install(TARGETS _core DESTINATION opkiln)
 endif()

@@ -10,8 +10,8 @@ namespace opkiln {
 
 /// The values are those of the C ABI's status codes.
 enum class ErrorCode : unsigned char {
-  invalid_argument = 1,  ///< The call breaks the op's declaration.
-  unsupported = 2,       ///< The call is valid, but the named kernel or plan cannot run it.
+  invalid_argument = 1,  ///< The call breaks the op's declaration, or is not the plan's.
+  unsupported = 2,       ///< The call is valid, but the kernel cannot run it.
   unavailable = 3,       ///< A driver, GPU or compiler is missing or switched off.
   compile_failed = 4,
   capturing = 5,  ///< The work is not allowed while a graph is being captured.

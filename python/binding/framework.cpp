@@ -89,6 +89,15 @@ Framework::Framework(nb::handle type, nb::object adapter)
 
       exchange_(exchange_api_of(type)),
       has_autograd_(nb::cast<bool>(adapter_.attr("has_autograd"))) {
+  const nb::object readers = has_autograd_ ? adapter_.attr("flag_readers")(type) : nb::none();
+  if (!readers.is_none()) {
+    const auto reader = [&](const char* name) {
+      return reinterpret_cast<FlagReader>(PyLong_AsVoidPtr(readers.attr(name).ptr()));
+    };
+    impl_offset_ = nb::cast<std::size_t>(readers.attr("impl_offset"));
+    requires_grad_ = reader("requires_grad");
+    is_neg_ = reader("is_neg");
+  }
   if (empty_on_current_gpu_.is_none()) return;
   for (int dtype = 0; dtype <= static_cast<int>(DType::uint8); ++dtype) {
     dtypes_.append(adapter_.attr("dtype")(to_string(static_cast<DType>(dtype))));
@@ -109,15 +118,17 @@ const Framework* Framework::of(nb::handle object) {
 
 /// DLPack passes both of these cases without a word.
 void Framework::guard(nb::handle object) const {
-  static PyObject* const requires_grad = PyUnicode_InternFromString("requires_grad");
-  static PyObject* const is_neg = PyUnicode_InternFromString("is_neg");
-  if (checked(PyObject_GetAttr(object.ptr(), requires_grad)).is(Py_True) &&
-      adapter_.attr("grad_enabled")().is(Py_True)) {
+  const auto* impl = reinterpret_cast<const void* const*>(
+      reinterpret_cast<const std::byte*>(object.ptr()) + impl_offset_);
+  const bool requires_grad =
+      requires_grad_ != nullptr ? requires_grad_(*impl) : object.attr("requires_grad").is(Py_True);
+  if (requires_grad && adapter_.attr("grad_enabled")().is(Py_True)) {
     refuse(
         "requires grad, and opkiln is for inference only. Call it under torch.inference_mode() or "
         "torch.no_grad(), or detach the tensor");
   }
-  if (checked(PyObject_CallMethodNoArgs(object.ptr(), is_neg)).is(Py_True)) {
+  if (is_neg_ != nullptr ? is_neg_(static_cast<const void*>(impl))
+                         : object.attr("is_neg")().is(Py_True)) {
     refuse("is a lazily negated view. Call resolve_neg() on it first");
   }
 }

@@ -41,6 +41,11 @@ class Framework {
   nb::list dtypes_;  ///< The framework's own, by DType.
   const DLPackExchangeAPI* exchange_ = nullptr;
   bool has_autograd_;
+  // From _torch_flags.py; null where Python has to be asked.
+  using FlagReader = bool (*)(const void*);
+  std::size_t impl_offset_ = 0;
+  FlagReader requires_grad_ = nullptr;
+  FlagReader is_neg_ = nullptr;
 };
 
 nb::tuple to_tuple(const Extents& extents);

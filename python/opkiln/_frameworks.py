@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from opkiln._core import ArgumentError, Fake
+from opkiln._torch_flags import FlagReaders, find_flag_readers
 
 Shape = tuple[int, ...]
 
@@ -79,6 +80,11 @@ class Torch(Adapter):
         with suppress(AttributeError):
             self.empty_on_current_gpu = self.torch._C._dynamo.guards._empty_strided_cuda
         self.grad_enabled = self.torch.is_grad_enabled
+
+    def flag_readers(self, tensor_type: type) -> FlagReaders | None:
+        # Another subclass may answer differently, through __torch_function__.
+        plain = tensor_type in (self.torch.Tensor, self.torch.nn.Parameter)
+        return find_flag_readers(self.torch) if plain else None
 
     def dtype(self, name: str) -> Any:
         return getattr(self.torch, name)
