@@ -59,15 +59,17 @@ kernels: package
 	$(setup)
 	OPKILN_CACHE_DIR=$(full)/cache $(full)/tools/opkiln_compile_kernels $(VARIANTS)
 
-# clang-tidy takes the largest files first, so that no core waits at the end.
+# Every linter reports. clang-tidy takes the largest files first, so that no core waits at the end.
 lint: package
 	source scripts/setup.sh; setup_linters
+	failed=0; set +e; trap failed=1 ERR
 	.venv/bin/clang-format --dry-run --Werror $(cpp_files)
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy --strict python/opkiln $(call files,benchmarks/*.py)
 	ls -S $(call files,*.c *.cpp) | xargs -n 1 -P "$$(nproc)" \
 	  .venv/bin/clang-tidy -p $(full) --quiet --extra-arg=-fno-caret-diagnostics
+	exit $$failed
 
 format:
 	source scripts/setup.sh; install_system_packages; setup_linters
