@@ -55,6 +55,8 @@ setup_compiler() {
     PATH=$downloads/wheels/bin:$PATH
   fi
   find_cuda
+  # Left alone, CMake picks c++ and pip's build g++, which ccache takes for two compilers.
+  export CC=${CC:-cc} CXX=${CXX:-c++}
   cmake_options=(-DOPKILN_TESTS=ON "-DOPKILN_WERROR=${WERROR:-OFF}"
     "-DOPKILN_CUDA_INCLUDE=$cuda_home/include" "-DOPKILN_NVRTC_INCLUDE=$cuda_home/include")
   if has ccache; then cmake_options+=(-DCMAKE_CXX_COMPILER_LAUNCHER=ccache); fi
