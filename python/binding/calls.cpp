@@ -110,6 +110,14 @@ nb::list describe_results(const OpHandle& handle) {
   return described;
 }
 
+nb::tuple dynamic_axes(const OpHandle& handle) {
+  nb::list names;
+  for (const Axis& axis : handle.op->axes) {
+    if (axis.dynamic) names.append(axis.name);
+  }
+  return nb::tuple(names);
+}
+
 nb::dict describe_workloads(const OpHandle& handle) {
   nb::dict described;
   for (const Workload& workload : handle.op->workloads) {
@@ -150,6 +158,7 @@ void define_op(nb::module_& module) {
       .def("__init__",
            [](OpHandle* self, std::string_view name) { new (self) OpHandle{&registry().op(name)}; })
       .def_prop_ro("name", [](const OpHandle& self) { return self.op->name; })
+      .def_prop_ro("dynamic_axes", dynamic_axes, "The axes whose sizes are never compiled in.")
       .def("_doc", [](const OpHandle& self) { return self.op->doc; })
       .def("_parameters", describe_parameters)
       .def("_results", describe_results)
