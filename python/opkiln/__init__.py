@@ -44,5 +44,6 @@ __all__ = [
     "options",
     "stats",
 ]
+__all__ += ops()
 
 _nvrtc.announce_wheels()
