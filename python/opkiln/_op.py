@@ -122,7 +122,12 @@ class Op(_core.Op):
     ) -> _core.Kernel | None:
         if isinstance(kernel, str):
             return self._kernel(kernel, call.target(as_target(target)))
-        return None if kernel is None else kernel._native
+        if kernel is None:
+            return None
+        if not isinstance(kernel, Kernel):
+            message = f"[{self.name}] kernel is {kernel!r}, expected a kernel or its name"
+            raise _core.ArgumentError(message)
+        return kernel._native
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _named, (self.name,)

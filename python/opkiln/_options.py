@@ -26,7 +26,7 @@ def options(
     """
     previous, wanted = _core.current_options(), _core.current_options()
     changes = {
-        "kernels": None if kernels is None else {**previous.kernels, **kernels},
+        "kernels": {**previous.kernels, **kernels} if isinstance(kernels, Mapping) else kernels,
         "batch_invariant": batch_invariant,
         "jit": jit,
         "pdl": pdl,
@@ -38,10 +38,8 @@ def options(
         try:
             setattr(wanted, name, value)
         except TypeError:
-            expected = type(getattr(previous, name)).__name__
-            message = (
-                f"{name} is {value!r}, expected a {expected}{' of names' * (name == 'kernels')}"
-            )
+            kinds = {"kernels": "a mapping of op names to kernel names", "sm_limit": "an integer"}
+            message = f"{name} is {value!r}, expected {kinds.get(name, 'True or False')}"
             raise _core.ArgumentError(message) from None
     _core.set_options(wanted)
     try:
