@@ -88,7 +88,8 @@ Framework::Framework(nb::handle type, nb::object adapter)
       empty_on_current_gpu_(adapter_.attr("empty_on_current_gpu")),
 
       exchange_(exchange_api_of(type)),
-      has_autograd_(nb::cast<bool>(adapter_.attr("has_autograd"))) {
+      has_autograd_(nb::cast<bool>(adapter_.attr("has_autograd"))),
+      is_wrapper_(has_autograd_ && nb::cast<bool>(adapter_.attr("is_wrapper")(type))) {
   const nb::object readers = has_autograd_ ? adapter_.attr("flag_readers")(type) : nb::none();
   if (!readers.is_none()) {
     const auto reader = [&](const char* name) {
@@ -116,8 +117,12 @@ const Framework* Framework::of(nb::handle object) {
   return &known->emplace_back(Framework(type, std::move(adapter)));
 }
 
-/// DLPack passes both of these cases without a word.
+/// DLPack passes each of these cases without a word.
 void Framework::guard(nb::handle object) const {
+  if (is_wrapper_) {
+    refuse(std::string("is a ") + nb::str(type_.attr("__name__")).c_str() +
+           ", which has its own __torch_dispatch__, expected a tensor with plain memory");
+  }
   const auto* impl = reinterpret_cast<const void* const*>(
       reinterpret_cast<const std::byte*>(object.ptr()) + impl_offset_);
   const bool requires_grad =

@@ -41,6 +41,7 @@ class Framework {
   nb::list dtypes_;  ///< The framework's own, by DType.
   const DLPackExchangeAPI* exchange_ = nullptr;
   bool has_autograd_;
+  bool is_wrapper_;
   // From _torch_flags.py; null where Python has to be asked.
   using FlagReader = bool (*)(const void*);
   std::size_t impl_offset_ = 0;

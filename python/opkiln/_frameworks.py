@@ -81,6 +81,11 @@ class Torch(Adapter):
             self.empty_on_current_gpu = self.torch._C._dynamo.guards._empty_strided_cuda
         self.grad_enabled = self.torch.is_grad_enabled
 
+    def is_wrapper(self, tensor_type: type) -> bool:
+        """As DTensor and FakeTensor are: the pointer that DLPack gives does not hold its values."""
+        subclasses = set(tensor_type.__mro__) - set(self.torch.Tensor.__mro__)
+        return any("__torch_dispatch__" in vars(subclass) for subclass in subclasses)
+
     def flag_readers(self, tensor_type: type) -> FlagReaders | None:
         # Another subclass may answer differently, through __torch_function__.
         plain = tensor_type in (self.torch.Tensor, self.torch.nn.Parameter)
