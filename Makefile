@@ -47,7 +47,7 @@ package:
 test: package
 	$(setup)
 	ctest --test-dir $(full) --output-on-failure --no-tests=error
-	OPKILN_CACHE_DIR=$$PWD/$(full)/cache .venv/bin/pytest tests/python $(wildcard ops/*/test_*.py)
+	OPKILN_CACHE_DIR=$$PWD/$(full)/cache .venv/bin/python -m pytest tests/python $(wildcard ops/*/test_*.py)
 
 gpu-test: package
 	$(setup)
@@ -64,9 +64,9 @@ lint: package
 	source scripts/setup.sh; setup_linters
 	failed=0; set +e; trap failed=1 ERR
 	.venv/bin/clang-format --dry-run --Werror $(cpp_files)
-	.venv/bin/ruff check .
-	.venv/bin/ruff format --check .
-	.venv/bin/mypy --strict python/opkiln $(call files,benchmarks/*.py)
+	.venv/bin/python -m ruff check .
+	.venv/bin/python -m ruff format --check .
+	.venv/bin/python -m mypy --strict python/opkiln $(call files,benchmarks/*.py)
 	ls -S $(call files,*.c *.cpp) | xargs -n 1 -P "$$(nproc)" \
 	  .venv/bin/clang-tidy -p $(full) --quiet --extra-arg=-fno-caret-diagnostics
 	exit $$failed
@@ -74,8 +74,8 @@ lint: package
 format:
 	source scripts/setup.sh; install_system_packages; setup_linters
 	.venv/bin/clang-format -i $(cpp_files)
-	.venv/bin/ruff check --select I --fix .
-	.venv/bin/ruff format .
+	.venv/bin/python -m ruff check --select I --fix .
+	.venv/bin/python -m ruff format .
 
 docs:
 	$(setup)

@@ -44,6 +44,17 @@ TILE_DEVICE u32 address_in_block(u32 shared, u32 rank) {
   return address;
 }
 
+/// Four floats at a 16-byte boundary. That block must have started, and must not have exited.
+TILE_DEVICE Vector<float, 4> load_from_block(const float* shared, u32 rank) {
+  Vector<float, 4> vector;
+  u32* w = vector.words;
+  asm volatile("ld.shared::cluster.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+               : "r"(address_in_block(shared_address(shared), rank))
+               : "memory");
+  return vector;
+}
+
 /// That block must have started, and must not have exited.
 TILE_DEVICE void store_in_block(float* shared, u32 rank, float value) {
   const u32 address = address_in_block(shared_address(shared), rank);

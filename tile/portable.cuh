@@ -18,6 +18,14 @@ using i32 = int;
 using i64 = long long;
 
 inline constexpr int warp_size = 32;
+/// A line of a swizzled tile, and the 16-bit elements in it.
+inline constexpr int line_bytes = 128;
+inline constexpr int tile_depth = 64;
+
+/// A TMA descriptor. Pass it within a __grid_constant__ parameter.
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
 
 template <class T>
 TILE_PORTABLE constexpr T ceil_div(T value, T divisor) {

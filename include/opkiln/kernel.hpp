@@ -43,7 +43,8 @@ struct KernelMetadata {
   TargetRange targets;
   std::vector<std::pair<std::string, std::int64_t>> design;  ///< Tile, cluster, stages and so on.
   std::vector<OperandNeed> needs;
-  /// Whether a row's bits are the same whatever shares its batch, across all such kernels.
+  /// Whether a row's bits are the same whatever shares its batch. Such kernels of an op also agree
+  /// with each other, unless one serves only layouts or dtypes that the others decline.
   bool batch_invariant = false;
 };
 

@@ -119,7 +119,8 @@ struct OPKILN_API Op {
   /// The operations of a call. Bytes default to those of its tensors when left at zero.
   std::function<Cost(const Problem&)> cost;
   Reference reference;
-  Tolerance tolerance;
+  /// Optional: for calls that need another than the default.
+  std::function<Tolerance(const Problem&)> tolerance;
 
   std::vector<Workload> workloads;
   /// Optional: completes the fake call derived from a workload, with layouts or operands.

@@ -112,7 +112,8 @@ Comparison Answer::compare(const Tensor& actual) const {
     std::size_t position = 0;
   };
   const Precision precision = precision_of(actual.dtype);
-  const double slack = problem_->op().tolerance.slack;
+  const auto& tolerance = problem_->op().tolerance;
+  const double slack = (tolerance ? tolerance(*problem_) : Tolerance{}).slack;
   std::vector<Worst> worst_of_row(rows_.size());
   for_each_index(rows_.size(), [&](std::size_t i) {
     const Row& row = rows_[i];

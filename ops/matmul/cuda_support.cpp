@@ -1,0 +1,181 @@
+#include "ops/matmul/cuda_support.hpp"
+
+#include <algorithm>
+#include <array>
+
+#include "core/arithmetic.hpp"
+#include "core/fail.hpp"
+#include "cuda/source.hpp"
+
+namespace opkiln::matmul {
+namespace {
+
+static_assert(max_views == max_results + max_operands && max_result_maps == max_results);
+
+constexpr int vector_bytes = 16;
+
+/// Whether the start, the batches and `line_stride` all fall on 16 bytes.
+bool is_aligned(const Problem& problem, const Matrix& matrix, std::int64_t line_stride) {
+  const auto aligned = [&](std::int64_t elements) {
+    return elements * size_of(matrix.dtype) % vector_bytes == 0;
+  };
+  return problem.tensor(matrix.slot).alignment() >= vector_bytes && aligned(matrix.offset) &&
+         aligned(line_stride) && std::ranges::all_of(matrix.batch_strides, aligned);
+}
+
+/// The copy engine takes no stride that is negative, or of a terabyte.
+bool runs_forward(const Matrix& matrix) {
+  const auto fits = [](std::int64_t stride) {
+    return stride >= 0 && stride < std::int64_t{1} << 37;
+  };
+  return fits(matrix.row_stride) && fits(matrix.column_stride) &&
+         std::ranges::all_of(matrix.batch_strides, fits);
+}
+
+bool is_packed(const Problem& problem, const Product& product, const Matrix& matrix) {
+  return matrix.column_stride == 1 && product.n % 8 == 0 && runs_forward(matrix) &&
+         is_aligned(problem, matrix, matrix.row_stride);
+}
+
+Status accepts_input(const Problem& problem, const Product& product, const Matrix& input,
+                     std::int64_t rows, int tile_rows) {
+  const auto name = [&] { return problem.call().slot_name(input.slot); };
+  const bool k_major = is_k_major(input, product);
+  const std::int64_t line_stride = k_major ? input.row_stride : input.column_stride;
+  const bool repeats = line_stride == 0 && (k_major ? rows : product.k) > 1;
+  if ((!k_major && input.row_stride != 1 && rows > 1) || repeats || !runs_forward(input)) {
+    return decline(
+        "{} has strides {}, needs a contiguous axis and a positive stride along the other", name(),
+        to_string(problem.tensor(input.slot).strides));
+  }
+  if (!is_aligned(problem, input, line_stride)) {
+    return decline("{} needs its start and its strides aligned to 16 bytes", name());
+  }
+  if (!k_major && tile_rows % tile::tile_depth != 0) {
+    return decline("{} needs to be contiguous along k for a tile of {} rows", name(), tile_rows);
+  }
+  return {};
+}
+
+std::string operand_type(const Problem& problem, const Product& product, std::size_t index) {
+  constexpr std::array names{"number", "per_column", "per_row", "full"};
+  const Epilogue& epilogue = product.epilogue;
+  const Matrix& matrix = product.operands[index];
+  const bool used =
+      epilogue.expression.uses(static_cast<std::size_t>(epilogue.accumulators) + index);
+  const Variation variation = used ? epilogue.operands[index].variation : Variation::number;
+  const bool has_columns = variation == Variation::per_column || variation == Variation::full;
+  return fmt::format("Operand<{}, Variation::{}, {}>",
+                     variation == Variation::number ? "float" : cuda::device_type(matrix.dtype),
+                     names[static_cast<std::size_t>(variation)],
+                     has_columns && is_packed(problem, product, matrix));
+}
+
+}  // namespace
+
+bool is_k_major(const Matrix& input, const Product& product) {
+  return input.column_stride == 1 || product.k == 1;
+}
+
+bool has_packed_results(const Problem& problem, const Product& product) {
+  return std::ranges::all_of(
+      product.results, [&](const Matrix& result) { return is_packed(problem, product, result); });
+}
+
+KernelMetadata tiled_metadata(const Op& op, std::string name, TargetRange targets,
+                              const Design& design) {
+  return {
+      .name = std::move(name),
+      .op = op.name,
+      .targets = targets,
+      .design = {{"tile_m", design.tile_m},
+                 {"tile_n", design.tile_n},
+                 {"tile_k", design.stage_tiles * tile::tile_depth},
+                 {"stages", design.stages}},
+      .needs = {{.slot = a_slot, .dtypes = half_dtypes}, {.slot = b_slot, .dtypes = half_dtypes}},
+      .batch_invariant = true};
+}
+
+Status accepts_tiled(const Problem& problem, const Product& product, const Design& design) {
+  if (problem.is_empty()) return {};
+  if (product.k == 0) return decline("k is 0, needs at least 1");
+  if (product.batch.size() > tiled_batch_axes) {
+    return decline("{} batch axes do not merge, needs at most {}", product.batch.size(),
+                   tiled_batch_axes);
+  }
+  // With room to spare for a last partial tile, and for the blocks that split one.
+  constexpr std::int64_t limit = std::int64_t{1} << 30;
+  const int width = design.tile_n / product.epilogue.accumulators;
+  if (std::max({product.m, product.b_rows(), product.k}) > limit ||
+      product.batch_count() * ceil_div(product.m, design.tile_m) * ceil_div(product.n, width) >
+          limit / 8) {
+    return decline("the product needs sizes below 2^30, and fewer than 2^27 tiles");
+  }
+  if (product.epilogue.accumulators > 1 && !is_k_major(product.b, product) && product.n % 8 != 0) {
+    return decline("the second half of a gated weight needs to be aligned to 16 bytes");
+  }
+  Status status = accepts_input(problem, product, product.a, product.m, design.tile_m);
+  return status ? accepts_input(problem, product, product.b, product.b_rows(), width) : status;
+}
+
+KernelSource instantiate(const Problem& problem, const Product& product, const Entry& entry) {
+  std::string operands;
+  for (std::size_t index = 0; index < product.operands.size(); ++index) {
+    operands += ",\n    ";
+    operands += operand_type(problem, product, index);
+  }
+  return {
+      fmt::format("#include \"ops/matmul/{}\"\n"
+                  "{}\n"
+                  "using namespace opkiln::matmul;\n"
+                  "using T = {};\n"
+                  "using E = FusedEpilogue<Formula, {}, {}, {}{}>;\n"
+                  "extern \"C\" __global__ void __launch_bounds__({})\n"
+                  "{}(const __grid_constant__ {}<E::view_count> p) {{\n  {}(p);\n}}\n",
+                  entry.header, emit_device_code(product.epilogue.expression, "Formula"),
+                  cuda::device_type(product.a.dtype), product.epilogue.accumulators,
+                  cuda::device_type(product.results[0].dtype), has_packed_results(problem, product),
+                  operands, entry.launch_bounds, entry.name, entry.parameters, entry.function),
+      {entry.name}};
+}
+
+std::string to_source(const Design& design) {
+  return fmt::format("Design{{{}, {}, {}, {}}}", design.tile_m, design.tile_n, design.stages,
+                     design.stage_tiles);
+}
+
+void bind_view(Launch& launch, View& view, const Matrix& matrix) {
+  launch.bind_pointer(view.data, matrix.slot, matrix.offset * size_of(matrix.dtype));
+  view.row_stride = matrix.row_stride;
+  view.column_stride = matrix.column_stride;
+  std::ranges::reverse_copy(matrix.batch_strides, view.batch_strides);
+}
+
+void bind_epilogue(Launch& launch, View* views, const Product& product) {
+  for (const Matrix& result : product.results) bind_view(launch, *views++, result);
+  for (std::size_t index = 0; index < product.operands.size(); ++index, ++views) {
+    if (product.epilogue.operands[index].variation == Variation::number) {
+      launch.bind_number(views->number, product.operands[index].slot);
+    } else {
+      bind_view(launch, *views, product.operands[index]);
+    }
+  }
+}
+
+TileGrid tile_grid(const Product& product, int rows, int b_rows, int group_rows) {
+  const std::int64_t tiles_m = ceil_div(product.m, rows);
+  const std::int64_t tiles_n = ceil_div(product.n, b_rows / product.epilogue.accumulators);
+  // Groups of even height: a thin last one would read all of b again for little work.
+  const std::int64_t groups =
+      std::max<std::int64_t>((product.m + (group_rows / 2)) / group_rows, 1);
+  return {.m = static_cast<int>(product.m),
+          .n = static_cast<int>(product.n),
+          .k = static_cast<int>(product.k),
+          .tiles_m = static_cast<u32>(tiles_m),
+          .tiles_n = static_cast<u32>(tiles_n),
+          .group_m = static_cast<u32>(ceil_div(tiles_m, groups)),
+          .inner_batch = static_cast<u32>(product.batch.empty() ? 1 : product.batch.back()),
+          .count = static_cast<u32>(tiles_m * tiles_n * product.batch_count())};
+}
+
+}  // namespace opkiln::matmul

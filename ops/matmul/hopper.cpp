@@ -1,0 +1,254 @@
+// The host side of the two Hopper kernels, and the configurations that are generated from them.
+#include <algorithm>
+#include <cstdlib>
+
+#include "core/arithmetic.hpp"
+#include "core/fail.hpp"
+#include "ops/matmul/cuda_support.hpp"
+#include "ops/matmul/hopper_cost.hpp"
+
+namespace opkiln::matmul {
+namespace {
+
+constexpr TargetRange hopper{Backend::cuda, 90, 90};
+constexpr int warpgroup = 128;
+int knob(const char* name, int fallback) {
+  const char* v = std::getenv(name);
+  return v ? std::atoi(v) : fallback;
+}
+
+/// A matrix as four axes: its contiguous one, the other, and the two batch axes. A broadcast batch
+/// axis has one entry, and its coordinate is always 0.
+TensorMapSpec map_of(const Product& product, const Matrix& matrix, std::int64_t rows,
+                     std::int64_t columns, bool row_major, int box_lines) {
+  TensorMapSpec spec{.dtype = matrix.dtype,
+                     .box = {tile::tile_depth, box_lines, 1, 1},
+                     .swizzle_bytes = tile::line_bytes};
+  const auto add = [&](std::int64_t extent, std::int64_t stride) {
+    // Even the stride of an axis with one entry has to be a multiple of 16 bytes.
+    spec.shape.push_back(stride == 0 ? 1 : extent);
+    spec.strides.push_back(stride == 0 ? 8 : stride);
+  };
+  add(row_major ? columns : rows, 1);
+  add(row_major ? rows : columns, row_major ? matrix.row_stride : matrix.column_stride);
+  for (std::size_t axis = product.batch.size(); axis-- > 0;) {
+    add(product.batch[axis], matrix.batch_strides[axis]);
+  }
+  while (spec.shape.size() < spec.box.size()) add(1, 0);
+  return spec;
+}
+
+class HopperKernel : public CudaKernel {
+ public:
+  HopperKernel(const Op& op, std::string_view family, const Design& design, const Cluster& cluster)
+      : CudaKernel(describe_design(op, family, design, cluster)),
+        family_(family),
+        design_(design),
+        cluster_(cluster) {}
+
+ protected:
+  [[nodiscard]] const Design& design() const { return design_; }
+  [[nodiscard]] const Cluster& cluster() const { return cluster_; }
+
+  /// The boxes that a k-major tile of a, and of b, is loaded in.
+  [[nodiscard]] virtual std::pair<int, int> box_counts(const Product& product) const = 0;
+
+  /// Clusters are set at launch, so kernels that differ only in theirs share an artifact.
+  [[nodiscard]] KernelSource source_of(const Problem& problem, std::string_view header,
+                                       std::string launch_bounds, std::string_view parameters,
+                                       std::string_view function) const {
+    const Product product(problem);
+    const auto [a_rows, b_rows] = box_rows(product);
+    return instantiate(
+        problem, product,
+        {header, fmt::format("opkiln_matmul_{}_{}x{}", family_, design_.tile_m, design_.tile_n),
+         std::move(launch_bounds), parameters,
+         fmt::format("{}<HopperLoop<T, {}, {}, {}, {}, {}>, E>", function, to_source(design_),
+                     is_k_major(product.a, product), a_rows, is_k_major(product.b, product),
+                     b_rows)});
+  }
+
+  void bind_inputs(Launch& launch, HopperInputs& in, const Product& product) const {
+    const auto [a_rows, b_rows] = box_rows(product);
+    const auto bind = [&](tile::TensorMap& map, tile::u8* steps, const Matrix& input,
+                          std::int64_t rows, int lines) {
+      launch.bind_tensor_map(
+          map, input.slot,
+          map_of(product, input, rows, product.k, is_k_major(input, product), lines));
+      const std::size_t axes = product.batch.size();
+      for (std::size_t axis = 0; axis < tiled_batch_axes; ++axis) {
+        steps[axis] = axis < axes && input.batch_strides[axes - 1 - axis] != 0 ? 1 : 0;
+      }
+    };
+    bind(in.a, in.a_batch_steps, product.a, product.m, a_rows);
+    bind(in.b, in.b_batch_steps, product.b, product.b_rows(), b_rows);
+    in.grid = tile_grid(product, design_.tile_m * cluster_.m, design_.tile_n * cluster_.n,
+                        knob("X_GROUP", 2048));
+    in.constant_b = product.epilogue.constant_b;
+    in.b_is_read_once = in.grid.tiles_m == 1 && product.batch.empty() && knob("X_ONCE", 1);
+    in.cluster_m = static_cast<tile::u8>(cluster_.m);
+    in.cluster_n = static_cast<tile::u8>(cluster_.n);
+    in.cluster_k = static_cast<tile::u8>(cluster_.k);
+    launch.cluster.x = static_cast<std::uint32_t>(cluster_.blocks());
+    launch.waits_for_predecessor = true;
+  }
+
+ private:
+  static KernelMetadata describe_design(const Op& op, std::string_view family, const Design& design,
+                                        const Cluster& cluster) {
+    std::string name = fmt::format("{}_{}x{}", family, design.tile_m, design.tile_n);
+    if (knob("OPKILN_EXPERIMENT", 0))
+      name += fmt::format("_s{}d{}", design.stages, design.stage_tiles);
+    if (cluster.blocks() > 1) {
+      name += fmt::format("_{}{}", cluster.k > 1 ? 'k' : "nm"[cluster.m - 1], cluster.blocks());
+    }
+    KernelMetadata metadata = tiled_metadata(op, std::move(name), hopper, design);
+    metadata.design.insert(
+        metadata.design.end(),
+        {{"cluster_m", cluster.m}, {"cluster_n", cluster.n}, {"cluster_k", cluster.k}});
+    metadata.batch_invariant = cluster.k == 1;
+    return metadata;
+  }
+
+  /// A box that is not k-major is always one line wide and 64 lines deep.
+  [[nodiscard]] std::pair<int, int> box_rows(const Product& product) const {
+    const auto [a_boxes, b_boxes] = box_counts(product);
+    return {is_k_major(product.a, product) ? design_.tile_m / a_boxes : tile::tile_depth,
+            is_k_major(product.b, product) ? design_.tile_n / b_boxes : tile::tile_depth};
+  }
+
+  std::string_view family_;
+  Design design_;
+  Cluster cluster_;
+};
+
+class StreamKernel final : public HopperKernel {
+ public:
+  StreamKernel(const Op& op, const Design& design, int split)
+      : HopperKernel(op, "stream", design, {.k = split}) {}
+
+  [[nodiscard]] double estimate(const Problem& problem, const Target& target) const override {
+    return streaming_microseconds(Product(problem), design(), cluster(), target);
+  }
+
+  [[nodiscard]] KernelSource source(const Problem& problem,
+                                    const Target& /*target*/) const override {
+    return source_of(problem, "stream.cuh",
+                     fmt::format("{}, {}", threads(), blocks_per_sm(design())), "StreamParameters",
+                     "multiply_streaming");
+  }
+
+  void describe(const Problem& problem, const Target& /*target*/,
+                LaunchList& launches) const override {
+    const Product product(problem);
+    Launch& launch = launches.emplace_back();
+    auto& p = launch.parameters<StreamParameters<max_views>>();
+    bind_inputs(launch, p.inputs, product);
+    bind_epilogue(launch, p.views, product);
+    launch.grid.x = p.inputs.grid.count * launch.cluster.x;
+    launch.block.x = static_cast<std::uint32_t>(threads());
+    launch.shared_bytes = static_cast<std::size_t>(design().stream_bytes());
+  }
+
+ private:
+  [[nodiscard]] int threads() const { return (design().tile_n / 64 * warpgroup) + tile::warp_size; }
+
+  [[nodiscard]] std::pair<int, int> box_counts(const Product& product) const override {
+    return {1, product.epilogue.accumulators};
+  }
+
+  Status accepts(const Problem& problem, const Target& /*target*/) const override {
+    const Product product(problem);
+    const int step_depth = design().stage_tiles * tile::tile_depth;
+    if (cluster().k > 1 && ceil_div(product.k, step_depth) < cluster().k) {
+      return decline("k is {}, too short to split {} ways", product.k, cluster().k);
+    }
+    return accepts_tiled(problem, product, design());
+  }
+};
+
+class PersistentKernel final : public HopperKernel {
+ public:
+  PersistentKernel(const Op& op, const Design& design, const Cluster& cluster)
+      : HopperKernel(op, "persistent", design, cluster) {}
+
+  [[nodiscard]] double estimate(const Problem& problem, const Target& target) const override {
+    return persistent_microseconds(Product(problem), design(), cluster(), target);
+  }
+
+  [[nodiscard]] KernelSource source(const Problem& problem,
+                                    const Target& /*target*/) const override {
+    return source_of(problem, "persistent.cuh", fmt::format("{}, 1", threads),
+                     "PersistentParameters", "multiply_persistent");
+  }
+
+  void describe(const Problem& problem, const Target& target, LaunchList& launches) const override {
+    const Product product(problem);
+    Launch& launch = launches.emplace_back();
+    auto& p = launch.parameters<PersistentParameters<max_views>>();
+    bind_inputs(launch, p.inputs, product);
+    bind_epilogue(launch, p.views, product);
+    if (has_packed_results(problem, product) && size_of(product.results[0].dtype) == 2) {
+      tile::TensorMap* map = p.results;
+      for (const Matrix& result : product.results) {
+        launch.bind_tensor_map(*map++, result.slot,
+                               map_of(product, result, product.m, product.n, true, 16));
+      }
+    }
+    const auto clusters = static_cast<u32>(target.sm_count / cluster().blocks());
+    launch.grid.x = std::min(p.inputs.grid.count, clusters) * launch.cluster.x;
+    launch.block.x = threads;
+    launch.shared_bytes = static_cast<std::size_t>(design().persistent_bytes());
+  }
+
+ private:
+  static constexpr int threads = 3 * warpgroup;
+
+  // Halves, so that each block of a cluster can load one.
+  [[nodiscard]] std::pair<int, int> box_counts(const Product& /*product*/) const override {
+    return {2, 2};
+  }
+
+  Status accepts(const Problem& problem, const Target& target) const override {
+    const Product product(problem);
+    if (target.sm_count < cluster().blocks()) {
+      return decline("its cluster needs {} SMs, and sm_limit is {}", cluster().blocks(),
+                     target.sm_count);
+    }
+    if (design().tile_n % (16 * product.epilogue.accumulators) != 0) {
+      return decline("a gated product needs tile_n to be a multiple of 32");
+    }
+    return accepts_tiled(problem, product, design());
+  }
+};
+
+}  // namespace
+
+void provide_hopper_kernels(const Op& op, const Target& /*target*/, KernelList& kernels) {
+  std::vector<Design> streams{
+      {16, 64, 5, 2}, {32, 64, 4, 2}, {64, 64, 6}, {128, 128, 6}, {256, 128, 4}};
+  std::vector<Design> tiles{{128, 256, 4}, {128, 208, 4}, {128, 192, 5}, {128, 128, 6}};
+  if (knob("OPKILN_EXPERIMENT", 0)) {
+    streams.insert(
+        streams.end(),
+        {{16, 64, 10, 1},  {16, 64, 2, 4},   {16, 64, 7, 1},   {16, 64, 3, 2},  {16, 128, 6, 1},
+         {16, 128, 3, 2},  {32, 64, 9, 1},   {32, 128, 5, 1},  {64, 64, 3, 2},  {64, 64, 7, 1},
+         {64, 64, 6, 2},   {64, 128, 4, 1},  {64, 128, 9, 1},  {96, 64, 5, 1},  {96, 128, 4, 1},
+         {96, 128, 8, 1},  {96, 192, 6, 1},  {128, 64, 4, 1},  {128, 64, 9, 1}, {128, 128, 3, 1},
+         {128, 128, 7, 1}, {128, 192, 5, 1}, {192, 128, 5, 1}, {192, 64, 7, 1}, {64, 192, 7, 1}});
+    tiles.insert(tiles.end(),
+                 {{128, 256, 3}, {128, 224, 4}, {128, 208, 5}, {128, 160, 5}, {128, 96, 7}});
+  }
+  for (const Design& design : streams) {
+    for (const int split : {1, 2, 3, 4, 8}) {
+      kernels.push_back(std::make_unique<StreamKernel>(op, design, split));
+    }
+  }
+  for (const Design& design : tiles) {
+    for (const Cluster cluster : {Cluster{}, Cluster{.m = 2}, Cluster{.n = 2}}) {
+      kernels.push_back(std::make_unique<PersistentKernel>(op, design, cluster));
+    }
+  }
+}
+
+}  // namespace opkiln::matmul

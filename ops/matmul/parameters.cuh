@@ -1,0 +1,161 @@
+// What the host and the matmul kernels agree on: parameters, and the sizes of shared memory.
+//
+// Each parameter struct ends in the epilogue's views. The host fills the longest form; a kernel
+// declares only as many as it has, and the driver copies just those.
+#pragma once
+
+#include "tile/portable.cuh"
+
+namespace opkiln::matmul {
+
+using tile::i64;
+using tile::u32;
+
+/// How an epilogue's operand varies over the result. Shrinking a call never makes this untrue.
+enum class Variation : tile::u8 {
+  number,      ///< No tensor: a run-time scalar.
+  per_column,  ///< The same for every row and batch.
+  per_row,     ///< The same along a row.
+  full,
+};
+
+inline constexpr int max_batch_axes = 6;
+inline constexpr int tiled_batch_axes = 2;  ///< The most that the tensor-core kernels take.
+inline constexpr int max_result_maps = 4;
+inline constexpr int max_views = 20;
+
+/// A batch of matrices, or a number. Batch axes are listed innermost first.
+struct View {
+  void* data;
+  float number;
+  i64 row_stride;
+  i64 column_stride;
+  i64 batch_strides[max_batch_axes];
+
+  template <class T, class Index, int axes>
+  TILE_PORTABLE T* at(const Index (&batch)[axes], i64 row) const {
+    i64 offset = row * row_stride;
+    for (int axis = 0; axis < axes; ++axis) offset += batch[axis] * batch_strides[axis];
+    return static_cast<T*>(data) + offset;
+  }
+};
+
+/// The tiles of a product, in an order that keeps a group of rows in L2 while the columns pass.
+struct TileGrid {
+  struct Place {
+    int tile_m;
+    int tile_n;
+    int batch[tiled_batch_axes];
+  };
+
+  int m;
+  int n;
+  int k;
+  u32 tiles_m;
+  u32 tiles_n;
+  u32 group_m;
+  u32 inner_batch;
+  u32 count;
+
+  [[nodiscard]] TILE_PORTABLE Place locate(u32 index) const {
+    const u32 batch = index / (tiles_m * tiles_n);
+    index -= batch * tiles_m * tiles_n;
+    const u32 group = index / (group_m * tiles_n);
+    index -= group * group_m * tiles_n;
+    const u32 height = tile::min(group_m, tiles_m - (group * group_m));
+    // Every other group runs backward, and so starts on the columns that are still in L2.
+    const u32 column = group % 2 == 0 ? index / height : tiles_n - 1 - (index / height);
+    return {static_cast<int>((group * group_m) + (index % height)),
+            static_cast<int>(column),
+            {static_cast<int>(batch % inner_batch), static_cast<int>(batch / inner_batch)}};
+  }
+};
+
+struct HopperInputs {
+  tile::TensorMap a;
+  tile::TensorMap b;
+  TileGrid grid;
+  tile::u8 a_batch_steps[tiled_batch_axes];  ///< 1, or 0 along an axis that is broadcast.
+  tile::u8 b_batch_steps[tiled_batch_axes];
+  bool constant_b;
+  bool b_is_read_once;
+  /// The blocks of a cluster: side by side along m or n, or each with a share of k.
+  tile::u8 cluster_m;
+  tile::u8 cluster_n;
+  tile::u8 cluster_k;
+};
+
+template <int view_count>
+struct StreamParameters {
+  HopperInputs inputs;
+  View views[view_count];
+};
+
+template <int view_count>
+struct PersistentParameters {
+  HopperInputs inputs;
+  tile::TensorMap results[max_result_maps];
+  View views[view_count];
+};
+
+template <int view_count>
+struct PortableParameters {
+  TileGrid grid;
+  View a;
+  View b;
+  View views[view_count];
+};
+
+template <int view_count>
+struct GeneralParameters {
+  i64 m;
+  i64 n;
+  i64 k;
+  i64 tile_count;
+  i64 batch[max_batch_axes];
+  View a;
+  View b;
+  View views[view_count];
+};
+
+inline constexpr int general_tile = 64;
+inline constexpr int general_threads = 256;
+
+/// Of sums in shared memory, in floats. The padding spreads a column over the banks.
+TILE_PORTABLE constexpr int sums_pitch(int tile_n) { return tile_n + 4; }
+
+/// One shape of a tensor-core kernel. tile_m counts rows of a, and tile_n rows of b.
+struct Design {
+  int tile_m;
+  int tile_n;
+  int stages;
+  int stage_tiles = 1;  ///< Tiles of depth in a stage.
+
+  static constexpr int barrier_bytes = 1024;
+  static constexpr int hopper_shared_bytes = 227 * 1024;
+  /// The persistent kernel's results leave each consumer warp in boxes of 16 lines.
+  static constexpr int consumer_warps = 8;
+  static constexpr int box_bytes = 16 * tile::line_bytes;
+
+  [[nodiscard]] TILE_PORTABLE constexpr int stage_bytes() const {
+    return stage_tiles * (tile_m + tile_n) * tile::line_bytes;
+  }
+  /// For the kernels whose sums reuse the ring on their way to the epilogue.
+  [[nodiscard]] TILE_PORTABLE constexpr int ring_or_sums_bytes() const {
+    const int sums = tile::ceil_div(tile_m * sums_pitch(tile_n) * 4, 1024) * 1024;
+    return tile::max(stages * stage_bytes(), sums);
+  }
+  [[nodiscard]] TILE_PORTABLE constexpr int stream_bytes() const {
+    return ring_or_sums_bytes() + barrier_bytes;
+  }
+  [[nodiscard]] TILE_PORTABLE constexpr int boxes_per_warp() const {
+    const int left = hopper_shared_bytes - barrier_bytes - (stages * stage_bytes());
+    return tile::min(left / (consumer_warps * box_bytes), 4);
+  }
+  [[nodiscard]] TILE_PORTABLE constexpr int persistent_bytes() const {
+    return (stages * stage_bytes()) + (boxes_per_warp() * consumer_warps * box_bytes) +
+           barrier_bytes;
+  }
+};
+
+}  // namespace opkiln::matmul

@@ -1,0 +1,166 @@
+// The Hopper kernel for many rows. One block stays on each SM and works through tiles: a producer
+// thread loads ahead, into the next tile too, while two warpgroups multiply 64 rows each. The two
+// blocks of a cluster take neighbouring tiles and multicast the input that they share.
+#pragma once
+
+#include "ops/matmul/hopper_loop.cuh"
+
+namespace opkiln::matmul {
+
+/// Takes one warp's 16 rows of sums through the epilogue, in registers, 64 columns at a time.
+template <class E, Design design>
+class WarpFinisher {
+ public:
+  using Box = tile::SharedTile<tile::bfloat16, 16, true>;  // Any 16-bit element lies the same way.
+  static constexpr int box_count = design.boxes_per_warp();
+  static constexpr int width = design.tile_n / E::accumulators;
+
+  TILE_DEVICE WarpFinisher(const PersistentParameters<E::view_count>& p, Box* boxes)
+      : p_(p), boxes_(boxes) {}
+
+  TILE_DEVICE void operator()(const float (&sums)[design.tile_n / 2],
+                              const Sheet<int, tiled_batch_axes>& sheet, int first_row,
+                              int first_column) {
+    const int lane = threadIdx.x % tile::warp_size;
+    // A group is 16 columns, in which a thread has four pairs.
+    const auto row_of = [&](int pair) { return first_row + lane / 4 + pair % 2 * 8; };
+    const auto column_of = [&](int pair) { return first_column + pair / 2 * 8 + lane % 4 * 2; };
+    [[maybe_unused]] tile::Fragment rounded[E::result_count][groups];
+#pragma unroll
+    for (int first = 0; first < groups; first += groups_together) {
+      const int end = tile::min(first + groups_together, groups);
+      typename E::template Run<2> runs[4 * groups_together];
+#pragma unroll
+      for (int pair = 4 * first; pair < 4 * end; ++pair) {
+        runs[pair - 4 * first].load(p_.views, sheet, row_of(pair), column_of(pair));
+      }
+#pragma unroll
+      for (int pair = 4 * first; pair < 4 * end; ++pair) {
+        auto& run = runs[pair - 4 * first];
+#pragma unroll
+        for (int i = 0; i < 2 * E::accumulators; ++i) {
+          run.inputs[i / 2][i % 2] = sums[i / 2 * width / 2 + 2 * pair + i % 2];
+        }
+        run.apply();
+        if constexpr (by_boxes) {
+#pragma unroll
+          for (int r = 0; r < E::result_count; ++r) {
+            rounded[r][pair / 4].blocks[pair % 4] =
+                tile::pack_pair<typename E::Output>(run.results[r][0], run.results[r][1]);
+          }
+        } else {
+          run.store(p_.views, sheet, row_of(pair), column_of(pair));
+        }
+      }
+      // A last box that would be partial starts earlier, and writes some columns again.
+      if (by_boxes && (end % box_groups == 0 || end == groups)) {
+#pragma unroll
+        for (int r = 0; r < E::result_count; ++r) {
+          send(&rounded[r][end - box_groups], p_.results[r],
+               {first_column + 16 * (end - box_groups), first_row, sheet.batch[0], sheet.batch[1]});
+        }
+      }
+    }
+  }
+
+ private:
+  static constexpr int groups = width / 16;
+  static constexpr int box_groups = tile::tile_depth / 16;
+  /// Operands are loaded for this many groups at once, as far as registers allow.
+  static constexpr int groups_together = E::view_count <= 3 ? box_groups : 1;
+  static constexpr bool by_boxes = E::packed_output && sizeof(typename E::Output) == 2;
+
+  /// The copy engine stores a box while the warp goes on, into the next tile if need be.
+  TILE_DEVICE void send(const tile::Fragment* fragments, const tile::TensorMap& map,
+                        tile::Coordinates at) {
+    const bool leader = threadIdx.x % tile::warp_size == 0;
+    Box& box = boxes_[next_box_];
+    next_box_ = next_box_ + 1 == box_count ? 0 : next_box_ + 1;
+    if (leader) tile::wait_for_stores<box_count - 1>();
+    __syncwarp();
+#pragma unroll
+    for (int g = 0; g < box_groups; ++g) {
+      tile::store_fragment(box.fragment_address(0, 16 * g), fragments[g]);
+    }
+    tile::publish_to_copy_engine();
+    __syncwarp();
+    if (leader) tile::store_box(map, at, &box);
+  }
+
+  const PersistentParameters<E::view_count>& p_;
+  Box* boxes_;
+  int next_box_ = 0;
+};
+
+template <class Loop, class E>
+TILE_DEVICE void multiply_persistent(const PersistentParameters<E::view_count>& p) {
+  constexpr Design design = Loop::design;
+  constexpr int consumers = Design::consumer_warps * tile::warp_size;
+  using Finisher = WarpFinisher<E, design>;
+  struct Shared {
+    typename Loop::Stage ring[Loop::design.stages];
+    typename Finisher::Box boxes[Design::consumer_warps][Finisher::box_count];
+    typename Loop::Pipeline pipeline;
+  };
+  static_assert(sizeof(Shared) == design.persistent_bytes());
+  Shared& shared = tile::shared_memory<Shared>();
+  const HopperInputs& in = p.inputs;
+  const int warp = tile::warp_index();
+  const u32 sharers = in.cluster_m * in.cluster_n;
+
+  tile::release_successor();
+  if (warp == Design::consumer_warps && tile::elect_lane()) {
+    tile::prefetch_descriptor(in.b);
+    tile::prefetch_descriptor(in.a);
+    shared.pipeline.initialize(Design::consumer_warps, sharers);
+  }
+  __syncwarp();
+  tile::cluster_sync();
+
+  // The grid counts a cluster's tiles as one.
+  const u32 first_index = blockIdx.x / sharers;
+  const u32 clusters = gridDim.x / sharers;
+  const auto own_tile = [&](u32 index) {
+    TileGrid::Place place = in.grid.locate(index);
+    place.tile_m = place.tile_m * in.cluster_m + (in.cluster_m > 1 ? tile::cluster_rank() : 0);
+    place.tile_n = place.tile_n * in.cluster_n + (in.cluster_n > 1 ? tile::cluster_rank() : 0);
+    return place;
+  };
+  const int steps = tile::ceil_div(in.grid.k, Loop::step_depth);
+  typename Loop::Cursor at;
+
+  if (warp >= Design::consumer_warps) {
+    tile::shrink_registers_to<40>();
+    if (warp == Design::consumer_warps && tile::elect_lane()) {
+#pragma unroll 1
+      for (u32 index = first_index; index < in.grid.count; index += clusters) {
+        Loop::template produce<E::accumulators>(in, own_tile(index), 0, steps, index == first_index,
+                                                shared.ring, shared.pipeline, at);
+      }
+      // The other block's consumers signal this one's barriers, so it must outlast them.
+      if (sharers > 1) shared.pipeline.drain(at);
+    }
+  } else {
+    tile::grow_registers_to<232>();
+    tile::wait_for_predecessor();
+    Finisher finish(p, shared.boxes[warp]);
+#pragma unroll 1
+    for (u32 index = first_index; index < in.grid.count; index += clusters) {
+      const TileGrid::Place place = own_tile(index);
+      const Sheet<int, tiled_batch_axes> sheet{
+          {place.batch[0], place.batch[1]}, in.grid.m, in.grid.n};
+      const int first_row = place.tile_m * design.tile_m;
+      const int first_column = place.tile_n * Finisher::width;
+      E::template prefetch<design.tile_m, Finisher::width, consumers>(p.views, sheet, first_row,
+                                                                      first_column, threadIdx.x);
+      float sums[design.tile_n / 2];
+      Loop::template consume<false, true>(
+          sums, warp / 4 * tile::wgmma_rows, steps, shared.ring, shared.pipeline, at,
+          [&](u32 stage) { shared.pipeline.release(stage, sharers); });
+      finish(sums, sheet, first_row + warp * 16, first_column);
+    }
+    tile::wait_for_stores<0>();
+  }
+}
+
+}  // namespace opkiln::matmul

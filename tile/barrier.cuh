@@ -1,0 +1,68 @@
+// Hopper's transaction barrier. A phase ends when the expected arrivals and bytes have all come.
+#pragma once
+
+#include "tile/grid.cuh"
+
+namespace tile {
+
+/// Lives in shared memory.
+class Barrier {
+ public:
+  TILE_DEVICE void initialize(u32 arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals)
+                 : "memory");
+  }
+  /// Arrives, and makes the phase wait for this many bytes from the copy engine as well.
+  TILE_DEVICE void arrive_expecting(u32 bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
+                 "r"(bytes)
+                 : "memory");
+  }
+  TILE_DEVICE void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+  /// At this barrier's twin in another block of the cluster.
+  TILE_DEVICE void arrive_in_block(u32 rank) {
+    asm volatile(
+        "mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in_block(address(), rank))
+        : "memory");
+  }
+  /// Until the phase of this parity has ended. A new barrier counts parity 1 as ended.
+  TILE_DEVICE void wait(u32 parity) {
+    asm volatile(
+        "{ .reg .pred ended;\n"
+        "again: mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1;\n"
+        "@!ended bra again; }" ::"r"(address()),
+        "r"(parity)
+        : "memory");
+  }
+  TILE_DEVICE u32 address() const { return shared_address(&state_); }
+
+ private:
+  u64 state_;
+};
+
+/// After initialising barriers and before the block or cluster synchronises.
+TILE_DEVICE void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+/// __syncthreads() for just the first `threads` of the block.
+template <int threads>
+TILE_DEVICE void sync_threads() {
+  asm volatile("bar.sync 1, %0;" ::"n"(threads) : "memory");
+}
+
+/// True in one lane of a converged warp. Unlike a test of the lane's number, it tells the compiler
+/// that the code it guards can use uniform registers.
+TILE_DEVICE bool elect_lane() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected != 0;
+}
+
+/// The warp's number in its block, known by the compiler to be the same in every lane.
+TILE_DEVICE int warp_index() { return __shfl_sync(0xffffffffU, threadIdx.x / warp_size, 0); }
+
+}  // namespace tile

@@ -1,0 +1,76 @@
+// The warp-wide matrix instructions and asynchronous copies of sm_80 and later.
+#pragma once
+
+#include "tile/memory.cuh"
+
+namespace tile {
+
+/// 16 rows by 16 of k, as four 8 x 8 blocks: rows 0 and 8 at k 0, then at k 8.
+struct Fragment {
+  u32 blocks[4];
+};
+
+/// Lane l gives the address of line l % 8 of block l / 8. `flipped` blocks are stored transposed.
+template <bool flipped>
+TILE_DEVICE Fragment load_fragment(u32 address) {
+  Fragment fragment;
+  u32* b = fragment.blocks;
+  if constexpr (flipped) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(b[0]), "=r"(b[1]), "=r"(b[2]), "=r"(b[3])
+                 : "r"(address)
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(b[0]), "=r"(b[1]), "=r"(b[2]), "=r"(b[3])
+                 : "r"(address)
+                 : "memory");
+  }
+  return fragment;
+}
+
+/// The reverse of load_fragment. Needs sm_90.
+TILE_DEVICE void store_fragment(u32 address, const Fragment& fragment) {
+  const u32* b = fragment.blocks;
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+               "r"(b[0]), "r"(b[1]), "r"(b[2]), "r"(b[3])
+               : "memory");
+}
+
+/// sums[16, 16] += left · rightᵀ. Lane l holds sums[4 j + 2 h + e] at row l / 4 + 8 h and column
+/// 8 j + 2 (l % 4) + e.
+template <class T>
+TILE_DEVICE void mma(float (&sums)[8], const Fragment& left, const Fragment& right) {
+  const u32* a = left.blocks;
+#define TILE_MMA(type)                                                       \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                       \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(right.blocks[j]),    \
+        "r"(right.blocks[j + 2]))
+#pragma unroll
+  for (int j = 0; j < 2; ++j) {
+    float* d = sums + 4 * j;
+    if constexpr (is_same<T, bfloat16>) {
+      TILE_MMA("bf16");
+    } else {
+      TILE_MMA("f16");
+    }
+  }
+#undef TILE_MMA
+}
+
+/// Starts copying 16 bytes to shared memory: the first `bytes` from `from`, then zeros.
+TILE_DEVICE void copy_async(u32 to, const void* from, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
+               : "memory");
+}
+TILE_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+/// Until at most `pending` of this thread's committed groups are unfinished.
+template <int pending>
+TILE_DEVICE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(pending) : "memory");
+}
+
+}  // namespace tile

@@ -1,0 +1,63 @@
+// A ring of shared-memory stages, filled by the copy engine and drained by consumer warps.
+#pragma once
+
+#include "tile/barrier.cuh"
+
+namespace tile {
+
+/// A place in the ring. The producer and each consumer keep their own.
+template <int stages>
+struct Cursor {
+  u32 stage = 0;
+  u32 lap = 0;  ///< Its parity only.
+
+  TILE_DEVICE void advance() {
+    if (++stage == stages) {
+      stage = 0;
+      lap ^= 1;
+    }
+  }
+};
+
+/// Lives in shared memory. When `sharers` blocks of a cluster load for each other, a stage is free
+/// only once the consumers of them all have released it.
+template <int stages>
+class Pipeline {
+ public:
+  TILE_DEVICE void initialize(int consumer_warps, int sharers = 1) {
+#pragma unroll
+    for (int stage = 0; stage < stages; ++stage) {
+      full_[stage].initialize(1);
+      free_[stage].initialize(consumer_warps * sharers);
+    }
+    publish_barriers();
+  }
+
+  /// The producer waits for the stage and announces its bytes. Its copies then signal full().
+  TILE_DEVICE void acquire(const Cursor<stages>& at, u32 bytes) {
+    free_[at.stage].wait(at.lap ^ 1);
+    full_[at.stage].arrive_expecting(bytes);
+  }
+  TILE_DEVICE Barrier& full(u32 stage) { return full_[stage]; }
+  /// The producer waits until every stage that it filled has been released.
+  TILE_DEVICE void drain(Cursor<stages> at) {
+#pragma unroll 1
+    for (int i = 0; i < stages; ++i, at.advance()) free_[at.stage].wait(at.lap ^ 1);
+  }
+
+  TILE_DEVICE void wait(const Cursor<stages>& at) { full_[at.stage].wait(at.lap); }
+  /// By a whole consumer warp.
+  TILE_DEVICE void release(u32 stage) {
+    if (threadIdx.x % warp_size == 0) free_[stage].arrive();
+  }
+  TILE_DEVICE void release(u32 stage, u32 sharers) {
+    const u32 lane = threadIdx.x % warp_size;
+    if (lane < sharers) free_[stage].arrive_in_block(lane);
+  }
+
+ private:
+  Barrier full_[stages];
+  Barrier free_[stages];
+};
+
+}  // namespace tile

@@ -1,0 +1,58 @@
+// A tile of 16-bit elements in shared memory, in the 128-byte swizzle that TMA, wgmma and ldmatrix
+// all read without bank conflicts.
+#pragma once
+
+#include "tile/mma.cuh"
+
+namespace tile {
+
+/// `rows` by tile_depth. K-major, a 128-byte line is one row. Otherwise a line is 64 rows at one k,
+/// and each 64 rows are a block of their own.
+template <class T, int rows_, bool k_major_>
+struct alignas(1024) SharedTile {
+  static constexpr int rows = rows_;
+  static constexpr bool k_major = k_major_;
+  static_assert(sizeof(T) == 2, "a line holds 64 elements of 16 bits");
+  static_assert(rows % (k_major ? 8 : tile_depth) == 0, "a tile is made of whole swizzle patterns");
+
+  /// Where the rows from `row` on begin. `row` starts a swizzle pattern.
+  TILE_DEVICE T* from_row(int row) { return elements + row * tile_depth; }
+
+  /// The address of the 8 contiguous elements that start at (row, k).
+  TILE_DEVICE u32 chunk_address(int row, int k) const {
+    const int line = k_major ? row : row / tile_depth * tile_depth + k;
+    const int chunk = (k_major ? k : row % tile_depth) / 8;
+    return shared_address(elements) + line * line_bytes + (chunk ^ (line % 8)) * 16;
+  }
+
+  /// The address that this lane gives for the Fragment at (row, k).
+  TILE_DEVICE u32 fragment_address(int row, int k) const {
+    const int lane = threadIdx.x % warp_size;
+    return chunk_address(row + lane / 8 % 2 * 8 + (k_major ? lane % 8 : 0),
+                         k + lane / 16 * 8 + (k_major ? 0 : lane % 8));
+  }
+  TILE_DEVICE Fragment fragment(int row, int k) const {
+    return load_fragment<!k_major>(fragment_address(row, k));
+  }
+
+  /// For wgmma: the 16 of depth at `k`, for the rows from `row` on.
+  TILE_DEVICE u64 descriptor(int row, int k) const {
+    constexpr u64 block_stride = tile_depth * line_bytes / 16;
+    constexpr u64 pattern_stride = 8 * line_bytes / 16;
+    constexpr u64 swizzle_128 = 1;
+    const u32 start = (shared_address(elements) + row * line_bytes) % (1 << 18) / 16;
+    return (start + k * (k_major ? 2 : line_bytes) / 16) | block_stride << 16 |
+           pattern_stride << 32 | swizzle_128 << 62;
+  }
+
+  T elements[rows * tile_depth];
+};
+
+/// The block's dynamic shared memory as one struct. The kernel must declare no other.
+template <class Layout>
+TILE_DEVICE Layout& shared_memory() {
+  extern __shared__ __align__(1024) u8 dynamic_shared[];
+  return *reinterpret_cast<Layout*>(dynamic_shared);
+}
+
+}  // namespace tile

@@ -1,0 +1,76 @@
+// Hopper's copy engine (TMA): one thread moves a box of a tensor. Past the tensor's edge, loads
+// give zeros and stores are dropped.
+#pragma once
+
+#include "tile/barrier.cuh"
+
+namespace tile {
+
+/// Of a box's first element, from the contiguous axis outward.
+struct Coordinates {
+  int x, y, z, w;
+};
+
+/// What L2 should do with the lines of a copy.
+struct CachePolicy {
+  u64 bits;
+
+  /// Data that is read once should make way before anything else.
+  static TILE_DEVICE CachePolicy of(bool read_once) {
+    u64 normal, first;
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
+    return {read_once ? first : normal};
+  }
+};
+
+TILE_DEVICE void prefetch_descriptor(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
+
+TILE_DEVICE void load_box(void* to, const TensorMap& map, Coordinates at, Barrier& barrier,
+                          CachePolicy policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(shared_address(to)),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(barrier.address()),
+      "l"(policy.bits)
+      : "memory");
+}
+
+/// To the same place, signalling the same barrier, in each block of the mask.
+TILE_DEVICE void multicast_box(void* to, const TensorMap& map, Coordinates at, Barrier& barrier,
+                               u16 blocks) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(shared_address(to)),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(barrier.address()), "h"(blocks)
+      : "memory");
+}
+
+/// Into L2, which is safe before wait_for_predecessor().
+TILE_DEVICE void prefetch_box(const TensorMap& map, Coordinates at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
+               "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w));
+}
+
+/// In each thread that wrote shared memory, before the barrier that hands it to the copy engine.
+TILE_DEVICE void publish_to_copy_engine() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+TILE_DEVICE void store_box(const TensorMap& map, Coordinates at, const void* from) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];\n"
+      "cp.async.bulk.commit_group;" ::"l"(&map),
+      "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(shared_address(from))
+      : "memory");
+}
+
+/// Until at most `pending` of this thread's stores are still reading shared memory.
+template <int pending>
+TILE_DEVICE void wait_for_stores() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(pending) : "memory");
+}
+
+}  // namespace tile
