@@ -6,6 +6,7 @@ import argparse
 import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import opkiln
@@ -54,7 +55,61 @@ def norm() -> Iterator[Case]:
         yield case(opkiln.layer_norm, layer, (rows, 4096), (4096,), (4096,))
 
 
-FAMILIES: dict[str, Callable[[], Iterator[Case]]] = {"norm": norm}
+def linear_case(m: int, n: int, k: int, dtype: Any = torch.bfloat16) -> Case:
+    ours = partial(opkiln.linear, constant_weight=True)
+    return Case(f"linear {m}x{n}x{k}", [(m, k), (n, k)], ours, {"cuBLAS": F.linear}, dtype)
+
+
+def matmul() -> Iterator[Case]:
+    def swiglu(x: Any, weight: Any) -> Any:
+        gate, up = F.linear(x, weight).chunk(2, -1)
+        return F.silu(gate) * up
+
+    def portable(x: Any, weight: Any) -> Any:
+        with opkiln.options(kernels={"linear": "mma_128x256"}):
+            return opkiln.linear(x, weight)
+
+    def with_residual(x: Any, weight: Any, residual: Any) -> Any:
+        return opkiln.linear(x, weight, residual=residual)
+
+    for m, n, k in [
+        (1, 6144, 4096), (1, 4096, 14336), (1, 28672, 4096), (16, 6144, 4096), (64, 4096, 4096),
+        (128, 28672, 4096), (512, 4096, 14336), (2053, 6144, 4096), (4096, 4096, 4096),
+        (8192, 28672, 4096),
+    ]:  # fmt: skip
+        yield linear_case(m, n, k)
+    for m in (16, 4096):
+        gated = partial(opkiln.linear, gated=True, constant_weight=True)
+        peers = {"cuBLAS + Inductor": inductor(swiglu)}
+        yield Case(f"gated linear {m}x28672x4096", [(m, 4096), (28672, 4096)], gated, peers)
+    square = [(4096, 4096), (4096, 4096)]
+    addmm = {"cuBLAS": lambda x, weight, residual: torch.addmm(residual, x, weight.T)}
+    yield Case("linear 4096x4096x4096 + residual", [*square, square[0]], with_residual, addmm)
+    yield Case("matmul 4096x4096x4096", square, opkiln.matmul, {"cuBLAS": torch.matmul})
+    yield Case("linear 4096x4096x4096, portable kernel", square, portable, {"cuBLAS": F.linear})
+
+
+def serving() -> Iterator[Case]:
+    """Llama 3.1 8B's QKV and down projections in float16, at the row counts of a live server."""
+    for n, k in [(6144, 4096), (4096, 14336)]:
+        for m in sorted([1, 2, 4, 7, 15, 35, 70, 972, 2053, 2379, 8192, *range(8, 257, 8)]):
+            yield linear_case(m, n, k, torch.float16)
+
+
+def elementwise() -> Iterator[Case]:
+    def scaled(x: Any) -> Any:
+        return opkiln.elementwise("x * sigmoid(s * x)", {"x": x, "s": 1.702})
+
+    def quick_gelu(x: Any) -> Any:
+        return x * torch.sigmoid(1.702 * x)
+
+    peers = {"Inductor": inductor(quick_gelu), "a copy": torch.clone}
+    yield Case("x * sigmoid(s * x), 256 MB", [(8192, 16384)], scaled, peers)
+
+
+FAMILIES: dict[str, Callable[[], Iterator[Case]]] = {
+    family.__name__: family for family in (norm, matmul, serving, elementwise)
+}
 
 
 def require_agreement(case: Case, inputs: Any) -> None:

@@ -5,7 +5,11 @@
 
 namespace tile {
 
-/// 16 rows by 16 of k, as four 8 x 8 blocks: rows 0 and 8 at k 0, then at k 8.
+/// The operand of mma that a Fragment is for. It decides the order of the blocks, which have to be
+/// in neighbouring registers: on the left the row changes first, and on the right k does.
+enum class Side { left, right };
+
+/// 16 rows by 16 of k, as four 8 x 8 blocks.
 struct Fragment {
   u32 blocks[4];
 };
@@ -42,12 +46,12 @@ TILE_DEVICE void store_fragment(u32 address, const Fragment& fragment) {
 template <class T>
 TILE_DEVICE void mma(float (&sums)[8], const Fragment& left, const Fragment& right) {
   const u32* a = left.blocks;
-#define TILE_MMA(type)                                                       \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                       \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(right.blocks[j]),    \
-        "r"(right.blocks[j + 2]))
+#define TILE_MMA(type)                                                        \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                  \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"  \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                        \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(right.blocks[2 * j]), \
+        "r"(right.blocks[2 * j + 1]))
 #pragma unroll
   for (int j = 0; j < 2; ++j) {
     float* d = sums + 4 * j;
@@ -60,7 +64,11 @@ TILE_DEVICE void mma(float (&sums)[8], const Fragment& left, const Fragment& rig
 #undef TILE_MMA
 }
 
-/// Starts copying 16 bytes to shared memory: the first `bytes` from `from`, then zeros.
+/// Starts copying 16 bytes to shared memory.
+TILE_DEVICE void copy_async(u32 to, const void* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+/// Only the first `bytes` come from `from`; the rest are zeros.
 TILE_DEVICE void copy_async(u32 to, const void* from, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
                : "memory");

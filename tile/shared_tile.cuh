@@ -26,13 +26,15 @@ struct alignas(1024) SharedTile {
   }
 
   /// The address that this lane gives for the Fragment at (row, k).
-  TILE_DEVICE u32 fragment_address(int row, int k) const {
+  TILE_DEVICE u32 fragment_address(Side side, int row, int k) const {
     const int lane = threadIdx.x % warp_size;
-    return chunk_address(row + lane / 8 % 2 * 8 + (k_major ? lane % 8 : 0),
-                         k + lane / 16 * 8 + (k_major ? 0 : lane % 8));
+    const int first = lane / 8 % 2 * 8;
+    const int second = lane / 16 * 8;
+    return chunk_address(row + (side == Side::left ? first : second) + (k_major ? lane % 8 : 0),
+                         k + (side == Side::left ? second : first) + (k_major ? 0 : lane % 8));
   }
-  TILE_DEVICE Fragment fragment(int row, int k) const {
-    return load_fragment<!k_major>(fragment_address(row, k));
+  TILE_DEVICE Fragment fragment(Side side, int row, int k) const {
+    return load_fragment<!k_major>(fragment_address(side, row, k));
   }
 
   /// For wgmma: the 16 of depth at `k`, for the rows from `row` on.

@@ -21,25 +21,23 @@ struct Operand {
   template <int count, class Index, int axes>
   static TILE_DEVICE void load(float (&values)[count], const View& view,
                                const Sheet<Index, axes>& sheet, Index row, Index column) {
-    constexpr bool has_rows = variation != Variation::per_column;
-    const T* line = has_rows ? view.at<T>(sheet.batch, row) : static_cast<const T*>(view.data);
-    const bool inside = !has_rows || row < sheet.m;
+    // Past the edge it reads the last elements again, and the result is dropped. A branch would
+    // keep the loads from overlapping.
+    const T* line = variation == Variation::per_column
+                        ? static_cast<const T*>(view.data)
+                        : view.at<T>(sheet.batch, tile::min(row, sheet.m - 1));
     if constexpr (variation == Variation::number || variation == Variation::per_row) {
-      float value = view.number;
-      if (variation == Variation::per_row && inside) value = tile::to_float(*line);
+      const float value = variation == Variation::number ? view.number : tile::to_float(*line);
 #pragma unroll
       for (int i = 0; i < count; ++i) values[i] = value;
     } else if constexpr (packed) {
-      tile::Vector<T, count> vector{};
-      if (inside && column < sheet.n) vector = tile::load_vector<count>(line + column);
+      const auto vector = tile::load_vector<count>(line + tile::min(column, sheet.n - count));
 #pragma unroll
       for (int i = 0; i < count; ++i) values[i] = vector[i];
     } else {
 #pragma unroll
       for (int i = 0; i < count; ++i) {
-        T value{};
-        if (inside && column + i < sheet.n) value = line[(column + i) * view.column_stride];
-        values[i] = tile::to_float(value);
+        values[i] = tile::to_float(line[tile::min(column + i, sheet.n - 1) * view.column_stride]);
       }
     }
   }

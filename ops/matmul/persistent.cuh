@@ -66,9 +66,9 @@ class WarpFinisher {
  private:
   static constexpr int groups = width / 16;
   static constexpr int box_groups = tile::tile_depth / 16;
-  /// Operands are loaded for this many groups at once, as far as registers allow.
-  static constexpr int groups_together = E::view_count <= 3 ? box_groups : 1;
   static constexpr bool by_boxes = E::packed_output && sizeof(typename E::Output) == 2;
+  /// Operands are loaded for this many groups at once, as far as registers allow.
+  static constexpr int groups_together = by_boxes && E::view_count <= 3 ? box_groups : 1;
 
   /// The copy engine stores a box while the warp goes on, into the next tile if need be.
   TILE_DEVICE void send(const tile::Fragment* fragments, const tile::TensorMap& map,
@@ -80,7 +80,7 @@ class WarpFinisher {
     __syncwarp();
 #pragma unroll
     for (int g = 0; g < box_groups; ++g) {
-      tile::store_fragment(box.fragment_address(0, 16 * g), fragments[g]);
+      tile::store_fragment(box.fragment_address(tile::Side::left, 0, 16 * g), fragments[g]);
     }
     tile::publish_to_copy_engine();
     __syncwarp();

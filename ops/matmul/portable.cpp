@@ -101,7 +101,7 @@ class GeneralKernel final : public CudaKernel {
                                     const Target& /*target*/) const override {
     return instantiate(
         problem, Product(problem),
-        {"general.cuh", "opkiln_matmul_general", fmt::format("{}, 2", general_threads),
+        {"general.cuh", "opkiln_matmul_general", fmt::format("{}, 1", general_threads),
          "GeneralParameters", "multiply_any<T, E>"});
   }
 

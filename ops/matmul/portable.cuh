@@ -15,25 +15,18 @@ class TileCopier {
                          int rows, int depth)
       : stride_(Tile::k_major ? view.row_stride : view.column_stride),
         part_stride_(rows * view.row_stride),
-        rows_left_(rows - first_row - own_row()),
-        depth_left_(depth - own_k()),
+        rows_left_(rows - first_row),
+        depth_left_(depth),
         next_(view.at<T>(batch, first_row + own_row()) + own_k() * view.column_stride) {}
 
   /// Starts copying the next tile along k. Whatever lies outside the input becomes zero.
   TILE_DEVICE void copy_next(const Tile& to) {
+    if (rows_left_ >= part_rows && depth_left_ >= tile::tile_depth) {
 #pragma unroll
-    for (int part = 0; part < parts; ++part) {
-#pragma unroll
-      for (int line = 0; line < part_rows; line += lines_together) {
-        const int row = Tile::k_major ? line : line / tile::tile_depth * tile::tile_depth;
-        const int k = Tile::k_major ? 0 : line % tile::tile_depth;
-        const int across = Tile::k_major ? rows_left_ - row : depth_left_ - k;
-        const int along = Tile::k_major ? depth_left_ : rows_left_ - row;
-        const T* from =
-            next_ + part * part_stride_ + (Tile::k_major ? row * stride_ : k * stride_ + row);
-        tile::copy_async(to.chunk_address(part * part_rows + row + own_row(), k + own_k()), from,
-                         across > 0 ? tile::max(tile::min(along, 8), 0) * 2 : 0);
-      }
+      for (int line = 0; line < Tile::rows; line += lines_together) copy_chunk<false>(to, line);
+    } else {
+#pragma unroll 1
+      for (int line = 0; line < Tile::rows; line += lines_together) copy_chunk<true>(to, line);
     }
     next_ += Tile::k_major ? tile::tile_depth : tile::tile_depth * stride_;
     depth_left_ -= tile::tile_depth;
@@ -42,10 +35,28 @@ class TileCopier {
  private:
   static constexpr int part_rows = Tile::rows / parts;
   static constexpr int lines_together = threads / 8;
-  static_assert(part_rows % lines_together == 0);
+  static_assert(part_rows % lines_together == 0 && lines_together % 8 == 0);
 
   static TILE_DEVICE int own_row() { return Tile::k_major ? threadIdx.x / 8 : threadIdx.x % 8 * 8; }
   static TILE_DEVICE int own_k() { return Tile::k_major ? threadIdx.x % 8 * 8 : threadIdx.x / 8; }
+
+  template <bool at_edge>
+  TILE_DEVICE void copy_chunk(const Tile& to, int line) const {
+    const int part = line / part_rows;
+    const int k = Tile::k_major ? 0 : line % tile::tile_depth;
+    const int row = line % part_rows - k;
+    const u32 address = to.chunk_address(own_row(), own_k()) + line * tile::line_bytes;
+    const T* from =
+        next_ + part * part_stride_ + (Tile::k_major ? row * stride_ : k * stride_ + row);
+    if constexpr (at_edge) {
+      const int rows = rows_left_ - row - own_row();
+      const int depth = depth_left_ - k - own_k();
+      const int elements = (Tile::k_major ? rows : depth) > 0 ? (Tile::k_major ? depth : rows) : 0;
+      tile::copy_async(address, from, tile::max(tile::min(elements, 8), 0) * 2);
+    } else {
+      tile::copy_async(address, from);
+    }
+  }
 
   i64 stride_;
   i64 part_stride_;
@@ -99,11 +110,13 @@ TILE_DEVICE void multiply_portable(const PortableParameters<E::view_count>& p) {
   const auto load_slice = [&](int stage, int slice) {
 #pragma unroll
     for (int i = 0; i < down; ++i) {
-      left[slice % 2][i] = shared.ring[stage].a.fragment(warp_row + 16 * i, 16 * slice);
+      left[slice % 2][i] =
+          shared.ring[stage].a.fragment(tile::Side::left, warp_row + 16 * i, 16 * slice);
     }
 #pragma unroll
     for (int j = 0; j < across; ++j) {
-      right[slice % 2][j] = shared.ring[stage].b.fragment(warp_column + 16 * j, 16 * slice);
+      right[slice % 2][j] =
+          shared.ring[stage].b.fragment(tile::Side::right, warp_column + 16 * j, 16 * slice);
     }
   };
 
