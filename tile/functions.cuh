@@ -103,7 +103,7 @@ TILE_DEVICE float log(float x) { return log2(x) * 0.6931471806F; }
 TILE_DEVICE float pow(float x, float y) {
   // && and || would compile to branches.
   const bool is_one = (y == 0) | (x == 1) | ((x == -1) & (abs(y) > largest));
-  const float size = where(is_one, 1, exp4(0.5F * y * log2(abs(x))));
+  const float size = where(is_one, 1, exp4(y * (0.5F * log2(abs(x)))));
   const bool is_whole = floor(y) == y;
   const bool is_odd = is_whole & (2 * floor(0.5F * y) != y);
   const bool is_complex = !is_whole & (x < 0) & (x >= -largest);
