@@ -1,0 +1,169 @@
+// The elementwise kernels: one over 16-byte chunks, and one for any strides, alignment and size.
+#pragma once
+
+#include "ops/elementwise/parameters.cuh"
+#include "tile/grid.cuh"
+
+namespace opkiln::elementwise {
+
+/// The `tensor`th tensor of the parameters, which is the expression's `input`th input.
+template <int tensor_index, int input_index, class T>
+struct TensorOperand {
+  static constexpr int tensor = tensor_index;
+  static constexpr int input = input_index;
+  using Element = T;
+
+  static TILE_DEVICE const T* at(const auto& p, const tile::i64* offsets) {
+    return static_cast<const T*>(p.tensors[tensor]) + offsets[tensor];
+  }
+};
+
+/// One chunk of one operand, in registers.
+template <class Operand, int width>
+struct Chunk {
+  using T = typename Operand::Element;
+
+  static TILE_DEVICE bool among(tile::u32 tensors) { return (tensors >> Operand::tensor & 1) != 0; }
+
+  TILE_DEVICE void prefetch(const auto& p, const tile::i64* offsets) const {
+    if (among(p.streamed)) tile::prefetch_to_l2(Operand::at(p, offsets));
+  }
+  TILE_DEVICE void load(const auto& p, const tile::i64* offsets) {
+    const T* address = Operand::at(p, offsets);
+    if (!among(p.repeated)) {
+      values = tile::load_vector<width>(address);
+    } else if constexpr (sizeof(T) == 4) {
+      single = __float_as_uint(*address);
+    } else {
+      single = address->bits;
+    }
+  }
+  /// Apart from load(), since it waits for the value and would hold up the loads after it.
+  TILE_DEVICE void spread(const auto& p) {
+    if (!among(p.repeated)) return;
+    const tile::u32 filled = single * (sizeof(T) == 4 ? 1 : 0x10001);
+#pragma unroll
+    for (int word = 0; word < values.word_count; ++word) values.words[word] = filled;
+  }
+
+  tile::Vector<T, width> values;
+  tile::u32 single;  ///< In a register of its own, or the vector's load would wait for it.
+};
+
+template <class Formula, class Out, class... Operands>
+struct Kernels {
+  using i64 = tile::i64;
+  static constexpr int first_result = sizeof...(Operands);
+  static constexpr int result_count = Formula::result_count;
+  static constexpr int tensor_count = first_result + result_count;
+  static constexpr int width = chunk_bytes / sizeof(Out);
+
+  struct Chunks : Chunk<Operands, width>... {};
+
+  template <class Index>
+  static TILE_DEVICE void advance(i64* offsets, Index steps, const i64* strides) {
+#pragma unroll
+    for (int t = 0; t < tensor_count; ++t) offsets[t] += steps * strides[t];
+  }
+
+  /// Adds an item's place in each tensor to `offsets`. Dense tensors have no inner axes.
+  template <class Index>
+  static TILE_DEVICE void locate(const auto& p, Index item, i64* offsets) {
+#pragma unroll 1
+    for (int a = 0; a < p.inner_axis_count; ++a) {
+      const auto& axis = p.inner_axes[a];
+      const Index outer = sizeof(Index) == 4 ? axis.divisor.quotient(item) : item / axis.extent;
+      advance(offsets, item - outer * static_cast<Index>(axis.extent), axis.strides);
+      item = outer;
+    }
+    advance(offsets, item, p.outer_strides);
+  }
+
+  static TILE_DEVICE Out* result_at(const auto& p, const i64* offsets, int result) {
+    return static_cast<Out*>(p.tensors[first_result + result]) + offsets[first_result + result];
+  }
+
+  /// `values` are those of the tensor operands.
+  static TILE_DEVICE void apply(const auto& p, float* out, auto... values) {
+    float in[Formula::input_count];
+#pragma unroll
+    for (int i = 0; i < Formula::input_count; ++i) in[i] = p.numbers[i];
+    ((in[Operands::input] = values), ...);
+    Formula::apply(in, out);
+  }
+
+  static TILE_DEVICE void map_element(const auto& p, const i64* offsets) {
+    float out[result_count];
+    apply(p, out, tile::to_float(*Operands::at(p, offsets))...);
+#pragma unroll
+    for (int r = 0; r < result_count; ++r)
+      *result_at(p, offsets, r) = tile::from_float<Out>(out[r]);
+  }
+
+  static TILE_DEVICE void finish_chunk(const auto& p, Chunks& chunks, const i64* offsets) {
+    (chunks.Chunk<Operands, width>::spread(p), ...);
+    float out[width][result_count];
+#pragma unroll
+    for (int i = 0; i < width; ++i) apply(p, out[i], chunks.Chunk<Operands, width>::values[i]...);
+#pragma unroll
+    for (int r = 0; r < result_count; ++r) {
+      tile::store_vector(result_at(p, offsets, r),
+                         tile::Vector<Out, width>::generate([&](int i) { return out[i][r]; }));
+    }
+  }
+
+  /// Each thread takes `count` chunks, a block's width apart.
+  template <int count>
+  static TILE_DEVICE void map_chunks(const auto& p) {
+    const auto items = static_cast<tile::u32>(p.items);
+    const auto item = [](int c) { return (blockIdx.x * count + c) * block_threads + threadIdx.x; };
+    i64 offsets[count][tensor_count] = {};
+    Chunks chunks[count] = {};
+
+    // Spend the wait for the previous kernel on the trip from DRAM to L2.
+#pragma unroll
+    for (int c = 0; c < count; ++c) {
+      locate(p, item(c), offsets[c]);
+      if (item(c) < items) (chunks[c].Chunk<Operands, width>::prefetch(p, offsets[c]), ...);
+    }
+    tile::wait_for_predecessor();
+    tile::release_successor();
+
+    // Put every load in flight before the first use.
+#pragma unroll
+    for (int c = 0; c < count; ++c) {
+      if (item(c) < items) (chunks[c].Chunk<Operands, width>::load(p, offsets[c]), ...);
+    }
+#pragma unroll
+    for (int c = 0; c < count; ++c) {
+      if (item(c) < items) finish_chunk(p, chunks[c], offsets[c]);
+    }
+
+    if (item(0) < p.tail) {
+      i64 last[tensor_count];
+#pragma unroll
+      for (int t = 0; t < tensor_count; ++t) {
+        last[t] = p.outer_strides[t] == 0 ? 0 : p.items * width + threadIdx.x;
+      }
+      map_element(p, last);
+    }
+  }
+
+  static TILE_DEVICE void map_elements(const auto& p) {
+    tile::wait_for_predecessor();
+    tile::release_successor();
+#pragma unroll 1
+    for (i64 item = i64{blockIdx.x} * block_threads + threadIdx.x; item < p.items;
+         item += i64{gridDim.x} * block_threads) {
+      i64 offsets[tensor_count] = {};
+      if (p.items <= max_narrow_items) {
+        locate(p, static_cast<tile::u32>(item), offsets);
+      } else {
+        locate(p, item, offsets);
+      }
+      map_element(p, offsets);
+    }
+  }
+};
+
+}  // namespace opkiln::elementwise

@@ -1,0 +1,41 @@
+// What the host and the elementwise kernels agree on.
+#pragma once
+
+#include "tile/portable.cuh"
+
+namespace opkiln::elementwise {
+
+inline constexpr int block_threads = 256;
+/// Of a result. A chunk of an operand has as many elements.
+inline constexpr int chunk_bytes = 16;
+inline constexpr int max_inner_axes = 7;
+inline constexpr int max_numbers = 16;
+/// The most that tile::Divisor can take apart.
+inline constexpr tile::i64 max_narrow_items = 0x7fffffff;
+
+/// Parameters are copied at every launch, so the usual call gets a smaller struct.
+inline constexpr int few_tensors = 5;
+inline constexpr int many_tensors = 20;
+
+/// A kernel counts items, which are chunks or single elements. Strides are elements for each item
+/// along an axis. Tensors are the operands that are read, then the results.
+template <int capacity>
+struct Parameters {
+  struct InnerAxis {
+    tile::i64 extent;
+    tile::Divisor divisor;  ///< Set if there are at most max_narrow_items.
+    tile::i64 strides[capacity];
+  };
+
+  tile::i64 items;
+  int inner_axis_count;
+  int tail;            ///< Elements after the last chunk, where there is a single axis.
+  tile::u32 repeated;  ///< A bit for each tensor that has one value throughout a chunk.
+  tile::u32 streamed;  ///< A bit for each tensor that no axis broadcasts.
+  void* tensors[capacity];
+  tile::i64 outer_strides[capacity];
+  float numbers[max_numbers];            ///< By operand.
+  InnerAxis inner_axes[max_inner_axes];  ///< Innermost first.
+};
+
+}  // namespace opkiln::elementwise
