@@ -37,6 +37,12 @@ inline constexpr hn::Rebind<Float16, decltype(f32)> f16;
 using Floats = hn::Vec<decltype(f32)>;
 using Words = hn::Vec<decltype(u32)>;
 inline constexpr std::int64_t lanes = hn::MaxLanes(f32);
+inline constexpr int vector_registers = HWY_ARCH_ARM_A64 || lanes == 16 ? 32 : 16;
+template <class T>
+inline constexpr std::int64_t per_cache_line = 64 / sizeof(T);
+
+/// Into the second cache, which can wait for more lines at once than the first. It never faults.
+HWY_INLINE void prefetch_far(const void* address) { __builtin_prefetch(address, 0, 2); }
 
 /// Calls `body(std::type_identity<T>())` with the element type of a floating dtype.
 template <class Body>
@@ -183,6 +189,20 @@ HWY_INLINE HWY_FLATTEN void for_each_vector(std::int64_t size, const Body& body)
   std::int64_t index = 0;
   for (; index + lanes <= size; index += lanes) body(index, lanes);
   if (index < size) body(index, size - index);
+}
+
+/// `size` elements as floats. Zeros fill the rest of the last vector of `to`.
+template <class T>
+void widen(const T* from, std::int64_t stride, std::int64_t size, float* to) {
+  for_each_vector(size, [&](std::int64_t i, std::int64_t count)
+                            HWY_ATTR { store(load(from + (i * stride), count, stride), to + i); });
+}
+
+/// Rounds `size` floats into elements. The last vector of `from` is read whole.
+template <class T>
+void narrow(const float* from, std::int64_t size, T* to, std::int64_t stride) {
+  for_each_vector(size, [&](std::int64_t i, std::int64_t count)
+                            HWY_ATTR { store(load(from + i), to + (i * stride), count, stride); });
 }
 
 }  // namespace opkiln::cpu::HWY_NAMESPACE
