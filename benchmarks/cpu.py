@@ -40,6 +40,8 @@ class Case:
     dtype: torch.dtype
     peer: Callable[..., Any]
     floor: float = 0.0
+    label: str = ""  # The first shape, by default.
+    usual_size: float = 1.0  # Of an element of the result.
 
 
 def norm_cases() -> Iterator[Case]:
@@ -62,7 +64,17 @@ def norm_cases() -> Iterator[Case]:
             yield Case("layer_norm", (shape, row, row), dtype, layer_norm)
 
 
-FAMILIES: dict[str, Callable[[], Iterator[Case]]] = {"norm": norm_cases}
+def matmul_cases() -> Iterator[Case]:
+    floors = {(1, 4096, 4096): 1.0, (1, 6144, 4096): 1.0, (1024, 1024, 1024): 0.7}
+    for m, n, k in (*floors, (4, 4096, 4096), (16, 4096, 4096), (128, 2048, 1536)):
+        for dtype in (torch.bfloat16, torch.float32):
+            floor, label = floors.get((m, n, k), 0.0), f"{m}x{n}x{k}"
+            yield Case("linear", ((m, k), (n, k)), dtype, F.linear, floor, label, k**0.5)
+            if n == k and floor:
+                yield Case("matmul", ((m, k), (k, n)), dtype, torch.matmul, floor, label, k**0.5)
+
+
+FAMILIES: dict[str, Callable[[], Iterator[Case]]] = {"norm": norm_cases, "matmul": matmul_cases}
 
 
 def input_sets(case: Case) -> list[list[Tensor]]:
@@ -87,12 +99,12 @@ def median_microseconds(
     return [1e6 * statistics.median(seconds) for seconds in samples]
 
 
-def agree(ours: Any, theirs: Any, dtype: torch.dtype) -> bool:
+def agree(ours: Any, theirs: Any, case: Case) -> bool:
     """Loose enough for a peer that rounds between its steps; `opkiln check` is the strict test."""
     if isinstance(ours, tuple):
-        return all(agree(a, b, dtype) for a, b in zip(ours, theirs, strict=True))
-    tolerance = max(4 * torch.finfo(dtype).eps, 1e-4)
-    return torch.allclose(ours, theirs, rtol=tolerance, atol=tolerance)
+        return all(agree(a, b, case) for a, b in zip(ours, theirs, strict=True))
+    tolerance = max(4 * torch.finfo(case.dtype).eps, 1e-4)
+    return torch.allclose(ours, theirs, rtol=tolerance, atol=tolerance * case.usual_size)
 
 
 def report(case: Case, rounds: int) -> bool:
@@ -100,7 +112,7 @@ def report(case: Case, rounds: int) -> bool:
     op = opkiln.ops()[case.op]
     sets = input_sets(case)
     out = op(*sets[0])
-    same = agree(out, case.peer(*sets[0]), case.dtype)
+    same = agree(out, case.peer(*sets[0]), case)
     contenders: list[Contender] = [
         lambda inputs: case.peer(*inputs),
         lambda inputs: op(*inputs),
@@ -109,10 +121,10 @@ def report(case: Case, rounds: int) -> bool:
     theirs, ours, with_out = median_microseconds(contenders, sets, rounds)
     ratio = theirs / ours
     problem = "DIFFERS" if not same else f"BELOW {case.floor}" if ratio < case.floor else ""
-    shape = "x".join(map(str, case.shapes[0]))
+    shape = case.label or "x".join(map(str, case.shapes[0]))
     dtype = str(case.dtype).removeprefix("torch.")
     print(
-        f"{case.op:<14}{shape:<12}{dtype:<10}{theirs:>10.1f}{ours:>10.1f}{with_out:>10.1f}"
+        f"{case.op:<14}{shape:<16}{dtype:<10}{theirs:>10.1f}{ours:>10.1f}{with_out:>10.1f}"
         f"{ratio:>8.2f} {problem}",
         flush=True,
     )
@@ -134,7 +146,7 @@ def main() -> int:
     os.environ["OPKILN_NUM_THREADS"] = str(arguments.threads)
     torch.set_num_threads(arguments.threads)
     print(f"PyTorch {torch.__version__}, {arguments.threads} threads, median microseconds")
-    print(f"{'op':<14}{'shape':<12}{'dtype':<10}{'PyTorch':>10}{'opkiln':>10}{'out=':>10}   ratio")
+    print(f"{'op':<14}{'shape':<16}{'dtype':<10}{'PyTorch':>10}{'opkiln':>10}{'out=':>10}   ratio")
     cases = [case for name in arguments.families or FAMILIES for case in FAMILIES[name]()]
     passed = [report(case, arguments.rounds) for case in cases]
     return 0 if all(passed) else 1
