@@ -135,7 +135,7 @@ Tolerance tolerance(const Problem& problem) {
 Parameter setting(const char* name, ParameterKind kind, Argument value, const char* doc) {
   return {.name = name,
           .kind = kind,
-          .dtypes = floating_dtypes,
+ .dtypes = kind == ParameterKind::dtype || kind == ParameterKind::operands ? floating_dtypes : DTypeSet(),
           .optional = std::holds_alternative<std::monostate>(value),
           .keyword_only = true,
           .default_value = value,
