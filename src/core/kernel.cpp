@@ -31,7 +31,7 @@ Status meets(const Call& call, const OperandNeed& need) {
 }  // namespace
 
 std::string to_string(const TargetRange& targets) {
-  const std::string oldest = to_string(Target{targets.backend, targets.oldest});
+  std::string oldest = to_string(Target{targets.backend, targets.oldest});
   if (targets.backend == Backend::cpu || targets.oldest == targets.newest) return oldest;
   if (targets.newest == TargetRange{}.newest) return fmt::format("sm_{} and later", targets.oldest);
   return fmt::format("sm_{} to sm_{}", targets.oldest, targets.newest);
