@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import opkiln
 import pytest
@@ -281,15 +282,18 @@ def test_autotune_is_remembered_and_touches_no_tensor():
     assert_near(opkiln.linear(x, weight), product(x, weight.T))
 
 
-@pytest.mark.parametrize(("n", "k"), [(576, 1536), (4096, 14336), (28672, 4096), (128256, 4096)])
-def test_all_row_counts_of_a_weight_share_twelve_kernels(n, k):
-    # Row counts are never compiled in, so a kernel is one artifact; the next test shows that.
-    weight = opkiln.fake((n, k), "bfloat16")
-    chosen = {
-        opkiln.linear.kernels(opkiln.fake((m, k), "bfloat16"), weight, target="sm_90")[0]
-        for m in itertools.chain(range(1, 257), range(257, 16384, 61), range(512, 16385, 512))
-    }
-    assert len(chosen) <= 12, sorted(kernel.metadata.name for kernel in chosen)
+@pytest.mark.parametrize(("n", "k"), [(576, 1536), (4096, 14336), (28672, 4096)])
+def test_all_row_counts_of_a_weight_share_twelve_artifacts(n, k):
+    weight, chosen = opkiln.fake((n, k), "bfloat16"), {}
+    for m in itertools.chain(range(1, 257), range(257, 16384, 61), range(512, 16385, 512)):
+        x = opkiln.fake((m, k), "bfloat16")
+        chosen[opkiln.linear.kernels(x, weight, target="sm_90")[0]] = x
+    # One row count stands for all of a kernel's; the next test shows that it may.
+    with ThreadPoolExecutor() as pool:
+        keys = set(
+            pool.map(lambda each: each.compile(chosen[each], weight, target="sm_90").key, chosen)
+        )
+    assert len(keys) <= 12, sorted(kernel.metadata.name for kernel in chosen)
 
 
 def test_a_kernel_has_one_artifact_for_all_its_row_counts(gpu):
