@@ -19,6 +19,14 @@ namespace {
 
 using namespace cpu::HWY_NAMESPACE;  // NOLINT(google-build-using-namespace)
 
+/// Elements from position `at` of a run of b to what is read a little later: further along the run,
+/// or else in the run that follows it, `next` elements away.
+template <class T>
+HWY_INLINE std::int64_t lookahead(std::int64_t at, std::int64_t length, std::int64_t next) {
+  const std::int64_t distance = std::min(12 * per_cache_line<T>, length);
+  return at + distance < length ? distance : next + distance - length;
+}
+
 void clear(const Tile& tile, float* sums) {
   const std::int64_t columns = round_up(tile.parts[0].b.count, tile_step);
   for (std::int64_t row = 0; row < tile.a.count; ++row) {
@@ -48,15 +56,15 @@ HWY_INLINE void for_each_block(const Tile& tile, const Add& add) {
 constexpr int group = 4;
 constexpr int most_rows = vector_registers == 32 ? 6 : 3;
 
-/// Adds the dot products of up to `Rows` rows of a with a group of rows of b, and prefetches the
-/// elements that lie `ahead` of those.
+/// Adds the dot products of up to `Rows` rows of a with a group of rows of b. The next group
+/// is `next` elements on.
 template <class T, int Rows>
 HWY_NOINLINE void add_dot_products(const float* a, std::int64_t rows, std::array<const T*, group> b,
-                                   std::int64_t ahead, std::int64_t depth, float* sums,
+                                   std::int64_t next, std::int64_t depth, float* sums,
                                    std::int64_t sums_stride) {
   if constexpr (Rows > 1) {
     if (rows < Rows)
-      return add_dot_products<T, Rows - 1>(a, rows, b, ahead, depth, sums, sums_stride);
+      return add_dot_products<T, Rows - 1>(a, rows, b, next, depth, sums, sums_stride);
   }
   Floats partial[Rows * group];
 #pragma GCC unroll 32
@@ -85,7 +93,8 @@ HWY_NOINLINE void add_dot_products(const float* a, std::int64_t rows, std::array
   }
   for (std::int64_t k = 0; k < whole; k += lanes) {
     if (k % per_cache_line<T> == 0) {
-      for (const T* line : b) prefetch_far(line + ahead + k);
+      const std::int64_t later = k + lookahead<T>(k, depth, next);
+      for (const T* line : b) prefetch_far(line + later);
     }
     add(k, [&](int column) HWY_ATTR { return load(b[column] + k); });
   }
@@ -118,7 +127,7 @@ void stream_along_k(const Tile& tile) {
 /// The values of k that are added between two visits to a sum.
 constexpr int run = 8;
 
-/// sums[j] += a[i] * b[i][j], over `Run` values of i, while the next run is prefetched.
+/// sums[j] += a[i] * b[i][j], over `Run` values of i.
 template <int Run, class T>
 HWY_INLINE void add_scaled_rows(const float* a, const T* b, std::int64_t stride,
                                 std::int64_t columns, float* sums) {
@@ -126,7 +135,8 @@ HWY_INLINE void add_scaled_rows(const float* a, const T* b, std::int64_t stride,
   for (int i = 0; i < Run; ++i) scales[i] = hn::Set(f32, a[i]);
   for_each_vector(columns, [&](std::int64_t j, std::int64_t count) HWY_ATTR {
     if (j % per_cache_line<T> == 0) {
-      for (int i = 0; i < Run; ++i) prefetch_far(b + ((i + Run) * stride) + j);
+      const T* later = b + j + lookahead<T>(j, columns, Run * stride);
+      for (int i = 0; i < Run; ++i) prefetch_far(later + (i * stride));
     }
     Floats sum = hn::Mul(scales[0], load(b + j, count));
 #pragma GCC unroll 8
