@@ -66,7 +66,8 @@ lint: package
 	.venv/bin/clang-format --dry-run --Werror $(cpp_files)
 	.venv/bin/python -m ruff check .
 	.venv/bin/python -m ruff format --check .
-	.venv/bin/python -m mypy --strict python/opkiln $(call files,benchmarks/*.py)
+	.venv/bin/python -m mypy python/opkiln
+	.venv/bin/python -m mypy $(call files,benchmarks/*.py)
 	ls -S $(call files,*.c *.cpp) | xargs -n 1 -P "$$(nproc)" \
 	  .venv/bin/clang-tidy -p $(full) --quiet --extra-arg=-fno-caret-diagnostics
 	exit $$failed

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -18,7 +18,7 @@ from stopwatch import Contender, device_microseconds, rotating
 @dataclass
 class Case:
     name: str
-    shapes: list[tuple[int, ...]]
+    shapes: Sequence[tuple[int, ...]]
     ours: Contender
     peers: dict[str, Contender]
     dtype: Any = torch.bfloat16
@@ -43,7 +43,7 @@ def norm() -> Iterator[Case]:
 
     def case(op: Any, peer: Contender, *shapes: tuple[int, ...]) -> Case:
         name = f"{op.name} {shapes[0][0]}x{shapes[0][1]}"
-        return Case(name, list(shapes), op, {"eager": peer, "Inductor": inductor(peer)})
+        return Case(name, shapes, op, {"eager": peer, "Inductor": inductor(peer)})
 
     for rows, n in [
         (1, 1536), (64, 1536), (539, 1536), (14521, 1536), (64, 7168), (14509, 4096),

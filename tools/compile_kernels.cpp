@@ -100,7 +100,7 @@ std::vector<Variant> choose_variants(Survey& survey, std::size_t budget) {
 /// What is wrong with the compiled variant; empty if nothing is.
 std::string fault_of(const Variant& variant) try {
   const auto artifact = compile(*variant.kernel, *variant.problem, variant.target);
-  if (variant.kernel->metadata().name.find("general") != std::string::npos) return {};
+  if (variant.kernel->metadata().is_general()) return {};
   if (artifact->spill_bytes != 0) return fmt::format("spills {} bytes", artifact->spill_bytes);
   return artifact->serializes_wgmma() ? "serialises wgmma:\n" + artifact->log : "";
 } catch (const std::exception& error) {
@@ -135,12 +135,15 @@ int main(int argc, char** argv) try {
   }
   const std::vector<Problem> problems = workload_problems();
   Survey survey = survey_kernels(problems);
+  std::size_t faults = 0;
   for (const auto& [name, reached] : survey.reached) {
-    if (!reached) fmt::print("NOT COMPILED {}: no workload reaches it\n", name);
+    if (reached) continue;
+    fmt::print("FAILED {}: no workload reaches it\n", name);
+    ++faults;
   }
   const std::vector<Variant> chosen =
       choose_variants(survey, budget.empty() ? default_budget : std::stoul(argv[1]));
-  const std::size_t faults = count_faults(chosen);
+  faults += count_faults(chosen);
   fmt::print("Compiled {} of {} variants of {} kernels; {} failed\n", chosen.size(),
              survey.variant_count, survey.reached.size(), faults);
   return faults == 0 && !chosen.empty() ? 0 : 1;

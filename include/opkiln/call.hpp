@@ -45,6 +45,14 @@ constexpr Slot result_slot(std::size_t result) noexcept { return first_result_sl
 struct OPKILN_API Call {
   /// With every parameter at its default.
   explicit Call(const Op& op);
+  /// Copies only the slots in use, which are few of the many.
+  Call(const Call& other)
+      : op(other.op),
+        inputs(std::span(other.inputs)),
+        operand_names(std::span(other.operand_names)),
+        outputs(std::span(other.outputs)) {}
+  Call& operator=(const Call&) = default;
+  ~Call() = default;
 
   Call& set(std::string_view parameter, const Argument& value);
   Call& add_operand(std::string_view name, const Argument& value);

@@ -43,9 +43,12 @@ struct KernelMetadata {
   TargetRange targets;
   std::vector<std::pair<std::string, std::int64_t>> design;  ///< Tile, cluster, stages and so on.
   std::vector<OperandNeed> needs;
-  /// Whether a row's bits are the same whatever shares its batch. Such kernels of an op also agree
-  /// with each other, unless one serves only layouts or dtypes that the others decline.
+  /// Whether a row's bits are the same whatever shares its batch. An op's tuned kernels that say so
+  /// also agree with each other.
   bool batch_invariant = false;
+
+  /// Each op has one kernel on each back end that takes every valid call, and it is named for that.
+  [[nodiscard]] bool is_general() const noexcept { return name.ends_with("_general"); }
 };
 
 /// The run-time values of one call, by slot.

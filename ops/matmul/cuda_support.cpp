@@ -58,13 +58,13 @@ Status accepts_input(const Problem& problem, const Product& product, const Matri
 }
 
 std::string operand_type(const Problem& problem, const Product& product, std::size_t index) {
-  constexpr std::array names{"number", "per_column", "per_row", "full"};
+  constexpr std::array names{"number", "per_row", "per_column", "full"};
   const Epilogue& epilogue = product.epilogue;
   const Matrix& matrix = product.operands[index];
   const bool used =
       epilogue.expression.uses(static_cast<std::size_t>(epilogue.accumulators) + index);
   const Variation variation = used ? epilogue.operands[index].variation : Variation::number;
-  const bool has_columns = variation == Variation::per_column || variation == Variation::full;
+  const bool has_columns = variation >= Variation::per_column;
   return fmt::format("Operand<{}, Variation::{}, {}>",
                      variation == Variation::number ? "float" : cuda::device_type(matrix.dtype),
                      names[static_cast<std::size_t>(variation)],
@@ -96,9 +96,16 @@ KernelMetadata tiled_metadata(const Op& op, std::string name, TargetRange target
       .batch_invariant = true};
 }
 
-Status accepts_tiled(const Problem& problem, const Product& product, const Design& design) {
+Status accepts_tiled(const Problem& problem, const Product& product, const Design& design,
+                     int split) {
   if (problem.is_empty()) return {};
   if (product.k == 0) return decline("k is 0, needs at least 1");
+  // Tensor cores truncate as they accumulate. Over a longer run, a float32 result would show it.
+  constexpr std::int64_t longest_exact_run = 16384;
+  if (product.results[0].dtype == DType::float32 && product.k > longest_exact_run * split) {
+    return decline("k is {}, needs at most {} for a float32 result", product.k,
+                   longest_exact_run * split);
+  }
   if (product.batch.size() > tiled_batch_axes) {
     return decline("{} batch axes do not merge, needs at most {}", product.batch.size(),
                    tiled_batch_axes);

@@ -18,7 +18,8 @@ bool has_packed_results(const Problem& problem, const Product& product);
 KernelMetadata tiled_metadata(const Op& op, std::string name, TargetRange targets,
                               const Design& design);
 /// What all tensor-core kernels need: inputs that 16-byte copies can read, and 32-bit sizes.
-Status accepts_tiled(const Problem& problem, const Product& product, const Design& design);
+Status accepts_tiled(const Problem& problem, const Product& product, const Design& design,
+                     int split = 1);
 
 struct Entry {
   std::string_view header;

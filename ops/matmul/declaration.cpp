@@ -66,6 +66,15 @@ void refine_matmul(Inference& inference) {
   }
   if (!inference.details) inference.details = std::make_shared<Epilogue>(parse_epilogue(call));
   const auto& epilogue = *static_cast<const Epilogue*>(inference.details.get());
+  // Only a plan for a range of sizes can meet this, and its kernels would read past the operand.
+  for (const Epilogue::Operand& operand : epilogue.operands) {
+    if (operand.variation >= Variation::per_column &&
+        call.tensor(operand.slot).size(-1) != shape.back()) {
+      call.op->refuse(fmt::format("{} has shape {}, expected {} columns as planned",
+                                  call.slot_name(operand.slot),
+                                  to_string(call.tensor(operand.slot).shape), shape.back()));
+    }
+  }
   inference.results.resize(epilogue.expression.result_count(),
                            Tensor::fake(shape, result_dtype(call)));
 }
@@ -135,7 +144,9 @@ Tolerance tolerance(const Problem& problem) {
 Parameter setting(const char* name, ParameterKind kind, Argument value, const char* doc) {
   return {.name = name,
           .kind = kind,
- .dtypes = kind == ParameterKind::dtype || kind == ParameterKind::operands ? floating_dtypes : DTypeSet(),
+          .dtypes = kind == ParameterKind::dtype || kind == ParameterKind::operands
+                        ? floating_dtypes
+                        : DTypeSet(),
           .optional = std::holds_alternative<std::monostate>(value),
           .keyword_only = true,
           .default_value = value,
@@ -187,11 +198,14 @@ Op declare_matmul() {
       .variable_results = true,
       .refine = refine_matmul,
       .workloads = {workload("small", 256, 512, 384), workload("square", 4096, 4096, 4096), heads,
-                    fused},
+                    fused, workload("tied-logits", 8, 32000, 2048)},
       .complete_example = [](const Workload& chosen, Call& call) {
-        if (chosen.name != "bias-gelu-and-preactivation") return;
-        const Tensor& b = call.tensor(b_slot);
-        call.add_operand("bias", Tensor::fake({b.size(-1)}, b.dtype)).add_operand("alpha", 0.04);
+        const Tensor b = call.tensor(b_slot);
+        if (chosen.name == "tied-logits") {
+          call.set("b", Tensor::fake(b.transposed().shape, b.dtype).transposed());
+        } else if (chosen.name == "bias-gelu-and-preactivation") {
+          call.add_operand("bias", Tensor::fake({b.size(-1)}, b.dtype)).add_operand("alpha", 0.04);
+        }
       }};
 }
 
@@ -205,9 +219,8 @@ Op declare_linear() {
     plain.settings.emplace_back("gated", true);
     return plain;
   };
-  const auto with = [](const char* tensor, Workload plain) {
-    plain.optional_tensors.emplace_back(tensor);
-    plain.axes.emplace_back("n", plain.axes[1].second);
+  const auto biased = [](Workload plain) {
+    plain.optional_tensors = {"bias"};
     return plain;
   };
   Parameter activation = setting("activation", ParameterKind::text, {},
@@ -254,11 +267,16 @@ Op declare_linear() {
           .refine = refine_linear,
           .workloads = {workload("llama-8b-qkv-decode", 1, 6144, 4096),
                         gated(workload("llama-8b-gate-up-decode", 16, 28672, 4096)),
-                        with("residual", workload("llama-8b-down-decode", 32, 4096, 14336)),
-                        with("bias", workload("qwen2-1.5b-qkv-decode", 128, 2048, 1536)),
+                        workload("llama-8b-down-decode", 32, 4096, 14336),
+                        biased(workload("qwen2-1.5b-qkv-decode", 128, 2048, 1536)),
                         workload("llama-8b-qkv-prefill", 2053, 6144, 4096),
                         gated(workload("llama-8b-gate-up-prefill", 4096, 28672, 4096)),
-                        with("residual", workload("llama-8b-down-prefill", 4096, 4096, 14336))}};
+                        workload("llama-8b-down-prefill", 4096, 4096, 14336)},
+          .complete_example = [](const Workload& chosen, Call& call) {
+            // A down projection adds to the residual stream, whose shape follows from the rest.
+            if (chosen.name.find("-down-") != std::string::npos)
+              call.set("residual", Problem(call).results()[0]);
+          }};
 }
 
 }  // namespace

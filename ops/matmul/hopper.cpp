@@ -163,7 +163,7 @@ class StreamKernel final : public HopperKernel {
     if (cluster().k > 1 && ceil_div(product.k, step_depth) < cluster().k) {
       return decline("k is {}, too short to split {} ways", product.k, cluster().k);
     }
-    return accepts_tiled(problem, product, design());
+    return accepts_tiled(problem, product, design(), cluster().k);
   }
 };
 

@@ -11,11 +11,11 @@ namespace opkiln::matmul {
 using tile::i64;
 using tile::u32;
 
-/// How an epilogue's operand varies over the result. Shrinking a call never makes this untrue.
+/// How an epilogue's operand varies over the result. Fewer rows never make this untrue.
 enum class Variation : tile::u8 {
   number,      ///< No tensor: a run-time scalar.
-  per_column,  ///< The same for every row and batch.
   per_row,     ///< The same along a row.
+  per_column,  ///< The same for every row and batch.
   full,
 };
 

@@ -162,7 +162,10 @@ def test_batch_invariant_kernels_give_a_row_the_same_bits_in_any_batch():
         whole = opkiln.linear(x, weight)
         for rows in (slice(77, 78), slice(5, 40), slice(100, 300)):
             for kernel in compiled_kernels(opkiln.linear, x[rows], weight):
-                assert_same_bits(kernel.run(x[rows], weight), whole[rows], kernel.metadata.name)
+                name = kernel.metadata.name
+                # Plain multiply-adds round otherwise than tensor cores do.
+                expected = kernel.run(x, weight) if name == "cuda_general" else whole
+                assert_same_bits(kernel.run(x[rows], weight), expected[rows], name)
 
 
 # ---- Epilogues ----------------------------------------------------------------------------------
@@ -397,3 +400,17 @@ def test_a_result_may_overlap_nothing_but_its_own_residual():
     for residual, out in [(None, x), (None, weight), (x, x), (rows[:-1], rows[1:])]:
         with pytest.raises(ValueError, match=r"\[linear\] out"):
             opkiln.linear(x, weight, residual=residual, out=out)
+
+
+def test_a_plan_for_a_range_refuses_an_operand_that_lost_its_columns():
+    a, b, c = normal(8, K), normal(K, 64), normal(8, 64)
+    plan = opkiln.matmul.plan(a, b, epilogue="acc + c", operands={"c": c}, up_to=True)
+    with pytest.raises(ValueError, match=r"operand c .* 64 columns"):
+        plan(a, b, operands={"c": c[:, :1]})
+
+
+def test_a_plan_for_a_range_serves_a_slice_whose_axes_no_longer_merge():
+    x, weight = normal(4, 4, 4, 4, K), weights(N, K)
+    plan = opkiln.linear.plan(x, weight, up_to=True)
+    part = x[:2, :2, :2, :2]
+    assert_near(plan(part, weight), product(part, weight.T))

@@ -99,8 +99,10 @@ class RowsKernel final : public NormKernel {
   [[nodiscard]] KernelSource source(const Problem& problem,
                                     const Target& /*target*/) const override {
     const auto [row_threads, block_rows] = block_for(cut_of(problem));
+    const int threads = row_threads * block_rows;
+    // Unless told that one is enough, ptxas may spill to fit two large blocks on an SM.
     return instantiate(problem, "rows.cuh", "RowsParameters",
-                       std::to_string(row_threads * block_rows),
+                       fmt::format("{}{}", threads, threads > 512 ? ", 1" : ""),
                        fmt::format("normalize_rows<F, {}, {}, {}>",
                                    problem.tensor(roles().x).size(-1), row_threads, block_rows));
   }

@@ -2,6 +2,9 @@
 #pragma once
 
 #include "src/harness/probe_parameters.cuh"
+#include "tile/shared_tile.cuh"
+#include "tile/tma.cuh"
+#include "tile/wgmma.cuh"
 
 namespace probes {
 
@@ -76,56 +79,30 @@ __device__ inline void warp_mma(const Parameters& parameters) {
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
-#define PROBES_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
-#define PROBES_16(i) PROBES_4(i), PROBES_4(i + 4), PROBES_4(i + 8), PROBES_4(i + 12)
-#define PROBES_64(i) PROBES_16(i), PROBES_16(i + 16), PROBES_16(i + 32), PROBES_16(i + 48)
-
-__device__ inline void wgmma_m64n256k16(float (&d)[128], unsigned long long a,
-                                        unsigned long long b) {
-  asm volatile(
-      "wgmma.mma_async.sync.aligned.m64n256k16.f32.bf16.bf16 {"
-      "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, "
-      "%14, %15, %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, "
-      "%28, %29, %30, %31, %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, "
-      "%42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, %53, %54, %55, "
-      "%56, %57, %58, %59, %60, %61, %62, %63, %64, %65, %66, %67, %68, %69, "
-      "%70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, %83, "
-      "%84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, "
-      "%98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, "
-      "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, "
-      "%126, %127}, "
-      "%128, %129, 1, 1, 1, 0, 0;"
-      : PROBES_64(0), PROBES_64(64)
-      : "l"(a), "l"(b));
-}
-
-/// Describes rows of 128 bytes in shared memory, swizzled by 128, in groups of eight.
-__device__ inline unsigned long long descriptor_of(const void* tile) {
-  const unsigned long long address = __cvta_generic_to_shared(tile) & 0x3FFFF;
-  return (address >> 4) | (1ULL << 16) | ((1024ULL >> 4) << 32) | (1ULL << 62);
-}
-
 __device__ inline void warpgroup_mma(const Parameters& parameters) {
-  constexpr int row_words = 32;
-  constexpr int words = (64 + 256) * row_words;
-  __shared__ __align__(1024) unsigned tiles[words];
-  for (int i = threadIdx.x; i < words; i += block_threads) tiles[i] = noise(i);
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  using T = tile::bfloat16;
+  __shared__ tile::SharedTile<T, tile::wgmma_rows + 256, true> rows;
+  for (int i = threadIdx.x; i < sizeof rows / sizeof(T); i += block_threads) {
+    rows.elements[i].bits = noise(i);
+  }
+  tile::publish_to_copy_engine();
   __syncthreads();
 
-  const unsigned long long a = descriptor_of(tiles);
-  const unsigned long long b = descriptor_of(tiles + 64 * row_words);
-  float d[128] = {};
+  float sums[128] = {};
   for (int step = 0; step < parameters.steps; ++step) {
-    asm volatile("wgmma.fence.sync.aligned;" : PROBES_64(0), PROBES_64(64) : : "memory");
-    // Sixteen elements along k are 32 bytes, which a descriptor counts as 2.
+    tile::pin_registers(sums);
+    tile::wgmma_begin();
 #pragma unroll
-    for (int k = 0; k < wgmmas_per_step; ++k) wgmma_m64n256k16(d, a + 2 * k, b + 2 * k);
-    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+    for (int k = 0; k < wgmmas_per_step * tile::wgmma_depth; k += tile::wgmma_depth) {
+      tile::wgmma<T, true, true>(sums, rows.descriptor(0, k), rows.descriptor(tile::wgmma_rows, k),
+                                 true);
+    }
+    tile::wgmma_commit();
     // The other warpgroup keeps the tensor cores busy during this wait.
-    asm volatile("wgmma.wait_group.sync.aligned 0;" : PROBES_64(0), PROBES_64(64) : : "memory");
+    tile::wgmma_wait<0>();
+    tile::pin_registers(sums);
   }
-  keep_sum(parameters, d);
+  keep_sum(parameters, sums);
 }
 
 #endif

@@ -5,6 +5,8 @@
 
 namespace opkiln {
 
+/// The kernel that the options name for this op or, failing that, for the op it is built on.
+const Kernel* overriding_kernel(const Op& op, const Target& target);
 /// The target with no more SMs than `sm_limit`.
 Target limited(Target target);
 /// `supports`, and the options' own demands.

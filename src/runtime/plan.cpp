@@ -52,7 +52,7 @@ class Plan::State {
         slots(planned.call().tensor_slots()),
         target_(limited(target_of(device))),
         aliases_(planned) {
-    load(problem, options);
+    load(choose(problem, options), problem, options);
     if (options.up_to) load_smaller_sizes(options);
     LaunchList launches;
     kernels.front().describe(problem, target_, launches);
@@ -108,13 +108,14 @@ class Plan::State {
   Bindings numbers;
 
  private:
-  /// Returns the place in `kernels` of the kernel for one size.
-  std::size_t load(const Problem& sized, const PlanOptions& options) {
-    if (options.kernel != nullptr && !options.assume_supported) {
-      require_eligible(*options.kernel, sized, target_);
-    }
-    const Kernel& kernel =
-        options.kernel != nullptr ? *options.kernel : select_kernel(sized, target_);
+  [[nodiscard]] const Kernel& choose(const Problem& sized, const PlanOptions& options) const {
+    if (options.kernel == nullptr) return select_kernel(sized, target_);
+    if (!options.assume_supported) require_eligible(*options.kernel, sized, target_);
+    return *options.kernel;
+  }
+
+  /// Makes a kernel ready for one size, and returns its place in `kernels`.
+  std::size_t load(const Kernel& kernel, const Problem& sized, const PlanOptions& options) {
     const WorkspaceNeed need =
         sized.is_empty() ? WorkspaceNeed{} : kernel.workspace(sized, target_);
     if (kernels.empty()) planned_need_ = need;
@@ -129,7 +130,12 @@ class Plan::State {
   void load_smaller_sizes(const PlanOptions& options) {
     const SizeLadder& ladder = ladder_.emplace(problem);
     for (std::size_t rung = 0; rung < ladder.rung_count(); ++rung) {
-      kernel_at_rung_.push_back(load(ladder.problem_at(problem, rung), options));
+      const Problem sized = ladder.problem_at(problem, rung);
+      kernel_at_rung_.push_back(load(choose(sized, options), sized, options));
+    }
+    if (options.kernel != nullptr || overriding_kernel(problem.op(), target_) != nullptr) return;
+    for (const Kernel* general : opkiln::kernels(problem, target_, &KernelMetadata::is_general)) {
+      fallback_ = load(*general, problem, options);
     }
   }
 
@@ -162,6 +168,16 @@ class Plan::State {
            (scratch_start(workspace) - scratch_start(need));
   }
 
+  [[nodiscard]] const LoadedKernel& kernel_for(const Problem& sized) const {
+    // NOLINTNEXTLINE(bugprone-unchecked-optional-access): only a ladder lets a smaller size in
+    const LoadedKernel& usual = kernels[kernel_at_rung_[ladder_->rung_of(sized)]];
+    const Status status = usual.kernel().supports(sized, target_);
+    if (status) return usual;
+    if (fallback_) return kernels[*fallback_];
+    fail(ErrorCode::unsupported, "[{}] the plan's kernel {} cannot run this call: {}",
+         problem.op().name, usual.kernel().metadata().name, status.error());
+  }
+
   void run_smaller(const TensorsBySlot& tensors, Bindings& bindings,
                    const RunOptions& options) const {
     Call call = problem.call();
@@ -177,12 +193,7 @@ class Plan::State {
     if (sized.is_empty()) return;
     const AliasCheck aliases(sized);
     aliases(sized, tensors);
-    // NOLINTNEXTLINE(bugprone-unchecked-optional-access): only a ladder lets a smaller size in
-    const LoadedKernel& loaded = kernels[kernel_at_rung_[ladder_->rung_of(sized)]];
-    if (const Status status = loaded.kernel().supports(sized, target_); !status) {
-      fail(ErrorCode::unsupported, "[{}] the plan's kernel {} cannot run this call: {}", op.name,
-           loaded.kernel().metadata().name, status.error());
-    }
+    const LoadedKernel& loaded = kernel_for(sized);
     const WorkspaceNeed need = loaded.kernel().workspace(sized, target_);
     if (shared_by(workspace, need).bytes > workspace.bytes) {
       fail(ErrorCode::internal, "[{}] kernel {} needs more workspace for a smaller call", op.name,
@@ -200,6 +211,8 @@ class Plan::State {
   std::vector<Launch> launches_;
   std::optional<SizeLadder> ladder_;
   std::vector<std::size_t> kernel_at_rung_;
+  /// For a smaller call that its rung's kernel declines, as when its axes no longer merge.
+  std::optional<std::size_t> fallback_;
 };
 
 Plan::Plan(const Problem& problem, const PlanOptions& options)

@@ -47,15 +47,14 @@ Preferences& preferences() {
   return *instance;
 }
 
-/// The kernel that the options name for this op or, failing that, for the op it is built on.
+}  // namespace
+
 const Kernel* overriding_kernel(const Op& op, const Target& target) {
   const auto& names = current_options().kernels;
   auto named = names.find(op.name);
   if (named == names.end()) named = names.find(op.built_on);
   return named != names.end() ? &find_kernel(op, target, named->second) : nullptr;
 }
-
-}  // namespace
 
 Target limited(Target target) {
   const int limit = current_options().sm_limit;
