@@ -17,18 +17,17 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import opkiln
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-# After PyTorch, which may bring a newer C++ runtime than the system has.
-import opkiln  # isort: skip
-
 ROTATED_BYTES = 256 << 20
 MAX_INPUT_SETS = 256
-TURN_SECONDS = 0.02
-# Lets one library's idle threads stop spinning before the other's are timed.
-PAUSE_SECONDS = 0.02
+TURN_SECONDS = 0.05
+# Lets one library's idle threads stop spinning before the other's are timed. LLVM's and Intel's
+# OpenMP spin for 0.2 s.
+PAUSE_SECONDS = 0.25
 
 Contender = Callable[[Sequence[Tensor]], Any]
 
@@ -135,7 +134,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("families", nargs="*", help=f"any of: {', '.join(FAMILIES)}")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
-    parser.add_argument("--rounds", type=int, default=9, help="turns for each contender")
+    parser.add_argument("--rounds", type=int, default=3, help="turns for each contender")
     arguments = parser.parse_args()
     if unknown := set(arguments.families) - set(FAMILIES):
         parser.error(f"unknown family {min(unknown)}, expected any of: {', '.join(FAMILIES)}")
