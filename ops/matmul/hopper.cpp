@@ -1,6 +1,6 @@
 // The host side of the two Hopper kernels, and the configurations that are generated from them.
 #include <algorithm>
-#include <cstdlib>
+#include <array>
 
 #include "core/arithmetic.hpp"
 #include "core/fail.hpp"
@@ -12,10 +12,15 @@ namespace {
 
 constexpr TargetRange hopper{Backend::cuda, 90, 90};
 constexpr int warpgroup = 128;
-int knob(const char* name, int fallback) {
-  const char* v = std::getenv(name);
-  return v ? std::atoi(v) : fallback;
-}
+/// The rows of a that stay in L2 while the columns of b pass.
+constexpr int group_rows = 2048;
+
+// Twelve in all, which bounds the artifacts that one weight can need.
+constexpr std::array stream_designs{Design{16, 64, 5, 2}, Design{32, 64, 4, 2}, Design{64, 64, 6},
+                                    Design{96, 128, 8},   Design{128, 64, 9},   Design{128, 128, 7},
+                                    Design{128, 192, 5},  Design{256, 128, 4}};
+constexpr std::array persistent_designs{Design{128, 256, 4}, Design{128, 208, 4},
+                                        Design{128, 192, 5}, Design{128, 128, 6}};
 
 /// A matrix as four axes: its contiguous one, the other, and the two batch axes. A broadcast batch
 /// axis has one entry, and its coordinate is always 0.
@@ -82,10 +87,10 @@ class HopperKernel : public CudaKernel {
     };
     bind(in.a, in.a_batch_steps, product.a, product.m, a_rows);
     bind(in.b, in.b_batch_steps, product.b, product.b_rows(), b_rows);
-    in.grid = tile_grid(product, design_.tile_m * cluster_.m, design_.tile_n * cluster_.n,
-                        knob("X_GROUP", 2048));
+    in.grid =
+        tile_grid(product, design_.tile_m * cluster_.m, design_.tile_n * cluster_.n, group_rows);
     in.constant_b = product.epilogue.constant_b;
-    in.b_is_read_once = in.grid.tiles_m == 1 && product.batch.empty() && knob("X_ONCE", 1);
+    in.b_is_read_once = in.grid.tiles_m == 1 && product.batch.empty();
     in.cluster_m = static_cast<tile::u8>(cluster_.m);
     in.cluster_n = static_cast<tile::u8>(cluster_.n);
     in.cluster_k = static_cast<tile::u8>(cluster_.k);
@@ -97,8 +102,6 @@ class HopperKernel : public CudaKernel {
   static KernelMetadata describe_design(const Op& op, std::string_view family, const Design& design,
                                         const Cluster& cluster) {
     std::string name = fmt::format("{}_{}x{}", family, design.tile_m, design.tile_n);
-    if (knob("OPKILN_EXPERIMENT", 0))
-      name += fmt::format("_s{}d{}", design.stages, design.stage_tiles);
     if (cluster.blocks() > 1) {
       name += fmt::format("_{}{}", cluster.k > 1 ? 'k' : "nm"[cluster.m - 1], cluster.blocks());
     }
@@ -225,26 +228,12 @@ class PersistentKernel final : public HopperKernel {
 }  // namespace
 
 void provide_hopper_kernels(const Op& op, const Target& /*target*/, KernelList& kernels) {
-  std::vector<Design> streams{
-      {16, 64, 5, 2}, {32, 64, 4, 2}, {64, 64, 6}, {128, 128, 6}, {256, 128, 4}};
-  std::vector<Design> tiles{{128, 256, 4}, {128, 208, 4}, {128, 192, 5}, {128, 128, 6}};
-  if (knob("OPKILN_EXPERIMENT", 0)) {
-    streams.insert(
-        streams.end(),
-        {{16, 64, 10, 1},  {16, 64, 2, 4},   {16, 64, 7, 1},   {16, 64, 3, 2},  {16, 128, 6, 1},
-         {16, 128, 3, 2},  {32, 64, 9, 1},   {32, 128, 5, 1},  {64, 64, 3, 2},  {64, 64, 7, 1},
-         {64, 64, 6, 2},   {64, 128, 4, 1},  {64, 128, 9, 1},  {96, 64, 5, 1},  {96, 128, 4, 1},
-         {96, 128, 8, 1},  {96, 192, 6, 1},  {128, 64, 4, 1},  {128, 64, 9, 1}, {128, 128, 3, 1},
-         {128, 128, 7, 1}, {128, 192, 5, 1}, {192, 128, 5, 1}, {192, 64, 7, 1}, {64, 192, 7, 1}});
-    tiles.insert(tiles.end(),
-                 {{128, 256, 3}, {128, 224, 4}, {128, 208, 5}, {128, 160, 5}, {128, 96, 7}});
-  }
-  for (const Design& design : streams) {
+  for (const Design& design : stream_designs) {
     for (const int split : {1, 2, 3, 4, 8}) {
       kernels.push_back(std::make_unique<StreamKernel>(op, design, split));
     }
   }
-  for (const Design& design : tiles) {
+  for (const Design& design : persistent_designs) {
     for (const Cluster cluster : {Cluster{}, Cluster{.m = 2}, Cluster{.n = 2}}) {
       kernels.push_back(std::make_unique<PersistentKernel>(op, design, cluster));
     }
