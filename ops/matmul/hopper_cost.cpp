@@ -13,6 +13,7 @@ constexpr double dram_rate = 3.1e6;
 constexpr double sm_load_rate = 8.5e4;
 constexpr double sm_multiply_add_rate = 3.3e6;
 constexpr double load_latency = 1;
+constexpr double l2_drag = 6;  // Of the lines read from L2 for each sum, which cost power.
 
 // The streaming kernel.
 constexpr double crowding = 1.2;        // Two blocks of one kernel may land on one SM.
@@ -28,7 +29,6 @@ constexpr double gap_after = 2;     // and when it cannot.
 constexpr double persistent_gap = 3;
 constexpr double finish_per_column = 4e-3;
 constexpr double idle_share = 0.8;  // Of an idle SM's time. The rest returns as a higher clock.
-constexpr double l2_drag = 6;       // Of the lines read from L2 for each sum, which cost power.
 
 double real(std::int64_t count) { return static_cast<double>(count); }
 
@@ -51,10 +51,14 @@ double rows_in_tile(const Product& product, const Design& design) {
 }
 
 /// One SM's time for one tile of depth.
-double step_time(const Product& product, const Design& design) {
-  return overlapped(
-      design.tile_m * design.tile_n * tile::tile_depth / sm_multiply_add_rate,
-      (rows_in_tile(product, design) + design.tile_n) * tile::line_bytes / sm_load_rate);
+double step_time(const Product& product, const Design& design, const Cluster& cluster) {
+  const double lines_per_sum =
+      (1.0 / (design.tile_n * cluster.n)) + (1.0 / (design.tile_m * cluster.m));
+  const double multiplying =
+      design.tile_m * design.tile_n * tile::tile_depth / sm_multiply_add_rate;
+  const double loading =
+      (rows_in_tile(product, design) + design.tile_n) * tile::line_bytes / sm_load_rate;
+  return overlapped(multiplying * (1 + (l2_drag * lines_per_sum)), loading);
 }
 
 std::int64_t cluster_count(const Product& product, const Design& design, const Cluster& cluster) {
@@ -77,7 +81,7 @@ double streaming_microseconds(const Product& product, const Design& design, cons
   const double finish = rows_in_tile(product, design) * design.tile_n *
                         (finish_per_sum + (cluster.k > 1 ? split_per_sum : 0));
 
-  const double working = rounds * steps * step_time(product, design);
+  const double working = rounds * steps * step_time(product, design, cluster);
   const double busy = alone ? working + ((rounds - 1) * (finish + gap_after))
                             : working * (rounds == 1 ? crowding : 1);
   const double waiting = real(ceil_div(blocks, sms * blocks_per_sm(design))) * steps *
@@ -93,11 +97,9 @@ double persistent_microseconds(const Product& product, const Design& design, con
   const double rounds =
       real(cluster_count(product, design, cluster)) / real(target.sm_count / cluster.blocks());
   const double paid_rounds = std::max(rounds + (idle_share * (std::ceil(rounds) - rounds)), 1.0);
-  const double lines_per_sum =
-      (1.0 / (design.tile_n * cluster.n)) + (1.0 / (design.tile_m * cluster.m));
   const double steps = real(ceil_div(product.k, tile::tile_depth));
-  const double one_tile = (steps * step_time(product, design) * (1 + (l2_drag * lines_per_sum))) +
-                          (finish_per_column * design.tile_n);
+  const double one_tile =
+      (steps * step_time(product, design, cluster)) + (finish_per_column * design.tile_n);
   return persistent_gap + overlapped(paid_rounds * one_tile, dram_time(product) * shared_weight);
 }
 
