@@ -103,7 +103,7 @@ def agree(ours: Any, theirs: Any, case: Case) -> bool:
     if isinstance(ours, tuple):
         return all(agree(a, b, case) for a, b in zip(ours, theirs, strict=True))
     tolerance = max(4 * torch.finfo(case.dtype).eps, 1e-4)
-    return torch.allclose(ours, theirs, rtol=tolerance, atol=tolerance * case.usual_size)
+    return bool(torch.allclose(ours, theirs, rtol=tolerance, atol=tolerance * case.usual_size))
 
 
 def report(case: Case, rounds: int) -> bool:
