@@ -414,3 +414,9 @@ def test_a_plan_for_a_range_serves_a_slice_whose_axes_no_longer_merge():
     plan = opkiln.linear.plan(x, weight, up_to=True)
     part = x[:2, :2, :2, :2]
     assert_near(plan(part, weight), product(part, weight.T))
+
+
+def test_an_empty_float32_call_is_offered_no_16_bit_kernel():
+    call = opkiln.fake((0, 0), "float32"), opkiln.fake((8, 0), "float32")
+    kernels = opkiln.linear.kernels(*call, target="sm_90")
+    assert [kernel.metadata.name for kernel in kernels] == ["cuda_general"]

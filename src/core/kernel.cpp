@@ -7,11 +7,13 @@ namespace {
 
 Status meets(const Call& call, const OperandNeed& need) {
   const Tensor* tensor = call.find_tensor(need.slot);
-  if (tensor == nullptr || tensor->numel() == 0) return {};
+  if (tensor == nullptr) return {};
   if (!need.dtypes.empty() && !need.dtypes.contains(tensor->dtype)) {
     return decline("{} has dtype {}, needs {}", call.slot_name(need.slot), to_string(tensor->dtype),
                    to_string(need.dtypes));
   }
+  // An empty tensor has no layout to judge, but a kernel is still compiled for its dtype.
+  if (tensor->numel() == 0) return {};
   const std::int64_t width = tensor->rank() == 0 ? 1 : tensor->size(-1);
   if (need.contiguous_rows && width > 1 && tensor->stride(-1) != 1) {
     return decline("{} has stride {} along its last axis, needs contiguous rows",
