@@ -420,3 +420,14 @@ def test_an_empty_float32_call_is_offered_no_16_bit_kernel():
     call = opkiln.fake((0, 0), "float32"), opkiln.fake((8, 0), "float32")
     kernels = opkiln.linear.kernels(*call, target="sm_90")
     assert [kernel.metadata.name for kernel in kernels] == ["cuda_general"]
+
+
+def test_a_plan_takes_operands_in_any_order_and_keeps_its_numbers():
+    a, b, c = normal(8, K), weights(64, K).T, normal(8, 64)
+    plan = opkiln.matmul.plan(a, b, epilogue="alpha * acc + c", operands={"alpha": 2, "c": c})
+    assert_near(plan(a, b, operands={"c": c, "alpha": 3}), 3 * product(a, b) + c.double())
+    assert_near(plan(a, b, operands={"c": c}), 2 * product(a, b) + c.double())
+    with pytest.raises(ValueError, match="operand c is none, but the plan is for"):
+        plan(a, b, operands={"alpha": 3})
+    with pytest.raises(ValueError, match="other operands"):
+        plan(a, b, operands={"c": c, "beta": 3})

@@ -1,5 +1,6 @@
 #include "bound_call.hpp"
 
+#include <algorithm>
 #include <string>
 
 namespace opkiln::python {
@@ -41,9 +42,12 @@ DType dtype_from(nb::handle value) {
 
 BoundCall::BoundCall(const Op& op, nb::handle args, nb::handle kwargs, const Plan* plan)
     : call_(op) {
-  for (Slot slot = 0; plan != nullptr && slot < op.parameters.size(); ++slot) {
+  if (plan != nullptr) {
     const Call& planned = plan->problem().call();
-    if (planned.find_tensor(slot) == nullptr) call_.inputs[slot] = planned.inputs[slot];
+    for (const std::string_view name : planned.operand_names) call_.add_operand(name, {});
+    for (Slot slot = 0; slot < planned.inputs.size(); ++slot) {
+      if (planned.find_tensor(slot) == nullptr) call_.inputs[slot] = planned.inputs[slot];
+    }
   }
   const auto positional = static_cast<std::size_t>(PyTuple_GET_SIZE(args.ptr()));
   for (Slot slot = 0; slot < positional; ++slot) {
@@ -102,8 +106,12 @@ void BoundCall::bind_operands(nb::handle mapping) {
       call_.op->refuse(std::string("an operand is named ") + nb::repr(name).c_str() +
                        ", expected text");
     }
-    call_.add_operand(text_of(name), {});
-    const Slot slot = call_.inputs.size() - 1;
+    // A plan's operands already have their places, whatever the mapping's order.
+    const auto& names = call_.operand_names;
+    const auto operand =
+        static_cast<std::size_t>(std::ranges::find(names, text_of(name)) - names.begin());
+    if (operand == names.size()) call_.add_operand(text_of(name), {});
+    const Slot slot = call_.operand_slot(operand);
     call_.inputs[slot] = convert(slot, ParameterKind::tensor_or_number, item[1]);
   }
 }
