@@ -431,3 +431,14 @@ def test_a_plan_takes_operands_in_any_order_and_keeps_its_numbers():
         plan(a, b, operands={"alpha": 3})
     with pytest.raises(ValueError, match="other operands"):
         plan(a, b, operands={"c": c, "beta": 3})
+
+
+def test_a_workspace_may_not_overlap_a_tensor():
+    a, b = normal(64, K).cpu(), normal(K, 64).cpu()
+    plan = opkiln.matmul.plan(a, b, kernel="cpu_general")
+    size = plan.workspace_size
+    arena = torch.empty(size + 2 * 64 * 64, dtype=torch.uint8, device="cpu")
+    inside, after = (arena[at : at + 2 * 64 * 64].view(a.dtype).view(64, 64) for at in (0, size))
+    with pytest.raises(ValueError, match=r"\[matmul\] workspace overlaps out"):
+        plan(a, b, out=inside, workspace=arena)
+    assert_near(plan(a, b, out=after, workspace=arena), product(a, b))

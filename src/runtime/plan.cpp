@@ -3,6 +3,7 @@
 #include "core/arithmetic.hpp"
 #include "core/environment.hpp"
 #include "core/fail.hpp"
+#include "core/overlap.hpp"
 #include "core/signature.hpp"
 #include "opkiln/selection.hpp"
 #include "runtime/aliasing.hpp"
@@ -73,6 +74,7 @@ class Plan::State {
       bindings.values[slot].pointer = tensors[slot]->data;
     }
     check_workspace(options);
+    if (workspace.bytes > 0) check_workspace_is_apart(tensors, options);
     if (planned_size) {
       aliases_(problem, tensors);
       bindings.workspace = part_for(planned_need_, options);
@@ -151,6 +153,17 @@ class Plan::State {
       refuse_memory(slot, given);
     }
     return same;
+  }
+
+  void check_workspace_is_apart(const TensorsBySlot& tensors, const RunOptions& options) const {
+    const Tensor used = Tensor::view(options.workspace, DType::uint8,
+                                     {static_cast<std::int64_t>(workspace.bytes)}, device);
+    for (const Slot slot : slots) {
+      if (overlaps(used, *tensors[slot])) {
+        problem.op().refuse(fmt::format("workspace overlaps {}, expected separate memory",
+                                        problem.call().slot_name(slot)));
+      }
+    }
   }
 
   [[noreturn]] void refuse_memory(Slot slot, const Tensor& given) const {
