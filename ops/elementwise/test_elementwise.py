@@ -301,3 +301,14 @@ def test_comparisons_and_clamp():
 def test_exact_quotients_and_roots_are_exact():
     a, b = torch.cartesian_prod(torch.arange(1.0, 300), torch.arange(1.0, 4000, 7)).T.contiguous()
     assert_same_bits(opkiln.elementwise("a * b / b, sqrt(b * b)", {"a": a, "b": b}), (a, b))
+
+
+def test_check_accepts_a_result_that_overflows_its_dtype(dtype):
+    x = torch.tensor([1, -1, 0.25, 0.5], dtype=dtype) * torch.finfo(dtype).max
+    assert opkiln.elementwise("2 * x", {"x": x}).isinf().tolist() == [True, True, False, False]
+    assert opkiln.elementwise.check("2 * x", {"x": x}).failure == ""
+
+
+def test_check_refuses_an_infinity_where_the_answer_fits():
+    x = torch.full((4,), 1e30)
+    assert "is inf, expected" in opkiln.elementwise.check("x * x / x", {"x": x}).failure

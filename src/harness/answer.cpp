@@ -20,16 +20,17 @@ constexpr std::int64_t shortest_row = 16;
 struct Precision {
   double step = 0;  ///< Zero for integers, which must be exact.
   double smallest_normal = 0;
+  double overflow = infinity;  ///< The least value that rounds to infinity.
 };
 
 Precision precision_of(DType dtype) {
   switch (dtype) {
     case DType::bfloat16:
-      return {.step = 0x1p-7, .smallest_normal = 0x1p-126};
+      return {.step = 0x1p-7, .smallest_normal = 0x1p-126, .overflow = 0x1.ffp127};
     case DType::float16:
-      return {.step = 0x1p-10, .smallest_normal = 0x1p-14};
+      return {.step = 0x1p-10, .smallest_normal = 0x1p-14, .overflow = 0x1.ffep15};
     case DType::float32:  // Coarser than its spacing, since the arithmetic is float32 too.
-      return {.step = 0x1p-14, .smallest_normal = 0x1p-126};
+      return {.step = 0x1p-14, .smallest_normal = 0x1p-126, .overflow = 0x1.ffffffp127};
     case DType::float8_e4m3fn:
       return {.step = 0x1p-3, .smallest_normal = 0x1p-6};
     default:
@@ -39,8 +40,13 @@ Precision precision_of(DType dtype) {
 
 bool same_value(double a, double b) { return a == b || (std::isnan(a) && std::isnan(b)); }
 
-double share_of_tolerance(double got, double exact, double allowed) {
+double share_of_tolerance(double got, double exact, double allowed, double overflow) {
   if (same_value(got, exact)) return 0;
+  if (std::isinf(got) && std::isfinite(exact)) {
+    // An infinity stands for every value that rounds to it, so the nearest of those is judged.
+    const double shortfall = overflow - (got > 0 ? exact : -exact);
+    if (shortfall <= allowed) return std::max(shortfall, 0.0) / allowed;
+  }
   if (!std::isfinite(got) || !std::isfinite(exact) || allowed == 0) return infinity;
   return std::abs(got - exact) / allowed;
 }
@@ -123,7 +129,8 @@ Comparison Answer::compare(const Tensor& actual) const {
       const double exact = row.exact[position];
       const double allowed =
           precision.step * (std::abs(exact) + (slack * row.usual) + precision.smallest_normal);
-      const double share = share_of_tolerance(got[row.columns[position]], exact, allowed);
+      const double share =
+          share_of_tolerance(got[row.columns[position]], exact, allowed, precision.overflow);
       if (share > worst.share) worst = {.share = share, .position = position};
     }
     worst_of_row[i] = worst;
