@@ -87,6 +87,7 @@ bool is_axis(const Op& op, std::string_view name) {
 
 Case make_case(const Op& op, Workload workload, const std::vector<Assignment>& assignments) {
   std::vector<std::pair<Slot, DType>> tensor_dtypes;
+  bool resized = false;
   for (const Assignment& given : assignments) {
     const auto parameter = std::ranges::find(op.parameters, given.name, &Parameter::name);
     if (is_axis(op, given.name)) {
@@ -94,7 +95,7 @@ Case make_case(const Op& op, Workload workload, const std::vector<Assignment>& a
       const auto extent = parse_number<std::int64_t>(op, given, expected);
       if (extent < 0) refuse_value(op, given, expected);
       put(workload.axes, given.name, extent);
-      workload.name.clear();
+      resized = true;
     } else if (parameter == op.parameters.end()) {
       if (given.name != "dtype") refuse_name(op, given.name);
       workload.dtype = parse_dtype_of(op, given);
@@ -112,6 +113,8 @@ Case make_case(const Op& op, Workload workload, const std::vector<Assignment>& a
     if (Tensor* tensor = call.find_tensor(slot)) tensor->dtype = dtype;
   }
   const Problem validated(call);
+  // Only now, since the op may complete its example by the name.
+  if (resized) workload.name.clear();
   return {.call = call, .workload = std::move(workload)};
 }
 

@@ -74,6 +74,21 @@ TEST(CommandLine, ExplainsAChoiceForAGpuThatIsNotThere) {
               Not(HasSubstr("weight=")));
 }
 
+TEST(CommandLine, AResizedWorkloadKeepsItsOperandsAndTakesAResidual) {
+  const auto problem = [](const std::string& arguments) {
+    return report_of("explain " + arguments + " --target cpu")["problem"].get<std::string>();
+  };
+  EXPECT_THAT(problem("matmul --workload tied-logits m=3"), HasSubstr("strides [1, 2048]"));
+  EXPECT_THAT(problem("matmul --workload bias-gelu-and-preactivation n=5"),
+              HasSubstr("bias=bfloat16[5]"));
+  EXPECT_THAT(problem("linear --workload llama-8b-down-decode rows=3"),
+              HasSubstr("residual=bfloat16[3, 4096]"));
+  EXPECT_THAT(problem("linear --workload llama-8b-down-decode residual=none"),
+              Not(HasSubstr("residual=")));
+  EXPECT_THAT(problem("linear features=10 gated=true residual=float32"),
+              HasSubstr("residual=float32[1, 5]"));
+}
+
 TEST(CommandLine, ChecksEveryKernelOrANamedOne) {
   const std::string arguments = "check add_rms_norm rows=3 n=77 --device cpu";
   json first = report_of(arguments)["kernels"][0];
@@ -102,6 +117,9 @@ TEST(CommandLine, NamesTheCauseOfBadInput) {
            {"check --workload nowhere", "nowhere"},
            {"check rms_norm --workload nowhere", "nowhere"},
            {"check rms_norm width=3", "no axis or parameter \"width\""},
+           {"explain linear n=8", "n is 8, expected no size"},
+           {"explain matmul batch=4", "batch is 4, expected no size"},
+           {"explain elementwise expression=z", "[elementwise] expression: at column 1"},
            {"check rms_norm rows=3x", "rows is \"3x\""},
            {"check rms_norm rows=-1", "rows is \"-1\""},
            {"check rms_norm eps=small", "expected a number"},

@@ -15,9 +15,10 @@ constexpr Slot out_dtype_slot = 2;
 constexpr std::size_t rows_axis = 0;
 constexpr std::size_t width_axis = 1;
 
-std::shared_ptr<const Expression> parse(const Call& call) try {
+std::shared_ptr<const Expression> parse(const Call& call,
+                                        std::span<const std::string_view> names) try {
   return std::make_shared<const Expression>(
-      Expression::parse(call.get<std::string_view>(expression_slot), call.operand_names));
+      Expression::parse(call.get<std::string_view>(expression_slot), names));
 } catch (const Error& error) {
   call.op->refuse(fmt::format("expression: {}", error.what()));
 }
@@ -45,7 +46,7 @@ Tensor infer_result(const Call& call) {
 
 void refine(Inference& inference) {
   const Tensor result = infer_result(inference.call);
-  if (!inference.details) inference.details = parse(inference.call);
+  if (!inference.details) inference.details = parse(inference.call, inference.call.operand_names);
   inference.results.resize(static_cast<const Expression*>(inference.details.get())->result_count(),
                            result);
   const bool has_width = result.rank() > 1;
@@ -88,9 +89,9 @@ void add_operands(const Workload& workload, Call& call) {
   constexpr std::array<std::string_view, 5> names{"x", "y", "bias", "row_scale", "alpha"};
   const std::array<Argument, names.size()> values{fake({rows, n}), fake({rows, n}), fake({n}),
                                                   fake({rows, 1}), 0.5};
-  const auto parsed = Expression::parse(call.get<std::string_view>(expression_slot), names);
+  const auto parsed = parse(call, names);
   for (std::size_t i = 0; i < names.size(); ++i) {
-    if (parsed.uses(i)) call.add_operand(names[i], values[i]);
+    if (parsed->uses(i)) call.add_operand(names[i], values[i]);
   }
 }
 

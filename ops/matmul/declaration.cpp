@@ -219,8 +219,8 @@ Op declare_linear() {
     plain.settings.emplace_back("gated", true);
     return plain;
   };
-  const auto biased = [](Workload plain) {
-    plain.optional_tensors = {"bias"};
+  const auto with = [](const char* tensor, Workload plain) {
+    plain.optional_tensors = {tensor};
     return plain;
   };
   Parameter activation = setting("activation", ParameterKind::text, {},
@@ -267,14 +267,13 @@ Op declare_linear() {
           .refine = refine_linear,
           .workloads = {workload("llama-8b-qkv-decode", 1, 6144, 4096),
                         gated(workload("llama-8b-gate-up-decode", 16, 28672, 4096)),
-                        workload("llama-8b-down-decode", 32, 4096, 14336),
-                        biased(workload("qwen2-1.5b-qkv-decode", 128, 2048, 1536)),
+                        with("residual", workload("llama-8b-down-decode", 32, 4096, 14336)),
+                        with("bias", workload("qwen2-1.5b-qkv-decode", 128, 2048, 1536)),
                         workload("llama-8b-qkv-prefill", 2053, 6144, 4096),
                         gated(workload("llama-8b-gate-up-prefill", 4096, 28672, 4096)),
-                        workload("llama-8b-down-prefill", 4096, 4096, 14336)},
+                        with("residual", workload("llama-8b-down-prefill", 4096, 4096, 14336))},
           .complete_example = [](const Workload& chosen, Call& call) {
-            // A down projection adds to the residual stream, whose shape follows from the rest.
-            if (chosen.name.find("-down-") != std::string::npos)
+            if (std::ranges::count(chosen.optional_tensors, "residual") > 0)
               call.set("residual", Problem(call).results()[0]);
           }};
 }

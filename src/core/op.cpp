@@ -20,8 +20,21 @@ std::size_t index_of(const Op& op, const std::vector<Item>& items, std::string_v
   return static_cast<std::size_t>(found - items.begin());
 }
 
-Extents example_shape(const Op& op, const Parameter& parameter, const Workload& workload) {
-  const ShapePattern pattern(op, parameter.shape);
+/// Whether a result has the axis though no required tensor does, so that the op works it out.
+bool is_derived(const Op& op, std::size_t axis) {
+  const auto has_axis = [&](const auto& item) {
+    return std::ranges::count(ShapePattern(op, item.shape).axes, axis) > 0;
+  };
+  bool has_tensors = false;
+  for (const Parameter& parameter : op.parameters) {
+    if (parameter.kind != ParameterKind::tensor || parameter.optional) continue;
+    if (has_axis(parameter)) return false;
+    has_tensors = true;
+  }
+  return has_tensors && std::ranges::any_of(op.results, has_axis);
+}
+
+Extents example_shape(const Op& op, const ShapePattern& pattern, const Workload& workload) {
   Extents shape;
   for (std::size_t entry = 0; entry < pattern.axes.size(); ++entry) {
     const std::string& axis = op.axes[pattern.axes[entry]].name;
@@ -61,7 +74,12 @@ void Op::refuse(const std::string& message) const {
 }
 
 Call example_call(const Op& op, const Workload& workload) {
-  for (const auto& [axis, size] : workload.axes) static_cast<void>(op.axis_of(axis));
+  for (const auto& [axis, size] : workload.axes) {
+    if (is_derived(op, op.axis_of(axis))) {
+      op.refuse(
+          fmt::format("{} is {}, expected no size, as it follows from the other axes", axis, size));
+    }
+  }
   Call call(op);
   bool first = true;
   for (Slot slot = 0; slot < op.parameters.size(); ++slot) {
@@ -69,10 +87,14 @@ Call example_call(const Op& op, const Workload& workload) {
     const bool passed =
         !parameter.optional || std::ranges::count(workload.optional_tensors, parameter.name) > 0;
     if (parameter.kind != ParameterKind::tensor || !passed) continue;
+    const ShapePattern pattern(op, parameter.shape);
+    // Only `complete_example` can size such a tensor.
+    if (std::ranges::any_of(pattern.axes, [&](auto axis) { return is_derived(op, axis); }))
+      continue;
     // The first tensor takes the workload's dtype as it is, so that a wrong one is refused.
     DType dtype = first ? workload.dtype : example_dtype(parameter, workload.dtype);
     if (!parameter.dtype_of.empty()) dtype = call.tensor(op.slot_of(parameter.dtype_of)).dtype;
-    call.inputs[slot] = Tensor::fake(example_shape(op, parameter, workload), dtype);
+    call.inputs[slot] = Tensor::fake(example_shape(op, pattern, workload), dtype);
     first = false;
   }
   for (const auto& [name, value] : workload.settings) call.set(name, value);
