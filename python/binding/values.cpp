@@ -108,7 +108,12 @@ void define_artifact(nb::module_& module) {
 }
 
 void define_reports(nb::module_& module) {
-  nb::class_<Cost>(module, "Cost").def_ro("flops", &Cost::flops).def_ro("bytes", &Cost::bytes);
+  nb::class_<Cost>(module, "Cost")
+      .def_ro("flops", &Cost::flops)
+      .def_ro("bytes", &Cost::bytes)
+      .def("__repr__", [](const Cost& self) {
+        return nb::str("Cost(flops={:.0f}, bytes={:.0f})").format(self.flops, self.bytes);
+      });
   nb::class_<CheckReport>(module, "CheckReport")
       .def_prop_ro("kernel", [](const CheckReport& self) { return self.kernel->metadata().name; })
       .def_ro("passed", &CheckReport::passed)

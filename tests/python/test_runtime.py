@@ -373,3 +373,8 @@ def test_autotune_remembers_its_winner_and_writes_nothing():
     winner = rms_norm.autotune(x, weight, out=x)
     assert rms_norm.plan(x, weight).kernel == winner
     assert_same_bits(x, before)
+
+
+def test_a_cost_prints_its_numbers():
+    cost = opkiln.matmul.roofline(opkiln.fake((2, 3), "float32"), opkiln.fake((3, 4), "float32"))
+    assert repr(cost) == "Cost(flops=48, bytes=104)"
