@@ -111,7 +111,7 @@ struct OPKILN_API Op {
   std::vector<Result> results;
   /// Whether `refine` chooses the number of results; the one declared result then describes each.
   bool variable_results = false;
-  /// The op whose kernels this one runs, so that overrides of that op reach this one too.
+  /// The op whose kernels this one runs, so that its overrides and tuning reach this one too.
   std::string built_on;
 
   /// Optional: rules that shapes and dtypes cannot express. Throws Error to refuse a call.
@@ -121,6 +121,10 @@ struct OPKILN_API Op {
   Reference reference;
   /// Optional: for calls that need another than the default.
   std::function<Tolerance(const Problem&)> tolerance;
+
+  /// Optional: text that is equal for the problems that one tuning result should serve, of this op
+  /// and of those built on the same one. By default a result serves only its own problem.
+  std::function<std::string(const Problem&)> tuning_class;
 
   std::vector<Workload> workloads;
   /// Optional: completes the fake call derived from a workload, with layouts or operands.

@@ -250,5 +250,18 @@ TEST(CpuMatmulSelection, ASmallerCallNeedsNoMoreWorkspace) {
   }
 }
 
+TEST(MatmulTuning, ReachesALinearWithTheSameProductAndNoOther) {
+  const Tensor x = fake({1, 1096}, DType::float32);
+  const Tensor weight = fake({344, 1096}, DType::float32);
+  const Call biased = linear_of(x, weight).set("bias", fake({344}, DType::float32));
+  const auto first = [](const Call& call) { return kernels_for(call).front()->metadata().name; };
+  ASSERT_NE(first(biased), "cpu_general");
+
+  const Problem tuned(matmul_of(x, weight.transposed()));
+  prefer_kernel(tuned, Target::cpu(), find_kernel(tuned.op(), Target::cpu(), "cpu_general"));
+  EXPECT_EQ(first(biased), "cpu_general");
+  EXPECT_NE(first(linear_of(x, fake({352, 1096}, DType::float32))), "cpu_general");
+}
+
 }  // namespace
 }  // namespace opkiln

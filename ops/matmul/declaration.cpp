@@ -135,6 +135,15 @@ Cost cost(const Problem& problem) {
           .matrix_units = a.dtype != DType::float32};
 }
 
+/// The product alone: its epilogue barely moves the ranking.
+std::string tuning_class(const Problem& problem) {
+  const Product product(problem);
+  return fmt::format("{} {} x {} x {} x {} in {} parts, k-major {} {}", to_string(product.a.dtype),
+                     product.batch_count(), product.m, product.n, product.k,
+                     product.epilogue.accumulators, product.a.column_stride == 1,
+                     product.b.column_stride == 1);
+}
+
 /// Tensor cores truncate as they accumulate, which only a float32 result is fine enough to show.
 Tolerance tolerance(const Problem& problem) {
   const bool widens = size_of(problem.results()[0].dtype) > size_of(problem.tensor(a_slot).dtype);
@@ -285,6 +294,7 @@ void register_ops(Registry& registry) {
     op.cost = cost;
     op.reference = reference;
     op.tolerance = tolerance;
+    op.tuning_class = tuning_class;
     const std::string name = registry.add_op(std::move(op)).name;
     for (const auto provider :
          {provide_hopper_kernels, provide_portable_kernels, provide_cpu_kernels}) {

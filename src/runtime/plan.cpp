@@ -263,8 +263,9 @@ void Plan::run(const Call& call, const RunOptions& options) const {
   const Op& op = *planned.op;
   if (call.op != &op || call.inputs.size() != planned.inputs.size() ||
       call.operand_names != planned.operand_names) {
-    op.refuse("the call has another op or other operands than the plan, which is for " +
-              to_string(state.problem));
+    op.refuse(
+        "the call has another op, other operands or another order of them than the plan for " +
+        to_string(state.problem));
   }
   if (call.outputs.size() != planned.outputs.size()) {
     op.refuse(fmt::format("out has {} tensors, expected {}", call.outputs.size(),

@@ -20,25 +20,29 @@ class Preferences {
  public:
   void set(const Problem& problem, const Target& target, const Kernel& kernel) {
     const std::scoped_lock lock(mutex_);
-    kernels_[key(problem, target)] = &kernel;
+    names_[key(problem, target)] = kernel.metadata().name;
     ++revision_;
   }
-  const Kernel* find(const Problem& problem, const Target& target) {
+  /// Empty if there is none.
+  std::string find(const Problem& problem, const Target& target) {
+    if (revision_ == 0) return {};
     const std::scoped_lock lock(mutex_);
-    const auto found = kernels_.find(key(problem, target));
-    return found != kernels_.end() ? found->second : nullptr;
+    const auto found = names_.find(key(problem, target));
+    return found != names_.end() ? found->second : std::string();
   }
   [[nodiscard]] std::uint64_t revision() const { return revision_; }
 
  private:
-  // A collision could only reorder kernels that support the problem.
-  static std::uint64_t key(const Problem& problem, const Target& target) {
-    return problem.hash() +
-           static_cast<std::uint64_t>((target.architecture << 16) + target.sm_count);
+  static std::string key(const Problem& problem, const Target& target) {
+    const Op& op = problem.op();
+    // A collision of hashes could only reorder kernels that support the problem.
+    return fmt::format("{} {} {} {}", op.built_on.empty() ? op.name : op.built_on,
+                       to_string(target), target.sm_count,
+                       op.tuning_class ? op.tuning_class(problem) : std::to_string(problem.hash()));
   }
 
   std::mutex mutex_;
-  std::unordered_map<std::uint64_t, const Kernel*> kernels_;
+  std::unordered_map<std::string, std::string> names_;
   std::atomic<std::uint64_t> revision_ = 0;
 };
 
@@ -108,10 +112,10 @@ std::vector<Verdict> explain(const Problem& problem, const Target& whole_target)
     verdicts.push_back({kernel, std::move(status), estimate});
   }
   const Kernel* named = overriding_kernel(problem.op(), target);
-  const Kernel* tuned = preferences().find(problem, target);
+  const std::string tuned = preferences().find(problem, target);
   std::ranges::stable_sort(verdicts, {}, [&](const Verdict& verdict) {
-    return std::tuple(!verdict.status, verdict.kernel != named, verdict.kernel != tuned,
-                      verdict.estimate);
+    return std::tuple(!verdict.status, verdict.kernel != named,
+                      verdict.kernel->metadata().name != tuned, verdict.estimate);
   });
   return verdicts;
 }
