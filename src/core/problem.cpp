@@ -78,9 +78,7 @@ void Problem::validate(const Call& call) {
 
 bool Problem::is_empty() const noexcept {
   return std::ranges::none_of(call_.tensor_slots(), [&](Slot slot) {
-    const bool written = slot >= first_result_slot ||
-                         (slot < op().parameters.size() && op().parameters[slot].mutated);
-    return written && call_.find_tensor(slot)->numel() > 0;
+    return is_written(op(), slot) && call_.find_tensor(slot)->numel() > 0;
   });
 }
 

@@ -12,6 +12,11 @@ namespace opkiln {
 /// Whether a tensor makes sense in itself. The reason completes a sentence about it.
 Status well_formed(const Tensor& tensor);
 
+/// Whether the op writes the tensor in this slot: a result, or a parameter that it mutates.
+inline bool is_written(const Op& op, Slot slot) noexcept {
+  return slot >= first_result_slot || (slot < op.parameters.size() && op.parameters[slot].mutated);
+}
+
 /// An integer serves as a number.
 inline std::optional<double> number_in(const Argument& argument) noexcept {
   if (const auto* number = std::get_if<double>(&argument)) return *number;

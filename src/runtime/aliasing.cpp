@@ -47,11 +47,8 @@ void check_pair(const Call& call, const TensorsBySlot& tensors, Slot written, Sl
 }  // namespace
 
 AliasCheck::AliasCheck(const Problem& problem) {
-  const auto& parameters = problem.op().parameters;
   for (const Slot slot : problem.call().tensor_slots()) {
-    const bool written =
-        slot >= first_result_slot || (slot < parameters.size() && parameters[slot].mutated);
-    spans_.push_back({slot, problem.tensor(slot).byte_range(), written});
+    spans_.push_back({slot, problem.tensor(slot).byte_range(), is_written(problem.op(), slot)});
   }
 }
 
