@@ -5,7 +5,7 @@
 
 namespace tile {
 
-/// A place in the ring. The producer and each consumer keep their own.
+/// A place in the ring. Each producer and consumer keeps its own.
 template <int stages>
 struct Cursor {
   u32 stage = 0;
@@ -24,16 +24,16 @@ struct Cursor {
 template <int stages>
 class Pipeline {
  public:
-  TILE_DEVICE void initialize(int consumer_warps, int sharers = 1) {
+  TILE_DEVICE void initialize(int producers, int consumer_warps, int sharers = 1) {
 #pragma unroll
     for (int stage = 0; stage < stages; ++stage) {
-      full_[stage].initialize(1);
+      full_[stage].initialize(producers);
       free_[stage].initialize(consumer_warps * sharers);
     }
     publish_barriers();
   }
 
-  /// The producer waits for the stage and announces its bytes. Its copies then signal full().
+  /// Each producer waits for the stage and announces its bytes. Its copies then signal full().
   TILE_DEVICE void acquire(const Cursor<stages>& at, u32 bytes) {
     free_[at.stage].wait(at.lap ^ 1);
     full_[at.stage].arrive_expecting(bytes);

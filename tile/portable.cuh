@@ -18,6 +18,9 @@ using i32 = int;
 using i64 = long long;
 
 inline constexpr int warp_size = 32;
+inline constexpr int warpgroup_size = 128;
+inline constexpr int wgmma_rows = 64;
+inline constexpr int wgmma_depth = 16;
 /// A line of a swizzled tile, and the 16-bit elements in it.
 inline constexpr int line_bytes = 128;
 inline constexpr int tile_depth = 64;

@@ -9,10 +9,6 @@
 
 namespace tile {
 
-inline constexpr int warpgroup_size = 128;
-inline constexpr int wgmma_rows = 64;
-inline constexpr int wgmma_depth = 16;
-
 TILE_DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 TILE_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 

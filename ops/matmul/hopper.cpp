@@ -11,16 +11,16 @@ namespace opkiln::matmul {
 namespace {
 
 constexpr TargetRange hopper{Backend::cuda, 90, 90};
-constexpr int warpgroup = 128;
+
 /// The rows of a that stay in L2 while the columns of b pass.
 constexpr int group_rows = 2048;
 
 // Twelve in all, which bounds the artifacts that one weight can need.
-constexpr std::array stream_designs{Design{16, 64, 5, 2}, Design{32, 64, 4, 2}, Design{64, 64, 6},
-                                    Design{96, 128, 8},   Design{128, 64, 9},   Design{128, 128, 7},
-                                    Design{128, 192, 5},  Design{256, 128, 4}};
-constexpr std::array persistent_designs{Design{128, 256, 4}, Design{128, 208, 4},
-                                        Design{128, 192, 5}, Design{128, 128, 6}};
+constexpr std::array stream_designs{Design{16, 64, 10, 2}, Design{32, 64, 4, 2},
+                                    Design{96, 64, 5, 2}, Design{192, 128, 5}, Design{256, 128, 4}};
+constexpr std::array persistent_designs{
+    Design{64, 64, 6, 2}, Design{128, 64, 8},  Design{128, 96, 7}, Design{128, 128, 6},
+    Design{192, 128, 5},  Design{128, 224, 4}, Design{128, 256, 4}};
 
 /// A matrix as four axes: its contiguous one, the other, and the two batch axes. A broadcast batch
 /// axis has one entry, and its coordinate is always 0.
@@ -75,22 +75,32 @@ class HopperKernel : public CudaKernel {
 
   void bind_inputs(Launch& launch, HopperInputs& in, const Product& product) const {
     const auto [a_rows, b_rows] = box_rows(product);
-    const auto bind = [&](tile::TensorMap& map, tile::u8* steps, const Matrix& input,
-                          std::int64_t rows, int lines) {
-      launch.bind_tensor_map(
-          map, input.slot,
-          map_of(product, input, rows, product.k, is_k_major(input, product), lines));
+    const auto bind = [&](Input& maps, const Matrix& input, std::int64_t parts,
+                          std::int64_t part_rows, int lines) {
+      const bool k_major = is_k_major(input, product);
+      const auto bind_map = [&](tile::TensorMap& map, int box_lines) {
+        launch.bind_tensor_map(
+            map, input.slot,
+            map_of(product, input, parts * part_rows, product.k, k_major, box_lines));
+      };
+      if (!k_major || part_rows >= lines) bind_map(maps.whole, lines);
+      if (k_major && part_rows % lines != 0) {
+        bind_map(maps.edge, static_cast<int>(part_rows % lines));
+      }
       const std::size_t axes = product.batch.size();
       for (std::size_t axis = 0; axis < tiled_batch_axes; ++axis) {
-        steps[axis] = axis < axes && input.batch_strides[axes - 1 - axis] != 0 ? 1 : 0;
+        maps.batch_steps[axis] = axis < axes && input.batch_strides[axes - 1 - axis] != 0 ? 1 : 0;
       }
     };
-    bind(in.a, in.a_batch_steps, product.a, product.m, a_rows);
-    bind(in.b, in.b_batch_steps, product.b, product.b_rows(), b_rows);
+    bind(in.a, product.a, 1, product.m, a_rows);
+    bind(in.b, product.b, product.epilogue.accumulators, product.n, b_rows);
+
     in.grid =
         tile_grid(product, design_.tile_m * cluster_.m, design_.tile_n * cluster_.n, group_rows);
     in.constant_b = product.epilogue.constant_b;
-    in.b_is_read_once = in.grid.tiles_m == 1 && product.batch.empty();
+    if (in.grid.tiles_m == 1 && product.batch.empty()) in.b.mode = LoadMode::once;
+    if (cluster_.n > 1) in.a.mode = LoadMode::multicast;
+    if (cluster_.m > 1) in.b.mode = LoadMode::multicast;
     in.cluster_m = static_cast<tile::u8>(cluster_.m);
     in.cluster_n = static_cast<tile::u8>(cluster_.n);
     in.cluster_k = static_cast<tile::u8>(cluster_.k);
@@ -137,8 +147,8 @@ class StreamKernel final : public HopperKernel {
   [[nodiscard]] KernelSource source(const Problem& problem,
                                     const Target& /*target*/) const override {
     return source_of(problem, "stream.cuh",
-                     fmt::format("{}, {}", threads(), blocks_per_sm(design())), "StreamParameters",
-                     "multiply_streaming");
+                     fmt::format("{}, {}", design().stream_threads(), blocks_per_sm(design())),
+                     "StreamParameters", "multiply_streaming");
   }
 
   void describe(const Problem& problem, const Target& /*target*/,
@@ -149,13 +159,11 @@ class StreamKernel final : public HopperKernel {
     bind_inputs(launch, p.inputs, product);
     bind_epilogue(launch, p.views, product);
     launch.grid.x = p.inputs.grid.count * launch.cluster.x;
-    launch.block.x = static_cast<std::uint32_t>(threads());
+    launch.block.x = static_cast<std::uint32_t>(design().stream_threads());
     launch.shared_bytes = static_cast<std::size_t>(design().stream_bytes());
   }
 
  private:
-  [[nodiscard]] int threads() const { return (design().tile_n / 64 * warpgroup) + tile::warp_size; }
-
   [[nodiscard]] std::pair<int, int> box_counts(const Product& product) const override {
     return {1, product.epilogue.accumulators};
   }
@@ -181,7 +189,7 @@ class PersistentKernel final : public HopperKernel {
 
   [[nodiscard]] KernelSource source(const Problem& problem,
                                     const Target& /*target*/) const override {
-    return source_of(problem, "persistent.cuh", fmt::format("{}, 1", threads),
+    return source_of(problem, "persistent.cuh", fmt::format("{}, 1", design().persistent_threads()),
                      "PersistentParameters", "multiply_persistent");
   }
 
@@ -191,7 +199,8 @@ class PersistentKernel final : public HopperKernel {
     auto& p = launch.parameters<PersistentParameters<max_views>>();
     bind_inputs(launch, p.inputs, product);
     bind_epilogue(launch, p.views, product);
-    if (has_packed_results(problem, product) && size_of(product.results[0].dtype) == 2) {
+    if (stores_by_boxes(has_packed_results(problem, product), size_of(product.results[0].dtype),
+                        design().tile_n / product.epilogue.accumulators)) {
       tile::TensorMap* map = p.results;
       for (const Matrix& result : product.results) {
         launch.bind_tensor_map(*map++, result.slot,
@@ -200,13 +209,11 @@ class PersistentKernel final : public HopperKernel {
     }
     const auto clusters = static_cast<u32>(target.sm_count / cluster().blocks());
     launch.grid.x = std::min(p.inputs.grid.count, clusters) * launch.cluster.x;
-    launch.block.x = threads;
+    launch.block.x = static_cast<std::uint32_t>(design().persistent_threads());
     launch.shared_bytes = static_cast<std::size_t>(design().persistent_bytes());
   }
 
  private:
-  static constexpr int threads = 3 * warpgroup;
-
   // Halves, so that each block of a cluster can load one.
   [[nodiscard]] std::pair<int, int> box_counts(const Product& /*product*/) const override {
     return {2, 2};
@@ -217,9 +224,6 @@ class PersistentKernel final : public HopperKernel {
     if (target.sm_count < cluster().blocks()) {
       return decline("its cluster needs {} SMs, and sm_limit is {}", cluster().blocks(),
                      target.sm_count);
-    }
-    if (design().tile_n % (16 * product.epilogue.accumulators) != 0) {
-      return decline("a gated product needs tile_n to be a multiple of 32");
     }
     return accepts_tiled(problem, product, design());
   }

@@ -1,4 +1,4 @@
-// The main loop that both Hopper kernels share: one thread keeps a ring of tiles loading, and
+// The main loop that both Hopper kernels share: a few threads keep a ring of tiles loading, and
 // warpgroups multiply them as they arrive.
 #pragma once
 
@@ -10,36 +10,78 @@
 
 namespace opkiln::matmul {
 
-/// Where one input's tile comes from. Its rows are two halves, which a gated product takes from
-/// distant parts of b.
-template <class Tile, int box_rows>
-struct TileSource {
-  const tile::TensorMap& map;
-  int first_half;
-  int second_half;
-  int batch[tiled_batch_axes];
-  bool multicast;  ///< The two blocks of the cluster want this tile, and each loads half for both.
-  tile::CachePolicy policy;
-
-  TILE_DEVICE tile::Coordinates box_at(int row, int k) const {
-    const int source_row =
-        row < Tile::rows / 2 ? first_half + row : second_half + row - Tile::rows / 2;
-    return {Tile::k_major ? k : source_row, Tile::k_major ? source_row : k, batch[0], batch[1]};
-  }
-  TILE_DEVICE void load(Tile& to, int k, tile::Barrier& barrier) const {
+/// One thread's share of the loads of one input's tile: box `feeder`, and every `feeders`-th after
+/// it. A thread that issued all of a stage's boxes would take longer than their products do.
+///
+/// The tile has `parts` runs of rows, which a gated product takes from distant parts of b. Rows
+/// past the edge keep what the stage held, and their sums are dropped.
+template <class Tile, int box_rows, int parts, int feeders>
+class Feed {
+ public:
+  TILE_DEVICE Feed(const Input& input, const TileGrid::Place& place, int first_row, int part_rows,
+                   int feeder)
+      : batch_{place.batch[0] * input.batch_steps[0], place.batch[1] * input.batch_steps[1]},
+        mode_(input.mode),
+        // The two blocks of a cluster each load half for both.
+        issues_(mode_ != LoadMode::multicast || feeder == tile::cluster_rank()),
+        first_box_row_(feeder * box_rows) {
+    constexpr int run = Tile::rows / parts;
 #pragma unroll
-    for (int row = 0; row < Tile::rows; row += box_rows) {
-      if (!multicast) {
-        tile::load_box(to.from_row(row), map, box_at(row, k), barrier, policy);
-      } else if (row / box_rows % 2 == tile::cluster_rank()) {
-        tile::multicast_box(to.from_row(row), map, box_at(row, k), barrier, 0b11);
+    for (int i = 0; i < count; ++i) {
+      const int row = first_box_row_ + i * feeders * box_rows;
+      const int left = row < Tile::rows ? tile::max(part_rows - first_row - row % run, 0) : 0;
+      const int lines = Tile::k_major || left == 0 ? tile::min(left, box_rows) : box_rows;
+      boxes_[i] = {lines == box_rows ? &input.whole : &input.edge,
+                   row / run * part_rows + first_row + row % run, lines > 0};
+      bytes_ += lines * tile::line_bytes;
+    }
+  }
+
+  TILE_DEVICE u32 bytes() const { return bytes_; }
+
+  TILE_DEVICE void load(Tile& tile, int k, tile::Barrier& barrier) const {
+#pragma unroll
+    for (int i = 0; i < count; ++i) {
+      if (!issues_ || !boxes_[i].is_live) continue;
+      void* to = tile.from_row(first_box_row_ + i * feeders * box_rows);
+      if (mode_ == LoadMode::once) {
+        tile::load_box_once(to, *boxes_[i].map, coordinates(i, k), barrier);
+      } else if (feeders == 2 && mode_ == LoadMode::multicast) {
+        tile::multicast_box(to, *boxes_[i].map, coordinates(i, k), barrier, 0b11);
+      } else {
+        tile::load_box(to, *boxes_[i].map, coordinates(i, k), barrier);
       }
     }
   }
   TILE_DEVICE void prefetch(int k) const {
 #pragma unroll
-    for (int row = 0; row < Tile::rows; row += box_rows) tile::prefetch_box(map, box_at(row, k));
+    for (int i = 0; i < count; ++i) {
+      if (issues_ && boxes_[i].is_live) tile::prefetch_box(*boxes_[i].map, coordinates(i, k));
+    }
   }
+  TILE_DEVICE void prefetch_descriptor() const {
+    if (boxes_[0].is_live) tile::prefetch_descriptor(*boxes_[0].map);
+  }
+
+ private:
+  struct Box {
+    const tile::TensorMap* map;
+    int row;
+    bool is_live;
+  };
+  static constexpr int count = tile::ceil_div(Tile::rows / box_rows, feeders);
+
+  TILE_DEVICE tile::Coordinates coordinates(int box, int k) const {
+    const int row = boxes_[box].row;
+    return {Tile::k_major ? k : row, Tile::k_major ? row : k, batch_[0], batch_[1]};
+  }
+
+  Box boxes_[count];
+  int batch_[tiled_batch_axes];
+  LoadMode mode_;
+  bool issues_;
+  int first_box_row_;
+  u32 bytes_ = 0;
 };
 
 template <class T_, Design design_, bool a_k_major, int a_box_rows, bool b_k_major, int b_box_rows>
@@ -58,60 +100,42 @@ struct HopperLoop {
     BTile b[design.stage_tiles];
   };
 
-  /// By one thread: loads `steps` stages of the tile at `place`, from depth `first_k`. For a
-  /// kernel's first tile it also waits for the previous kernel, having put b on its way.
-  template <int accumulators>
-  static TILE_DEVICE void produce(const HopperInputs& in, const TileGrid::Place& place, int first_k,
-                                  int steps, bool is_first_tile, Stage* ring, Pipeline& pipeline,
-                                  Cursor& at) {
-    const int row = place.tile_m * design.tile_m;
-    const int column = place.tile_n * (design.tile_n / accumulators);
-    const int* batch = place.batch;
-    const TileSource<ATile, a_box_rows> a{
-        in.a,
-        row,
-        row + design.tile_m / 2,
-        {batch[0] * in.a_batch_steps[0], batch[1] * in.a_batch_steps[1]},
-        in.cluster_n > 1,
-        tile::CachePolicy::of(false)};
-    const TileSource<BTile, b_box_rows> b{
-        in.b,
-        column,
-        column + (accumulators > 1 ? in.grid.n : design.tile_n / 2),
-        {batch[0] * in.b_batch_steps[0], batch[1] * in.b_batch_steps[1]},
-        in.cluster_m > 1,
-        tile::CachePolicy::of(in.b_is_read_once)};
-    const auto load = [&](const auto& source, auto& tiles, int step, int stage) {
+  /// By one thread in each of 2 * `feeders` warps: loads `steps` stages of the tile at `place`,
+  /// from depth `first_k`. For a kernel's first tile it waits for the previous kernel as need be.
+  template <int accumulators, int feeders>
+  static TILE_DEVICE void produce(const HopperInputs& in, int warp, const TileGrid::Place& place,
+                                  int first_k, int steps, bool is_first_tile, Stage* ring,
+                                  Pipeline& pipeline, Cursor& at) {
+    const auto run = [&](const auto& feed, auto tiles) {
+      int k = first_k;
+#pragma unroll 1
+      for (int step = 0; step < steps; ++step, at.advance()) {
+        pipeline.acquire(at, design.stage_tiles * feed.bytes());
 #pragma unroll
-      for (int i = 0; i < design.stage_tiles; ++i) {
-        source.load(tiles[i], first_k + step * step_depth + i * tile::tile_depth,
-                    pipeline.full(stage));
+        for (int i = 0; i < design.stage_tiles; ++i, k += tile::tile_depth) {
+          feed.load((ring[at.stage].*tiles)[i], k, pipeline.full(at.stage));
+        }
       }
     };
-
-    int step = 0;
-    if (is_first_tile) {
-      // A constant b can fill the ring at once. Any other can still come as far as L2.
-      const int early = tile::min(steps, stages);
-      if (in.constant_b) {
+    if (warp < feeders) {
+      const Feed<BTile, b_box_rows, accumulators, feeders> b(
+          in.b, place, place.tile_n * (design.tile_n / accumulators), in.grid.n, warp);
+      // A constant b fills the ring at once. Any other can still come as far as L2.
+      if (is_first_tile && !in.constant_b) {
+        const int early = tile::min(steps, stages) * step_depth;
 #pragma unroll 1
-        for (; step < early; ++step, at.advance()) {
-          pipeline.acquire(at, sizeof(Stage));
-          load(b, ring[step].b, step, step);
-        }
-      } else {
-#pragma unroll 1
-        for (int k = 0; k < early * step_depth; k += tile::tile_depth) b.prefetch(first_k + k);
+        for (int k = 0; k < early; k += tile::tile_depth) b.prefetch(first_k + k);
+        tile::wait_for_predecessor();
       }
-      tile::wait_for_predecessor();
-#pragma unroll 1
-      for (int stage = 0; stage < step; ++stage) load(a, ring[stage].a, stage, stage);
-    }
-#pragma unroll 1
-    for (; step < steps; ++step, at.advance()) {
-      pipeline.acquire(at, sizeof(Stage));
-      load(b, ring[at.stage].b, step, at.stage);
-      load(a, ring[at.stage].a, step, at.stage);
+      run(b, &Stage::b);
+    } else {
+      const Feed<ATile, a_box_rows, 1, feeders> a(in.a, place, place.tile_m * design.tile_m,
+                                                  in.grid.m, warp - feeders);
+      if (is_first_tile) {
+        a.prefetch_descriptor();
+        tile::wait_for_predecessor();
+      }
+      run(a, &Stage::a);
     }
   }
 

@@ -71,14 +71,26 @@ struct TileGrid {
   }
 };
 
+enum class LoadMode : tile::u8 {
+  plain,
+  once,       ///< No other block reads this tile.
+  multicast,  ///< The two blocks of the cluster want the same tile.
+};
+
+/// Rows past a tensor's edge are never asked for, as the whole GPU fills only about four of them a
+/// nanosecond. A box that would cross the edge comes from a map with shorter boxes.
+struct Input {
+  tile::TensorMap whole;
+  tile::TensorMap edge;
+  tile::u8 batch_steps[tiled_batch_axes];  ///< 1, or 0 along an axis that is broadcast.
+  LoadMode mode;
+};
+
 struct HopperInputs {
-  tile::TensorMap a;
-  tile::TensorMap b;
+  Input a;
+  Input b;
   TileGrid grid;
-  tile::u8 a_batch_steps[tiled_batch_axes];  ///< 1, or 0 along an axis that is broadcast.
-  tile::u8 b_batch_steps[tiled_batch_axes];
   bool constant_b;
-  bool b_is_read_once;
   /// The blocks of a cluster: side by side along m or n, or each with a share of k.
   tile::u8 cluster_m;
   tile::u8 cluster_n;
@@ -118,6 +130,11 @@ struct GeneralParameters {
   View views[view_count];
 };
 
+/// Whether the persistent kernel's results leave through the copy engine.
+TILE_PORTABLE constexpr bool stores_by_boxes(bool packed, int element_bytes, int width) {
+  return packed && element_bytes == 2 && width >= tile::tile_depth;
+}
+
 inline constexpr int general_tile = 64;
 inline constexpr int general_threads = 256;
 
@@ -134,7 +151,7 @@ struct Design {
   static constexpr int barrier_bytes = 1024;
   static constexpr int hopper_shared_bytes = 227 * 1024;
   /// The persistent kernel's results leave each consumer warp in boxes of 16 lines.
-  static constexpr int consumer_warps = 8;
+
   static constexpr int box_bytes = 16 * tile::line_bytes;
 
   [[nodiscard]] TILE_PORTABLE constexpr int stage_bytes() const {
@@ -148,12 +165,22 @@ struct Design {
   [[nodiscard]] TILE_PORTABLE constexpr int stream_bytes() const {
     return ring_or_sums_bytes() + barrier_bytes;
   }
+  [[nodiscard]] TILE_PORTABLE constexpr int stream_threads() const {
+    return (tile_n / tile::wgmma_rows * tile::warpgroup_size) + (2 * tile::warp_size);
+  }
+
+  [[nodiscard]] TILE_PORTABLE constexpr int persistent_consumer_warps() const {
+    return tile_m / 16;
+  }
+  [[nodiscard]] TILE_PORTABLE constexpr int persistent_threads() const {
+    return (persistent_consumer_warps() * tile::warp_size) + tile::warpgroup_size;
+  }
   [[nodiscard]] TILE_PORTABLE constexpr int boxes_per_warp() const {
     const int left = hopper_shared_bytes - barrier_bytes - (stages * stage_bytes());
-    return tile::min(left / (consumer_warps * box_bytes), 4);
+    return tile::min(left / (persistent_consumer_warps() * box_bytes), 4);
   }
   [[nodiscard]] TILE_PORTABLE constexpr int persistent_bytes() const {
-    return (stages * stage_bytes()) + (boxes_per_warp() * consumer_warps * box_bytes) +
+    return (stages * stage_bytes()) + (boxes_per_warp() * persistent_consumer_warps() * box_bytes) +
            barrier_bytes;
   }
 };

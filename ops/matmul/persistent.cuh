@@ -1,5 +1,5 @@
-// The Hopper kernel for many rows. One block stays on each SM and works through tiles: a producer
-// thread loads ahead, into the next tile too, while two warpgroups multiply 64 rows each. The two
+// The Hopper kernel for many rows. One block stays on each SM and works through tiles: producer
+// threads load ahead, into the next tile too, while each warpgroup multiplies 64 rows. The two
 // blocks of a cluster take neighbouring tiles and multicast the input that they share.
 #pragma once
 
@@ -65,8 +65,10 @@ class WarpFinisher {
 
  private:
   static constexpr int groups = width / 16;
+  static_assert(width % 16 == 0);
   static constexpr int box_groups = tile::tile_depth / 16;
-  static constexpr bool by_boxes = E::packed_output && sizeof(typename E::Output) == 2;
+  static constexpr bool by_boxes =
+      stores_by_boxes(E::packed_output, sizeof(typename E::Output), width);
   /// Operands are loaded for this many groups at once, as far as registers allow.
   static constexpr int groups_together = by_boxes && E::view_count <= 3 ? box_groups : 1;
 
@@ -95,11 +97,12 @@ class WarpFinisher {
 template <class Loop, class E>
 TILE_DEVICE void multiply_persistent(const PersistentParameters<E::view_count>& p) {
   constexpr Design design = Loop::design;
-  constexpr int consumers = Design::consumer_warps * tile::warp_size;
+  constexpr int consumer_warps = design.persistent_consumer_warps();
+  constexpr int consumers = consumer_warps * tile::warp_size;
   using Finisher = WarpFinisher<E, design>;
   struct Shared {
     typename Loop::Stage ring[Loop::design.stages];
-    typename Finisher::Box boxes[Design::consumer_warps][Finisher::box_count];
+    typename Finisher::Box boxes[Loop::design.persistent_consumer_warps()][Finisher::box_count];
     typename Loop::Pipeline pipeline;
   };
   static_assert(sizeof(Shared) == design.persistent_bytes());
@@ -109,10 +112,9 @@ TILE_DEVICE void multiply_persistent(const PersistentParameters<E::view_count>& 
   const u32 sharers = in.cluster_m * in.cluster_n;
 
   tile::release_successor();
-  if (warp == Design::consumer_warps && tile::elect_lane()) {
-    tile::prefetch_descriptor(in.b);
-    tile::prefetch_descriptor(in.a);
-    shared.pipeline.initialize(Design::consumer_warps, sharers);
+  if (warp == consumer_warps && tile::elect_lane()) {
+    tile::prefetch_descriptor(in.b.whole);
+    shared.pipeline.initialize(4, consumer_warps, sharers);
   }
   __syncwarp();
   tile::cluster_sync();
@@ -129,19 +131,20 @@ TILE_DEVICE void multiply_persistent(const PersistentParameters<E::view_count>& 
   const int steps = tile::ceil_div(in.grid.k, Loop::step_depth);
   typename Loop::Cursor at;
 
-  if (warp >= Design::consumer_warps) {
-    tile::shrink_registers_to<40>();
-    if (warp == Design::consumer_warps && tile::elect_lane()) {
+  if (warp >= consumer_warps) {
+    if constexpr (consumer_warps > 4) tile::shrink_registers_to<consumer_warps == 8 ? 40 : 32>();
+    if (tile::elect_lane()) {
 #pragma unroll 1
       for (u32 index = first_index; index < in.grid.count; index += clusters) {
-        Loop::template produce<E::accumulators>(in, own_tile(index), 0, steps, index == first_index,
-                                                shared.ring, shared.pipeline, at);
+        Loop::template produce<E::accumulators, 2>(in, warp - consumer_warps, own_tile(index), 0,
+                                                   steps, index == first_index, shared.ring,
+                                                   shared.pipeline, at);
       }
       // The other block's consumers signal this one's barriers, so it must outlast them.
       if (sharers > 1) shared.pipeline.drain(at);
     }
   } else {
-    tile::grow_registers_to<232>();
+    if constexpr (consumer_warps > 4) tile::grow_registers_to<consumer_warps == 8 ? 232 : 160>();
     tile::wait_for_predecessor();
     Finisher finish(p, shared.boxes[warp]);
 #pragma unroll 1
@@ -153,10 +156,19 @@ TILE_DEVICE void multiply_persistent(const PersistentParameters<E::view_count>& 
       const int first_column = place.tile_n * Finisher::width;
       E::template prefetch<design.tile_m, Finisher::width, consumers>(p.views, sheet, first_row,
                                                                       first_column, threadIdx.x);
+      const auto release = [&](u32 stage) { shared.pipeline.release(stage, sharers); };
+      // Rows past the edge would only spend power, which is what bounds the clock.
+      if (first_row + warp / 4 * tile::wgmma_rows >= in.grid.m) {
+#pragma unroll 1
+        for (int step = 0; step < steps; ++step, at.advance()) {
+          shared.pipeline.wait(at);
+          release(at.stage);
+        }
+        continue;
+      }
       float sums[design.tile_n / 2];
-      Loop::template consume<false, true>(
-          sums, warp / 4 * tile::wgmma_rows, steps, shared.ring, shared.pipeline, at,
-          [&](u32 stage) { shared.pipeline.release(stage, sharers); });
+      Loop::template consume<false, true>(sums, warp / 4 * tile::wgmma_rows, steps, shared.ring,
+                                          shared.pipeline, at, release);
       finish(sums, sheet, first_row + warp * 16, first_column);
     }
     tile::wait_for_stores<0>();

@@ -31,9 +31,8 @@ TILE_DEVICE void multiply_streaming(const StreamParameters<E::view_count>& p) {
   // work.
   tile::release_successor();
   if (warp == consumer_warps && tile::elect_lane()) {
-    tile::prefetch_descriptor(in.b);
-    tile::prefetch_descriptor(in.a);
-    shared.pipeline.initialize(consumer_warps);
+    tile::prefetch_descriptor(in.b.whole);
+    shared.pipeline.initialize(2, consumer_warps);
   }
 
   // Find the tile, and this block's share of its depth.
@@ -48,10 +47,11 @@ TILE_DEVICE void multiply_streaming(const StreamParameters<E::view_count>& p) {
   __syncthreads();
 
   typename Loop::Cursor at;
-  if (warp == consumer_warps) {
+  if (warp >= consumer_warps) {
     if (tile::elect_lane()) {
-      Loop::template produce<E::accumulators>(in, place, first_step * Loop::step_depth, steps, true,
-                                              shared.ring, shared.pipeline, at);
+      Loop::template produce<E::accumulators, 1>(in, warp - consumer_warps, place,
+                                                 first_step * Loop::step_depth, steps, true,
+                                                 shared.ring, shared.pipeline, at);
     }
     __syncwarp();
   } else {

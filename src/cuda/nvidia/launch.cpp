@@ -104,7 +104,7 @@ void encode_tensor_map(void* map, const TensorMapSpec& spec, void* address) {
             static_cast<CUtensorMap*>(map), tensor_map_type(spec.dtype),
             static_cast<cuuint32_t>(spec.shape.size()), address, shape.data(), &strides[1],
             box.data(), every_element.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-            tensor_map_swizzle(spec.swizzle_bytes), CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            tensor_map_swizzle(spec.swizzle_bytes), CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
         "encoding a tensor map");
 }
