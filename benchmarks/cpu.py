@@ -8,13 +8,14 @@ status is 1 if a result differs or a ratio is below its floor.
 from __future__ import annotations
 
 import argparse
+import functools
 import itertools
 import os
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import opkiln
@@ -41,6 +42,7 @@ class Case:
     floor: float = 0.0
     label: str = ""  # The first shape, by default.
     usual_size: float = 1.0  # Of an element of the result.
+    settings: Mapping[str, Any] = field(default_factory=dict)
 
 
 def norm_cases() -> Iterator[Case]:
@@ -73,7 +75,41 @@ def matmul_cases() -> Iterator[Case]:
                 yield Case("matmul", ((m, k), (k, n)), dtype, torch.matmul, floor, label, k**0.5)
 
 
-FAMILIES: dict[str, Callable[[], Iterator[Case]]] = {"norm": norm_cases, "matmul": matmul_cases}
+def attention_cases() -> Iterator[Case]:
+    """Labels are batch x queries x keys, then heads / KV heads x width."""
+
+    def attention(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
+        q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
+        return F.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True).transpose(
+            1, 2
+        )
+
+    for batch, sq, sk, heads, kv_heads, d, causal, floor in (
+        (1, 1024, 1024, 8, 8, 64, False, 0.7),
+        (1, 1024, 1024, 8, 8, 64, True, 0.7),
+        (1, 1024, 1024, 32, 8, 128, False, 0.7),
+        (1, 1024, 1024, 32, 8, 128, True, 0.7),
+        (8, 128, 128, 12, 12, 64, False, 0.0),
+        (1, 1, 4096, 32, 8, 128, False, 1.0),
+        (1, 1, 4096, 32, 32, 128, False, 1.0),
+        (16, 1, 1024, 32, 8, 64, False, 1.0),
+        (1, 1, 32768, 8, 1, 128, False, 1.0),
+        (1, 1, 128, 32, 8, 128, False, 0.0),
+    ):
+        kv = (batch, sk, kv_heads, d)
+        shapes = ((batch, sq, heads, d), kv, kv)
+        label = f"{batch}x{sq}x{sk} {heads}/{kv_heads}x{d}{' causal' * causal}"
+        usual_size = 1.0 if causal else sk**-0.5  # The first causal query averages one value.
+        peer = functools.partial(attention, causal=causal)
+        for dtype in (torch.bfloat16, torch.float32):
+            yield Case("attention", shapes, dtype, peer, floor, label, usual_size, {"causal": causal})
+
+
+FAMILIES: dict[str, Callable[[], Iterator[Case]]] = {
+    "norm": norm_cases,
+    "matmul": matmul_cases,
+    "attention": attention_cases,
+}
 
 
 def input_sets(case: Case) -> list[list[Tensor]]:
@@ -110,12 +146,12 @@ def report(case: Case, rounds: int) -> bool:
     """Prints one row of the table and says whether it passed."""
     op = opkiln.ops()[case.op]
     sets = input_sets(case)
-    out = op(*sets[0])
+    out = op(*sets[0], **case.settings)
     same = agree(out, case.peer(*sets[0]), case)
     contenders: list[Contender] = [
         lambda inputs: case.peer(*inputs),
-        lambda inputs: op(*inputs),
-        lambda inputs: op(*inputs, out=out),
+        lambda inputs: op(*inputs, **case.settings),
+        lambda inputs: op(*inputs, **case.settings, out=out),
     ]
     theirs, ours, with_out = median_microseconds(contenders, sets, rounds)
     ratio = theirs / ours
@@ -123,7 +159,7 @@ def report(case: Case, rounds: int) -> bool:
     shape = case.label or "x".join(map(str, case.shapes[0]))
     dtype = str(case.dtype).removeprefix("torch.")
     print(
-        f"{case.op:<14}{shape:<16}{dtype:<10}{theirs:>10.1f}{ours:>10.1f}{with_out:>10.1f}"
+        f"{case.op:<14}{shape:<30}{dtype:<10}{theirs:>10.1f}{ours:>10.1f}{with_out:>10.1f}"
         f"{ratio:>8.2f} {problem}",
         flush=True,
     )
@@ -145,7 +181,7 @@ def main() -> int:
     os.environ["OPKILN_NUM_THREADS"] = str(arguments.threads)
     torch.set_num_threads(arguments.threads)
     print(f"PyTorch {torch.__version__}, {arguments.threads} threads, median microseconds")
-    print(f"{'op':<14}{'shape':<16}{'dtype':<10}{'PyTorch':>10}{'opkiln':>10}{'out=':>10}   ratio")
+    print(f"{'op':<14}{'shape':<30}{'dtype':<10}{'PyTorch':>10}{'opkiln':>10}{'out=':>10}   ratio")
     cases = [case for name in arguments.families or FAMILIES for case in FAMILIES[name]()]
     passed = [report(case, arguments.rounds) for case in cases]
     return 0 if all(passed) else 1
