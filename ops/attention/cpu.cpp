@@ -27,6 +27,10 @@ constexpr i64 max_partials = 4096;
 
 double real(i64 count) { return static_cast<double>(count); }
 
+i64 all_rows(const View& view) {
+  return view.q_rows * view.heads * (view.form == View::Form::dense ? view.batch : 1);
+}
+
 enum class Method : tile::u8 {
   uniform,   ///< Every row is summed alike, as one of many and over all its keys.
   adaptive,  ///< A sequence with few rows streams its keys, and has them cut into parts.
@@ -42,10 +46,10 @@ struct Memory {
   Memory(const View& view, Method method) : scratch_floats(many_rows_scratch_floats(view)) {
     if (method == Method::uniform) return;
     scratch_floats = std::max(scratch_floats, few_rows_scratch_floats(view));
-    const i64 tokens = view.q_rows * (view.form == View::Form::dense ? view.batch : 1);
+
     const i64 parts = parts_for(method, 1, view.kv_rows * view.page_size);
-    if (parts > 1)
-      partials = std::min(max_partials, std::min(max_partials, tokens * view.heads) * parts);
+    const i64 rows = std::min(max_partials, all_rows(view));
+    if (parts > 1) partials = std::min(max_partials, rows * parts);
     floats_per_partial = partial_floats(view.dv);
   }
 
@@ -69,10 +73,9 @@ struct Cut {
     rows = sequence.q_len * (view.heads / view.kv_heads);
     parts = parts_for(method, rows * view.kv_heads, keys.size());
     streams = method == Method::adaptive && rows <= max_few_rows;
-    // Rows to a task, if this sequence is to give the threads its share of their tasks.
-    const i64 call_tokens = view.q_rows * (view.form == View::Form::dense ? view.batch : 1);
-    const i64 fair =
-        ceil_div(call_tokens * view.heads, tasks_per_thread * cpu::thread_count()) * parts;
+    // The rows in a task if the whole call is to make just enough tasks.
+
+    const i64 fair = ceil_div(all_rows(view), tasks_per_thread * cpu::thread_count()) * parts;
     if (streams) {
       rows_per_task = rows;
       heads_per_task = std::max<i64>(std::min(fair, max_streamed_rows) / rows, 1);
@@ -87,8 +90,8 @@ struct Cut {
     return parts > 1 ? rows * view.kv_heads * parts : 0;
   }
   [[nodiscard]] double work(const View& view) const {
-    return real(view.kv_heads) * (real(rows) + work_per_element) *
-           (real(keys.size()) + 2 * work_per_element) * real(view.d + view.dv);
+    const double moved = real(rows + keys.size()) * work_per_element;
+    return ((real(rows) * real(keys.size())) + moved) * real(view.kv_heads * (view.d + view.dv));
   }
 
   /// Neighbours share their keys. The last rows come first, since a causal mask leaves them most.
@@ -128,8 +131,9 @@ class Scheduler {
       : view_(view), dtype_(dtype), memory_(memory), workspace_(workspace) {}
 
   void add(const Cut& cut) {
-    if (count_ == std::ssize(entries_) || partials_ + cut.partials(view_) > memory_.partials)
-      flush();
+    const bool fits =
+        count_ < std::ssize(entries_) && partials_ + cut.partials(view_) <= memory_.partials;
+    if (!fits) flush();
     entries_[count_++] = {cut, tasks_, partials_};
     tasks_ += cut.tasks;
     partials_ += cut.partials(view_);

@@ -16,7 +16,8 @@ HWY_BEFORE_NAMESPACE();
 namespace opkiln::attention::HWY_NAMESPACE {
 namespace {
 
-constexpr i64 block_keys = 32;
+/// Short, so that two blocks of all the task's heads stay in the second cache.
+constexpr i64 block_keys = floats_per_cache_line;
 /// The keys, or the vectors of a value, that are read side by side.
 constexpr int abreast = 4;
 /// The most rows whose sums fit in the registers then.
@@ -79,10 +80,10 @@ HWY_INLINE void store_sums(Floats a, Floats b, Floats c, Floats d, float* to) {
 
 /// The scores of up to `Rows` rows with the four keys from `key` on. `width` is whole vectors.
 template <class T, int Rows>
-HWY_NOINLINE void score(const float* queries, i64 rows, i64 width, Lines<T> keys, Lines<T> later,
-                        i64 key, float* scores) {
+HWY_NOINLINE void score(const float* queries, i64 rows, i64 width, Lines<T> keys, i64 key,
+                        float* scores) {
   if constexpr (Rows > 1) {
-    if (rows < Rows) return score<T, Rows - 1>(queries, rows, width, keys, later, key, scores);
+    if (rows < Rows) return score<T, Rows - 1>(queries, rows, width, keys, key, scores);
   }
   const i64 pitch = pitch_of(width);
   const T* lines[abreast];
@@ -91,9 +92,6 @@ HWY_NOINLINE void score(const float* queries, i64 rows, i64 width, Lines<T> keys
 #pragma GCC unroll 32
   for (int i = 0; i < Rows * abreast; ++i) sums[i] = hn::Zero(f32);
   for (i64 column = 0; column < width; column += lanes) {
-    if (later.starts != nullptr && column % per_cache_line<T> == 0) {
-      for (int i = 0; i < abreast; ++i) prefetch_far(later[key + i] + column);
-    }
     Floats query[Rows];
 #pragma GCC unroll 8
     for (int row = 0; row < Rows; ++row) query[row] = load(queries + (row * pitch) + column);
@@ -127,19 +125,15 @@ struct Weighted {
 
 /// Adds `Vectors` vectors of each value, from `column` on, to the sums of up to `Rows` rows.
 template <class T, int Rows, int Vectors>
-HWY_NOINLINE void add_values(const Weighted& to, Lines<T> values, Lines<T> later, i64 column) {
+HWY_NOINLINE void add_values(const Weighted& to, Lines<T> values, i64 column) {
   if constexpr (Rows > 1) {
-    if (to.rows < Rows) return add_values<T, Rows - 1, Vectors>(to, values, later, column);
+    if (to.rows < Rows) return add_values<T, Rows - 1, Vectors>(to, values, column);
   }
   const float* const weights = to.weights;
   Floats sums[Rows * Vectors];
 #pragma GCC unroll 32
   for (int i = 0; i < Rows * Vectors; ++i) sums[i] = hn::Zero(f32);
   for (i64 key = 0; key < to.keys; ++key) {
-    if (later.starts != nullptr) {
-      for (i64 i = 0; i < Vectors * lanes; i += per_cache_line<T>)
-        prefetch_far(later[key] + column + i);
-    }
     const T* line = values[key] + column;
     Floats weight[Rows];
 #pragma GCC unroll 8
@@ -190,7 +184,10 @@ class Stream {
         dtype_(dtype),
         at_(view_),
         rows_(task.rows.size()),
-        rows_per_pass_(ceil_div(rows_, ceil_div(rows_, most_rows))) {}
+        passes_(ceil_div(rows_, most_rows)),
+        rows_per_pass_(ceil_div(rows_, passes_)),
+        next_keys_(view_.k, task.kv_heads.size(), view_.d),
+        next_values_(view_.v, task.kv_heads.size(), view_.dv) {}
 
   void run() {
     start();
@@ -201,8 +198,9 @@ class Stream {
     Block* next = &blocks[1];
     for (find(seen.begin, seen.end, *block); block->keys.size() > 0; std::swap(block, next)) {
       find(block->keys.end, seen.end, *next);
-      for (i64 head = 0; head + 1 < heads; ++head) attend(*block, head, *block, head + 1);
-      attend(*block, heads - 1, next->keys.size() > 0 ? *next : *block, 0);
+      next_keys_.aim_at(next->key_starts, next->keys.size());
+      next_values_.aim_at(next->value_starts, next->keys.size());
+      for (i64 head = 0; head < heads; ++head) attend(*block, head);
     }
     for (i64 index = 0; index < heads * rows_; ++index) {
       const Softmax softmax{*peak(index), sum_of_lanes(load(totals(index)))};
@@ -259,27 +257,24 @@ class Stream {
               block.value_starts[count - 1]);
   }
 
-  /// Calls `use(lines, later)` with lines that are whole vectors: these if they are, else a copy.
+  /// Calls `use` with lines that are whole vectors: these if they are, else a copy.
   template <class Use>
-  HWY_INLINE void as_vectors(Lines<T> lines, Lines<T> later, i64 width, i64 stride,
-                             const Use& use) const {
-    if (stride == 1 && width % lanes == 0) return use(lines, later);
+  HWY_INLINE void as_vectors(Lines<T> lines, i64 width, i64 stride, const Use& use) const {
+    if (stride == 1 && width % lanes == 0) return use(lines);
     const float* starts[block_keys];
     for (i64 key = 0; key < block_keys; ++key) {
       float* copy = task_.scratch + at_.widened + (key * pitch_of(width));
       widen(lines[key], stride, width, copy);
       starts[key] = copy;
     }
-    use(Lines<float>{starts, 0}, Lines<float>{});
+    use(Lines<float>{starts, 0});
   }
 
-  /// One head of a block, while the one that follows it is fetched.
-  void attend(const Block& block, i64 head, const Block& later_block, i64 later_head) {
+  void attend(const Block& block, i64 head) {
     const i64 first = head * rows_;
     const i64 count = block.keys.size();
-    as_vectors({block.key_starts, head * view_.k.head},
-               {later_block.key_starts, later_head * view_.k.head}, view_.d, view_.k.column,
-               [&](auto keys, auto later) HWY_ATTR { score_block(first, count, keys, later); });
+    as_vectors({block.key_starts, head * view_.k.head}, view_.d, view_.k.column,
+               [&](auto keys) HWY_ATTR { score_block(first, count, keys); });
     float kept[max_few_rows];
     for (i64 row = 0; row < rows_; ++row) {
       float* const own = scores(row);
@@ -291,37 +286,39 @@ class Stream {
       std::fill(place_of(seen_[row].end), own + block_keys, hidden_score);
       kept[row] = weigh(own, peak(first + row), totals(first + row));
     }
-    as_vectors({block.value_starts, head * view_.v.head},
-               {later_block.value_starts, later_head * view_.v.head}, view_.dv, view_.v.column,
-               [&](auto values, auto later)
-                   HWY_ATTR { add_block(first, count, kept, values, later); });
+    as_vectors({block.value_starts, head * view_.v.head}, view_.dv, view_.v.column,
+               [&](auto values) HWY_ATTR { add_block(first, count, kept, values); });
   }
 
   template <class U>
-  void score_block(i64 first, i64 count, Lines<U> keys, Lines<U> later) const {
+  void score_block(i64 first, i64 count, Lines<U> keys) {
+    const i64 share = ceil_div(abreast, passes_);
     for (i64 key = 0; key < count; key += abreast) {
       for (i64 row = 0; row < rows_; row += rows_per_pass_) {
+        next_keys_.fetch(share);
         score<U, most_rows>(query(first + row), std::min(rows_per_pass_, rows_ - row),
-                            round_up(view_.d, lanes), keys, row == 0 ? later : Lines<U>{}, key,
-                            scores(row));
+                            round_up(view_.d, lanes), keys, key, scores(row));
       }
     }
   }
 
   template <class U>
-  void add_block(i64 first, i64 count, const float* kept, Lines<U> values, Lines<U> later) const {
+  void add_block(i64 first, i64 count, const float* kept, Lines<U> values) {
     const i64 width = round_up(view_.dv, lanes);
+    const i64 steps = (width / (abreast * lanes)) + (width / lanes % abreast);
+    const i64 share = ceil_div(block_keys, std::max<i64>(steps, 1) * passes_);
     i64 column = 0;
     const auto add_columns = [&]<int Vectors>() HWY_ATTR {
       for (; column + (Vectors * lanes) <= width; column += Vectors * lanes) {
         for (i64 row = 0; row < rows_; row += rows_per_pass_) {
+          next_values_.fetch(share);
           add_values<U, most_rows, Vectors>({.weights = scores(row),
                                              .kept = kept + row,
                                              .sums = sums(first + row),
                                              .pitch = pitch_of(view_.dv),
                                              .rows = std::min(rows_per_pass_, rows_ - row),
                                              .keys = count},
-                                            values, row == 0 ? later : Lines<U>{}, column);
+                                            values, column);
         }
       }
     };
@@ -334,7 +331,10 @@ class Stream {
   DType dtype_;
   Layout at_;
   i64 rows_;  ///< Of each KV head.
+  i64 passes_;
   i64 rows_per_pass_;
+  Prefetcher<T> next_keys_;
+  Prefetcher<T> next_values_;
   Range seen_[max_few_rows];
 };
 

@@ -23,6 +23,9 @@ constexpr i64 panel_rows = 2 * lanes;
 /// Two vectors of sums for each line, two of the panel and one of a line fill the registers.
 constexpr int height = vector_registers == 32 ? 12 : 6;
 
+/// Enough for a lone panel of a usual width to fetch the next block.
+constexpr i64 fetches_per_step = height / 2;
+
 /// Places in the scratch, in floats. A panel holds, for each column, one float from each row.
 struct Layout {
   explicit Layout(const View& view)
@@ -191,7 +194,8 @@ class Tile {
     locate(task_, view_.k, block, found_keys_);
     locate(task_, view_.v, block, found_values_);
     found_ = block.size();
-    fetched_ = 0;
+    next_keys_.aim_at(found_keys_, found_);
+    next_values_.aim_at(found_values_, found_);
   }
 
   void widen_found() {
@@ -202,22 +206,16 @@ class Tile {
     }
   }
 
-  /// Asks for a few more keys of the next block, which so arrives during the arithmetic.
-  HWY_INLINE void prefetch() {
-    for (const i64 end = std::min(found_, fetched_ + 3); fetched_ < end; ++fetched_) {
-      for (i64 i = 0; i < view_.d; i += per_cache_line<T>) prefetch_far(found_keys_[fetched_] + i);
-      for (i64 i = 0; i < view_.dv; i += per_cache_line<T>)
-        prefetch_far(found_values_[fetched_] + i);
-    }
-  }
-
   void attend(Range panel, Range block) {
     const Range seen = task_.seen_by(panel);
     const Range keys{std::max(seen.begin, block.begin), std::min(seen.end, block.end)};
     if (keys.size() <= 0) return;
     const i64 skipped = keys.begin - block.begin;
     float* const scores = scratch(at_.scores);
-    const auto between = [this]() HWY_ATTR { prefetch(); };
+    const auto between = [this]() HWY_ATTR {
+      next_keys_.fetch(fetches_per_step);
+      next_values_.fetch(fetches_per_step);
+    };
     multiply<With::keys>({.block = scratch(at_.keys) + (skipped * pitch_of(view_.d)),
                           .pitch = pitch_of(view_.d),
                           .panel = in_panels(at_.queries, view_.d, panel.begin),
@@ -261,7 +259,8 @@ class Tile {
   const T* found_keys_[block_keys];
   const T* found_values_[block_keys];
   i64 found_ = 0;
-  i64 fetched_ = 0;
+  Prefetcher<T> next_keys_{view_.k, 1, view_.d};
+  Prefetcher<T> next_values_{view_.v, 1, view_.dv};
 };
 
 }  // namespace

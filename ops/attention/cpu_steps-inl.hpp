@@ -80,6 +80,54 @@ void locate(const Task& task, const Heads& cache, Range keys, const T** starts) 
   }
 }
 
+/// Asks for the next block of keys or values a little at a time, so that it arrives during the
+/// arithmetic. It goes in the order of memory, whatever order that block is then read in.
+template <class T>
+class Prefetcher {
+ public:
+  Prefetcher(const Heads& cache, i64 heads, i64 width)
+      : heads_(heads),
+        head_stride_(cache.head),
+        width_(cache.column == 1 ? width : 0),
+        heads_are_inner_(std::abs(cache.head) < std::abs(cache.row)) {}
+
+  /// `starts` are from locate().
+  void aim_at(const T* const* starts, i64 keys) {
+    starts_ = starts;
+    keys_ = keys;
+    key_ = head_ = 0;
+  }
+
+  /// Up to `count` more heads of keys.
+  HWY_INLINE void fetch(i64 count) {
+    for (; count > 0 && key_ < keys_ && head_ < heads_; --count) {
+      const T* line = starts_[key_] + (head_ * head_stride_);
+      for (i64 i = 0; i < width_; i += per_cache_line<T>) prefetch_far(line + i);
+      if (heads_are_inner_) {
+        advance(head_, heads_, key_);
+      } else {
+        advance(key_, keys_, head_);
+      }
+    }
+  }
+
+ private:
+  static void advance(i64& inner, i64 inner_count, i64& outer) {
+    if (++inner < inner_count) return;
+    inner = 0;
+    ++outer;
+  }
+
+  i64 heads_;
+  i64 head_stride_;
+  i64 width_;
+  bool heads_are_inner_;
+  const T* const* starts_ = nullptr;
+  i64 keys_ = 0;
+  i64 key_ = 0;
+  i64 head_ = 0;
+};
+
 }  // namespace opkiln::attention::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
