@@ -100,9 +100,10 @@ def attention_cases() -> Iterator[Case]:
         shapes = ((batch, sq, heads, d), kv, kv)
         label = f"{batch}x{sq}x{sk} {heads}/{kv_heads}x{d}{' causal' * causal}"
         usual_size = 1.0 if causal else sk**-0.5  # The first causal query averages one value.
-        peer = functools.partial(attention, causal=causal)
+        settings = {"causal": causal}
+        peer = functools.partial(attention, **settings)
         for dtype in (torch.bfloat16, torch.float32):
-            yield Case("attention", shapes, dtype, peer, floor, label, usual_size, {"causal": causal})
+            yield Case("attention", shapes, dtype, peer, floor, label, usual_size, settings)
 
 
 FAMILIES: dict[str, Callable[[], Iterator[Case]]] = {
