@@ -9,6 +9,7 @@
 #include <set>
 #include <vector>
 
+#include "core/reading.hpp"
 #include "cuda/artifact_cache.hpp"
 #include "harness/probes.hpp"
 #include "harness/sampling.hpp"
@@ -201,7 +202,7 @@ TEST(Check, WantsValuesThatAreNotFiniteExactly) {
 TEST(Check, CatchesAnUnwrittenElementOutsideTheSample) {
   const Call call = call_of(fake({1 << 20, 1}));
   const std::vector<std::int64_t> sampled =
-      harness::sample_indices(1 << 20, harness::sample_size(Problem(call), 0).rows, 0);
+      harness::sample_indices(1 << 20, harness::sample_size(Problem(call), {1 << 20, 1}).rows, 0);
   std::int64_t skipped = 1000;
   while (std::ranges::binary_search(sampled, skipped)) ++skipped;
   const TestKernel kernel([&](const Job& job) { job.double_rows(skipped); });
@@ -282,10 +283,129 @@ TEST(Check, RefusesWhatItCannotJudge) {
   const TestKernel kernel(nothing);
   const Call mutating = Call(op).set("x", fake({5, 32}));
   EXPECT_THAT([&] { check_all(mutating, {.kernel = &kernel, .device = Device::cpu()}); },
-              ThrowsMessage<Error>(HasSubstr("mutates x")));
+              ThrowsMessage<Error>(HasSubstr("no reference to check x by")));
   float x = 0;
   EXPECT_THAT([&] { check(call_of(view(&x, {1, 1})), {.device = Device::cuda()}); },
               ThrowsMessage<Error>(HasSubstr("the tensors are on cpu")));
+}
+
+constexpr Slot totals_slot = 2;
+using Destination = std::function<std::int64_t(std::int64_t row)>;
+
+/// Doubles x, and also adds each row of x to the row of `totals` that `destination` names.
+class Accumulating {
+ public:
+  explicit Accumulating(Destination destination) : destination_(std::move(destination)) {
+    op_.axes.push_back({.name = "places", .dynamic = true});
+    op_.parameters.push_back({.name = "totals", .shape = "places, n", .mutated = true});
+    op_.mutation.rows = [this](const Problem& problem, const Call&, Slot) {
+      std::vector<std::int64_t> rows;
+      for (std::int64_t row = 0; row < problem.axis(0); ++row) rows.push_back(destination_(row));
+      return rows;
+    };
+    op_.mutation.reference = [this](const Problem&, const Call& host, Slot slot, std::int64_t row,
+                                    std::span<const std::int64_t> columns, double* values) {
+      for (const std::int64_t column : columns) {
+        *values++ = read_at(host.tensor(slot), destination_(row), column) +
+                    read_at(host.tensor(x_slot), row, column);
+      }
+    };
+  }
+
+  [[nodiscard]] Call call(const Tensor& x = fake({5, 32}),
+                          const Tensor& totals = fake({12, 32}, {40, 1})) const {
+    return Call(op_).set("x", x).set("totals", totals);
+  }
+  void add_rows(const Job& job, std::int64_t forgotten_row = -1) const {
+    for (std::int64_t row = 0; row < job.problem.axis(0); ++row) {
+      if (row == forgotten_row || destination_(row) == Mutation::skipped) continue;
+      for (std::int64_t column = 0; column < job.problem.axis(1); ++column) {
+        job.at(totals_slot, destination_(row), column) += job.x(row, column);
+      }
+    }
+  }
+  [[nodiscard]] CheckReport check(const Body& afterwards) const {
+    return check_with(
+        [&](const Job& job) {
+          add_rows(job);
+          afterwards(job);
+        },
+        call());
+  }
+
+ private:
+  Destination destination_;
+  Op op_ = declare_doubling();
+};
+
+/// Rows 10, 8, 4 and 2.
+std::int64_t scattered(std::int64_t row) { return row == 2 ? Mutation::skipped : 10 - (2 * row); }
+
+Body changing_total(std::int64_t row, std::int64_t column) {
+  return [=](const Job& job) { job.at(totals_slot, row, column) = 77; };
+}
+
+TEST(CheckMutation, JudgesTheResultAndTheWrittenRows) {
+  const Accumulating op(scattered);
+  const CheckReport report = op.check(nothing);
+  EXPECT_TRUE(report.passed) << report.failure;
+  EXPECT_EQ(report.elements_compared, (5 + 4) * 32);
+  EXPECT_THAT(op.check(changing_total(8, 3)), FailsWith("totals[8, 3] is 77"));
+  EXPECT_THAT(op.check([](const Job& job) { job.y(3, 7) += 1; }), FailsWith("[3, 7] is"));
+}
+
+TEST(CheckMutation, WantsEveryOtherBitKept) {
+  const Accumulating op(scattered);
+  const Body nudge = [](const Job& job) {
+    float& total = job.at(totals_slot, 6, 1);
+    total = std::nextafter(total, 0.0F);
+  };
+  EXPECT_THAT(op.check(nudge), FailsWith("outside its rows of totals, at byte 964"));
+  EXPECT_THAT(op.check(changing_total(8, 32)), FailsWith("outside its rows of totals"));
+  EXPECT_THAT(op.check(changing_total(0, -1)), FailsWith("before the start of totals"));
+  EXPECT_THAT(op.check(changing_total(11, 32)), FailsWith("past the end of totals"));
+}
+
+TEST(CheckMutation, CatchesAForgottenRowOutsideTheSample) {
+  constexpr std::int64_t rows = 1 << 17;
+  const Accumulating op([](std::int64_t row) { return row; });
+  const Call call = op.call(fake({rows, 2}), fake({rows, 2}));
+  const std::vector<std::int64_t> sampled =
+      harness::sample_indices(rows, harness::sample_size(Problem(call), {rows, 2}).rows, 0);
+  std::int64_t forgotten = 1000;
+  while (std::ranges::binary_search(sampled, forgotten)) ++forgotten;
+  const CheckReport report = check_with([&](const Job& job) { op.add_rows(job, forgotten); }, call);
+  EXPECT_THAT(report, FailsWith("totals[" + std::to_string(forgotten) + ", 0] was never written"));
+  EXPECT_LT(report.worst, 1);
+}
+
+TEST(CheckMutation, AcceptsAWriteThatChangesNothingAndLeavesTheCallersTensorAlone) {
+  const Accumulating op(scattered);
+  std::vector<float> x(5 * 32, 0);
+  std::vector<float> totals(12 * 32, 3);
+  x[40] = 1;
+  const Call call = op.call(view(x.data(), {5, 32}), view(totals.data(), {12, 32}));
+  const TestKernel kernel([&](const Job& job) {
+    job.double_rows();
+    op.add_rows(job);
+  });
+  EXPECT_TRUE(check(call, {.kernel = &kernel}).passed);
+  EXPECT_GT(profile(call, {.kernel = &kernel}).microseconds, 0);
+  EXPECT_THAT(totals, testing::Each(3));
+}
+
+TEST(CheckMutation, DoesNotJudgeARowThatSeveralWritesName) {
+  const Accumulating op([](std::int64_t row) { return std::min<std::int64_t>(row, 2); });
+  const CheckReport report = op.check(changing_total(2, 0));
+  EXPECT_TRUE(report.passed) << report.failure;
+  EXPECT_EQ(report.elements_compared, (5 + 2) * 32);
+  EXPECT_FALSE(op.check(changing_total(1, 0)).passed);
+}
+
+TEST(CheckMutation, RefusesADeclarationThatNamesARowOutsideTheTensor) {
+  const Accumulating op([](std::int64_t row) { return row + 8; });
+  EXPECT_THAT([&] { return op.check(nothing); },
+              ThrowsMessage<Error>(HasSubstr("names row 12 of totals, which has 12")));
 }
 
 TEST(CheckAll, JudgesEachKernelAfresh) {

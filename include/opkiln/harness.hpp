@@ -32,7 +32,8 @@ struct CheckReport {
 };
 
 /// Runs against the float64 reference, with poisoned outputs and workspace and with guard bands.
-/// A large problem is judged on sampled rows and the edges.
+/// A large problem is judged on sampled rows and the edges. A mutated tensor is judged on the rows
+/// that the call writes, and must keep the bits of all the others.
 OPKILN_API CheckReport check(const Call& call, const HarnessOptions& options = {});
 /// The same for each kernel that supports the call, with the reference worked out once.
 OPKILN_API std::vector<CheckReport> check_all(const Call& call, const HarnessOptions& options = {});

@@ -103,6 +103,20 @@ using Reference =
     std::function<void(const Problem& problem, const Call& host, std::size_t result,
                        std::int64_t row, std::span<const std::int64_t> columns, double* values)>;
 
+/// What a call does to the tensors that it mutates, as a list of writes to each. A write replaces
+/// one whole row, and every other element keeps its bits. `host` holds the values from before the
+/// call.
+struct Mutation {
+  static constexpr std::int64_t skipped = -1;
+
+  /// The row that each write replaces in the tensor at `slot`, or `skipped`. A row that several
+  /// writes name has no one right answer.
+  std::function<std::vector<std::int64_t>(const Problem& problem, const Call& host, Slot slot)>
+      rows;
+  /// As a Reference, with the slot for the result and a place in that list for the row.
+  Reference reference;
+};
+
 struct OPKILN_API Op {
   std::string name;
   std::string doc;
@@ -118,7 +132,8 @@ struct OPKILN_API Op {
   std::function<void(Inference&)> refine;
   /// The operations of a call. Bytes default to those of its tensors when left at zero.
   std::function<Cost(const Problem&)> cost;
-  Reference reference;
+  Reference reference;  ///< Of the results.
+  Mutation mutation;    ///< For an op with mutated parameters.
   /// Optional: for calls that need another than the default.
   std::function<Tolerance(const Problem&)> tolerance;
 

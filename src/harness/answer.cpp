@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <mutex>
+#include <numeric>
 #include <utility>
 
 #include "core/fail.hpp"
@@ -64,11 +66,17 @@ class RowView {
     return std::all_of(at(column), at(column) + size_of(dtype_),
                        [](std::byte part) { return part == poison; });
   }
+  [[nodiscard]] bool has_bits_of(const RowView& other, std::int64_t column) const {
+    return std::equal(at(column), at(column) + size_of(dtype_), other.at(column));
+  }
+  void copy_from(const RowView& other, std::int64_t column) const {
+    std::copy_n(other.at(column), size_of(dtype_), at(column));
+  }
 
  private:
-  [[nodiscard]] const std::byte* at(std::int64_t column) const { return start_ + (column * step_); }
+  [[nodiscard]] std::byte* at(std::int64_t column) const { return start_ + (column * step_); }
 
-  const std::byte* start_;
+  std::byte* start_;
   std::int64_t step_ = 0;
   DType dtype_;
 };
@@ -84,32 +92,49 @@ void for_each_index(std::size_t count, const Body& body) {
 
 }  // namespace
 
-Answer::Answer(const Problem& problem, const Call& host, std::size_t result, std::uint64_t seed)
-    : problem_(&problem), host_(&host), result_(result) {
-  const Grid whole = grid_of(problem.results()[result]);
-  const Grid sample = sample_size(problem, result);
+Answer::Answer(const Problem& problem, const Call& host, Slot slot, std::uint64_t seed)
+    : problem_(&problem),
+      host_(&host),
+      slot_(slot),
+      writes_(problem, host, slot),
+      dtype_(host.tensor(slot).dtype),
+      slack_((problem.op().tolerance ? problem.op().tolerance(problem) : Tolerance{}).slack) {
+  const Grid whole = writes_.grid();
+  const Grid sample = sample_size(problem, whole);
   const std::vector<std::int64_t> indices = sample_indices(whole.rows, sample.rows, seed);
   rows_.resize(indices.size());
   // Each row has columns of its own, so that together they reach every tile.
   for_each_index(rows_.size(), [&](std::size_t i) {
-    rows_[i] =
-        evaluate(indices[i], sample_indices(whole.columns, sample.columns, random_bits(seed, i)));
+    rows_[i] = evaluate(writes_[indices[i]],
+                        sample_indices(whole.columns, sample.columns, random_bits(seed, i)));
   });
 
-  if (whole.columns >= shortest_row) return;
+  if (whole.columns >= shortest_row || rows_.empty()) return;
   double squares = 0;
   for (const Row& row : rows_) squares += row.usual * row.usual;
-  for (Row& row : rows_) row.usual = std::sqrt(squares / static_cast<double>(rows_.size()));
+  shared_usual_ = std::sqrt(squares / static_cast<double>(rows_.size()));
 }
 
-Answer::Row Answer::evaluate(std::int64_t index, std::vector<std::int64_t> columns) const {
-  Row row{.index = index, .columns = std::move(columns)};
+Answer::Row Answer::evaluate(Writes::Write write, std::vector<std::int64_t> columns) const {
+  Row row{.index = write.row, .columns = std::move(columns)};
   row.exact.resize(row.columns.size());
-  problem_->op().reference(*problem_, *host_, result_, index, row.columns, row.exact.data());
+  const Op& op = problem_->op();
+  const Reference& reference = is_result() ? op.reference : op.mutation.reference;
+  reference(*problem_, *host_, is_result() ? slot_ - first_result_slot : slot_, write.source,
+            row.columns, row.exact.data());
   double squares = 0;
   for (const double value : row.exact) squares += std::isfinite(value) ? value * value : 0;
   row.usual = std::sqrt(squares / static_cast<double>(row.exact.size()));
   return row;
+}
+
+double Answer::share_at(const Row& row, std::size_t position, double got) const {
+  const Precision precision = precision_of(dtype_);
+  const double exact = row.exact[position];
+  const double usual = shared_usual_.value_or(row.usual);
+  const double allowed =
+      precision.step * (std::abs(exact) + (slack_ * usual) + precision.smallest_normal);
+  return share_of_tolerance(got, exact, allowed, precision.overflow);
 }
 
 Comparison Answer::compare(const Tensor& actual) const {
@@ -117,20 +142,13 @@ Comparison Answer::compare(const Tensor& actual) const {
     double share = 0;
     std::size_t position = 0;
   };
-  const Precision precision = precision_of(actual.dtype);
-  const auto& tolerance = problem_->op().tolerance;
-  const double slack = (tolerance ? tolerance(*problem_) : Tolerance{}).slack;
   std::vector<Worst> worst_of_row(rows_.size());
   for_each_index(rows_.size(), [&](std::size_t i) {
     const Row& row = rows_[i];
     const RowView got(actual, row.index);
     Worst worst;
     for (std::size_t position = 0; position < row.columns.size(); ++position) {
-      const double exact = row.exact[position];
-      const double allowed =
-          precision.step * (std::abs(exact) + (slack * row.usual) + precision.smallest_normal);
-      const double share =
-          share_of_tolerance(got[row.columns[position]], exact, allowed, precision.overflow);
+      const double share = share_at(row, position, got[row.columns[position]]);
       if (share > worst.share) worst = {.share = share, .position = position};
     }
     worst_of_row[i] = worst;
@@ -153,6 +171,52 @@ Comparison Answer::compare(const Tensor& actual) const {
 }
 
 std::string Answer::find_unwritten(const Tensor& actual) const {
+  if (is_result()) return find_poison(actual);
+  std::mutex mutex;
+  std::optional<std::pair<std::size_t, std::string>> first;
+  for_each_index(static_cast<std::size_t>(writes_.grid().rows), [&](std::size_t i) {
+    std::string failure = find_unchanged(actual, writes_[static_cast<std::int64_t>(i)]);
+    if (failure.empty()) return;
+    const std::scoped_lock lock(mutex);
+    if (!first || i < first->first) first.emplace(i, std::move(failure));
+  });
+  return first ? first->second : std::string();
+}
+
+void Answer::undo(const Tensor& actual) const {
+  const Tensor& before = host_->tensor(slot_);
+  if (is_result()) return copy_elements(bytes_of(actual), before);
+  const std::vector<std::int64_t>& rows = writes_.mutated_rows();
+  for_each_index(rows.size(), [&](std::size_t i) {
+    const RowView from(before, rows[i]);
+    const RowView to(actual, rows[i]);
+    for (std::int64_t column = 0; column < writes_.grid().columns; ++column) {
+      to.copy_from(from, column);
+    }
+  });
+}
+
+std::string Answer::find_unchanged(const Tensor& actual, Writes::Write write) const {
+  const RowView before(host_->tensor(slot_), write.row);
+  const RowView got(actual, write.row);
+  std::optional<Row> row;
+  for (std::int64_t column = 0; column < writes_.grid().columns; ++column) {
+    if (!got.has_bits_of(before, column)) continue;
+    // The new value may equal the old one, and judging that takes the whole row's usual size.
+    if (!row) {
+      std::vector<std::int64_t> columns(static_cast<std::size_t>(writes_.grid().columns));
+      std::iota(columns.begin(), columns.end(), 0);
+      row = evaluate(write, std::move(columns));
+    }
+    const auto position = static_cast<std::size_t>(column);
+    if (share_at(*row, position, got[column]) <= 1) continue;
+    return fmt::format("{} was never written; expected {:.9g}", element_name(write.row, column),
+                       row->exact[position]);
+  }
+  return {};
+}
+
+std::string Answer::find_poison(const Tensor& actual) const {
   if (!holds_poison(actual)) return {};
   const Grid whole = grid_of(actual);
   for (std::int64_t index = 0; index < whole.rows; ++index) {
@@ -163,7 +227,7 @@ std::string Answer::find_unwritten(const Tensor& actual) const {
     }
     if (suspects.empty()) continue;
     // The right answer may be all-one bits too: a NaN, or -1.
-    const Row row = evaluate(index, std::move(suspects));
+    const Row row = evaluate(writes_[index], std::move(suspects));
     for (std::size_t i = 0; i < row.columns.size(); ++i) {
       if (same_value(got[row.columns[i]], row.exact[i])) continue;
       return fmt::format("{} was never written, or came from poisoned memory; expected {:.9g}",
@@ -174,14 +238,14 @@ std::string Answer::find_unwritten(const Tensor& actual) const {
 }
 
 std::string Answer::element_name(std::int64_t row, std::int64_t column) const {
-  const Tensor& result = problem_->results()[result_];
-  Extents position = result.shape;
-  std::int64_t rest = (row * grid_of(result).columns) + column;
-  for (std::size_t axis = result.rank(); axis-- > 0;) {
-    position[axis] = rest % result.shape[axis];
-    rest /= result.shape[axis];
+  const Tensor& tensor = host_->tensor(slot_);
+  Extents position = tensor.shape;
+  std::int64_t rest = (row * grid_of(tensor).columns) + column;
+  for (std::size_t axis = tensor.rank(); axis-- > 0;) {
+    position[axis] = rest % tensor.shape[axis];
+    rest /= tensor.shape[axis];
   }
-  return host_->slot_name(result_slot(result_)) + to_string(position);
+  return host_->slot_name(slot_) + to_string(position);
 }
 
 }  // namespace opkiln::harness

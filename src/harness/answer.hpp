@@ -1,10 +1,11 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
-#include "opkiln/problem.hpp"
+#include "harness/writes.hpp"
 
 namespace opkiln::harness {
 
@@ -14,16 +15,21 @@ struct Comparison {
   std::string failure;  ///< Empty if all is well.
 };
 
-/// The reference's values for one result, worked out once and compared with any number of runs.
+/// The reference's values for one result or mutated tensor, worked out once and compared with any
+/// number of runs.
 class Answer {
  public:
   /// Borrows the problem and the host call, whose inputs must stay as they are.
-  Answer(const Problem& problem, const Call& host, std::size_t result, std::uint64_t seed);
+  Answer(const Problem& problem, const Call& host, Slot slot, std::uint64_t seed);
 
+  [[nodiscard]] Slot slot() const noexcept { return slot_; }
   /// Judges the sampled elements of a host tensor by the op's tolerance.
   [[nodiscard]] Comparison compare(const Tensor& actual) const;
-  /// Names the first element, sampled or not, that is poison where the reference says otherwise.
+  /// Names the first element, sampled or not, that is poison, or in a mutated tensor is as it was,
+  /// where the reference says otherwise.
   [[nodiscard]] std::string find_unwritten(const Tensor& actual) const;
+  /// Puts back what the call should write, so that whatever still differs is a stray write.
+  void undo(const Tensor& actual) const;
 
  private:
   struct Row {
@@ -33,12 +39,21 @@ class Answer {
     double usual = 0;  ///< The root mean square, with zero for values that are not finite.
   };
 
-  [[nodiscard]] Row evaluate(std::int64_t index, std::vector<std::int64_t> columns) const;
+  [[nodiscard]] bool is_result() const noexcept { return slot_ >= first_result_slot; }
+  [[nodiscard]] Row evaluate(Writes::Write write, std::vector<std::int64_t> columns) const;
+  /// The error of `got` at a position among the row's columns, as a share of the tolerance.
+  [[nodiscard]] double share_at(const Row& row, std::size_t position, double got) const;
+  [[nodiscard]] std::string find_poison(const Tensor& actual) const;
+  [[nodiscard]] std::string find_unchanged(const Tensor& actual, Writes::Write write) const;
   [[nodiscard]] std::string element_name(std::int64_t row, std::int64_t column) const;
 
   const Problem* problem_;
   const Call* host_;
-  std::size_t result_;
+  Slot slot_;
+  Writes writes_;
+  DType dtype_;
+  double slack_;
+  std::optional<double> shared_usual_;  ///< Stands for the rows' own where they are short.
   std::vector<Row> rows_;
 };
 

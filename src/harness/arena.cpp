@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/arithmetic.hpp"
+#include "core/signature.hpp"
 #include "harness/memory.hpp"
 
 namespace opkiln::harness {
@@ -49,7 +50,7 @@ std::size_t Arena::add_region(Slot slot) {
   const std::int64_t pointer = round_up(begin + guard_bytes - range.begin, block_alignment) +
                                (tensor.alignment() % max_alignment);
   regions_.push_back({.slot = slot,
-                      .is_written = slot >= first_result_slot,
+                      .is_written = is_written(*call_.op, slot),
                       .begin = begin,
                       .pointer = pointer,
                       .end = round_up(pointer + range.end + guard_bytes, block_alignment)});

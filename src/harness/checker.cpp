@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "core/fail.hpp"
+#include "core/signature.hpp"
 #include "harness/memory.hpp"
 #include "harness/workspace.hpp"
 #include "opkiln/options.hpp"
@@ -12,13 +13,10 @@
 namespace opkiln::harness {
 namespace {
 
-void refuse_uncheckable(const Call& call) {
+void require_reference(const Call& call, Slot slot) {
   const Op& op = *call.op;
-  if (!op.reference) fail(ErrorCode::unsupported, "[{}] has no reference to check by", op.name);
-  for (Slot slot = 0; slot < op.parameters.size(); ++slot) {
-    if (!op.parameters[slot].mutated || call.find_tensor(slot) == nullptr) continue;
-    fail(ErrorCode::unsupported,
-         "[{}] cannot check a call that mutates {}: a reference describes results only", op.name,
+  if (slot >= first_result_slot ? !op.reference : !op.mutation.rows || !op.mutation.reference) {
+    fail(ErrorCode::unsupported, "[{}] has no reference to check {} by", op.name,
          call.slot_name(slot));
   }
 }
@@ -42,7 +40,11 @@ void compile_side_by_side(const Subject& subject, const std::vector<const Kernel
 
 Checker::Checker(const Subject& subject, const Scratch& scratch)
     : subject_(subject), scratch_(scratch) {
-  refuse_uncheckable(subject.call);
+  for (const Slot slot : scratch.host.tensor_slots()) {
+    if (!is_written(subject.problem.op(), slot)) continue;
+    require_reference(scratch.host, slot);
+    answers_.emplace_back(subject.problem, scratch.host, slot, subject.options.seed);
+  }
   const std::size_t size = scratch.arena.size();
   working_ = Buffer(subject.device, size);
   if (subject.device.backend == Backend::cpu) {
@@ -57,9 +59,6 @@ Checker::Checker(const Subject& subject, const Scratch& scratch)
                subject.stream.handle());
     synchronize(subject.device, subject.stream.handle());
   }
-  for (std::size_t result = 0; result < scratch.host.outputs.size(); ++result) {
-    answers_.emplace_back(subject.problem, scratch.host, result, subject.options.seed);
-  }
 }
 
 CheckReport Checker::check(const Plan& plan) {
@@ -71,11 +70,12 @@ CheckReport Checker::check(const Plan& plan) {
     if (report.failure.empty()) report.failure = std::move(failure);
   };
   const Call outcome = scratch_.arena.bind(outcome_);
-  for (std::size_t result = 0; result < answers_.size(); ++result) {
-    Comparison comparison = answers_[result].compare(outcome.outputs[result]);
+  for (const Answer& answer : answers_) {
+    const Tensor& actual = outcome.tensor(answer.slot());
+    Comparison comparison = answer.compare(actual);
     report.worst = std::max(report.worst, comparison.worst);
     report.elements_compared += comparison.elements;
-    if (report.failure.empty()) note(answers_[result].find_unwritten(outcome.outputs[result]));
+    if (report.failure.empty()) note(answer.find_unwritten(actual));
     note(std::move(comparison.failure));
   }
   for (const Arena::Region& region : scratch_.arena.regions()) note(find_stray_write(region));
@@ -128,15 +128,17 @@ std::string Checker::find_stray_write(const Arena::Region& region) {
   if (const auto at = first_change(end, region.end)) {
     return fmt::format("wrote past the end of {}, from byte {} after it", name, *at);
   }
+  const bool is_result = region.slot >= first_result_slot;
+  if (is_result && Footprint(tensor).is_dense()) return {};
   if (region.is_written) {
-    if (Footprint(tensor).is_dense()) return {};
-    // With the elements put back, whatever still differs lies between them.
-    copy_elements(outcome_.data() + region.pointer, tensor);
+    Tensor actual = tensor;
+    actual.data = outcome_.data() + region.pointer;
+    std::ranges::find(answers_, region.slot, &Answer::slot)->undo(actual);
   }
   const auto at = first_change(begin, end);
   if (!at) return {};
-  return fmt::format("{} {}, at byte {}",
-                     region.is_written ? "wrote into a gap of" : "changed the input", name,
+  const char* to_input = region.is_written ? "wrote outside its rows of" : "changed the input";
+  return fmt::format("{} {}, at byte {}", is_result ? "wrote into a gap of" : to_input, name,
                      begin + *at - region.pointer);
 }
 

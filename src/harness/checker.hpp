@@ -20,7 +20,7 @@ class Checker {
 
  private:
   void run(const Plan& plan, const RunOptions& options);
-  /// May overwrite the region's results.
+  /// May undo what the run wrote in the region.
   std::string find_stray_write(const Arena::Region& region);
 
   const Subject& subject_;

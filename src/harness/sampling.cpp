@@ -25,13 +25,11 @@ Grid grid_of(const Tensor& tensor) {
   return {.rows = tensor.numel() / columns, .columns = columns};
 }
 
-Grid sample_size(const Problem& problem, std::size_t result) {
-  const Tensor& tensor = problem.results()[result];
-  const Grid whole = grid_of(tensor);
+Grid sample_size(const Problem& problem, Grid whole) {
   if (whole.rows == 0) return whole;
   const double share = std::min(1.0, reference_flops / std::max(1.0, roofline(problem).flops));
   const auto budget = static_cast<std::int64_t>(
-      std::min(most_elements, share * static_cast<double>(tensor.numel())));
+      std::min(most_elements, share * static_cast<double>(whole.rows * whole.columns)));
   const std::int64_t columns =
       std::min(whole.columns, std::max(fewest_columns, budget / std::min(whole.rows, wanted_rows)));
   return {.rows = std::min(whole.rows, std::max(fewest_rows, budget / columns)),

@@ -17,7 +17,7 @@ struct Grid {
 Grid grid_of(const Tensor& tensor);
 
 /// How many rows of a result to judge, and how many columns of each: all, unless that is slow.
-Grid sample_size(const Problem& problem, std::size_t result);
+Grid sample_size(const Problem& problem, Grid whole);
 
 /// `count` rising indices below `extent`: both edges, and one from each equal part of the rest.
 std::vector<std::int64_t> sample_indices(std::int64_t extent, std::int64_t count,

@@ -11,7 +11,7 @@ namespace opkiln::harness {
 void randomize_inputs(const Call& host, std::uint64_t seed);
 
 /// A call's tensors as every run finds them, in host memory that nothing runs on: inputs copied or
-/// random with poison round them, outputs poisoned with canaries round them.
+/// random with poison round them, outputs poisoned, and canaries round all that the call writes.
 struct Scratch {
   explicit Scratch(const Subject& subject);
 

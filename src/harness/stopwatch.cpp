@@ -17,13 +17,15 @@ constexpr std::size_t most_rounds = 9;
 constexpr std::size_t fewest_rounds = 3;
 constexpr double patience_microseconds = 3e5;  // For each plan.
 
-std::int64_t copies_needed(const Scratch& scratch) {
+std::int64_t copies_needed(const Problem& problem, const Scratch& scratch) {
   std::int64_t input_bytes = 0;
   for (const Slot slot : input_slots(scratch.host)) {
     const Tensor& tensor = scratch.host.tensor(slot);
     const ByteRange range = tensor.byte_range();
     input_bytes += std::min(tensor.numel() * size_of(tensor.dtype), range.end - range.begin);
   }
+  // A call may touch little of its inputs, as when it appends to a large cache.
+  input_bytes = std::min(input_bytes, static_cast<std::int64_t>(roofline(problem).bytes));
   const std::int64_t wanted = ceil_div(rotated_input_bytes, std::max<std::int64_t>(input_bytes, 1));
   const auto affordable = most_rotated_bytes / static_cast<std::int64_t>(scratch.arena.size());
   return std::clamp<std::int64_t>(std::min(wanted, affordable), 2, most_copies);
@@ -31,9 +33,10 @@ std::int64_t copies_needed(const Scratch& scratch) {
 
 /// Copies of a call's tensors on the device, outputs included.
 struct Rotation {
-  Rotation(const Scratch& scratch, const Stream& stream) {
+  Rotation(const Subject& subject, const Scratch& scratch) {
+    const Stream& stream = subject.stream;
     const std::size_t size = scratch.arena.size();
-    const auto copies = static_cast<std::size_t>(copies_needed(scratch));
+    const auto copies = static_cast<std::size_t>(copies_needed(subject.problem, scratch));
     memory = Buffer(stream.device(), copies * size);
     for (std::size_t copy = 0; copy < copies; ++copy) {
       const std::byte* source = copy == 0 ? scratch.image.data() : memory.data();
@@ -57,7 +60,7 @@ std::vector<double> time_plans(const Subject& subject, const Scratch& scratch,
                                std::span<const Plan> plans) {
   const Stream& stream = subject.stream;
   const bool on_gpu = subject.device.backend != Backend::cpu;
-  const Rotation rotation(scratch, stream);
+  const Rotation rotation(subject, scratch);
   const std::int64_t laps = on_gpu ? ceil_div(fewest_gpu_calls, std::ssize(rotation.calls)) : 1;
   const auto calls = static_cast<double>(laps * std::ssize(rotation.calls));
 

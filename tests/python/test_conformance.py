@@ -47,6 +47,11 @@ def tensors_in(arguments):
             yield value
 
 
+def outcome(results, arguments):
+    """All that a call may have written: its results, and the tensors that it was given."""
+    return (*as_tuple(results), *tensors_in(arguments))
+
+
 @each_op
 def test_an_op_is_exported_under_its_name(op):
     assert getattr(opkiln, op.name) is op
@@ -73,7 +78,9 @@ def test_the_signature_is_the_one_that_calls_follow(op, device):
     signature = inspect.signature(op)
     bound = signature.bind(**small_inputs(op, device))
     bound.apply_defaults()
-    assert_same_bits(op(*bound.args, **bound.kwargs), op(**small_inputs(op, device)))
+    by_name = small_inputs(op, device)
+    by_place = outcome(op(*bound.args, **bound.kwargs), bound.arguments)
+    assert_same_bits(by_place, outcome(op(**by_name), by_name))
     for name, parameter in signature.parameters.items():
         if parameter.default is parameter.empty:
             others = {key: value for key, value in bound.arguments.items() if key != name}
@@ -101,7 +108,8 @@ def test_inputs_name_what_they_do_not_know(op):
 
 @each_op
 def test_out_and_a_plan_with_a_dirty_workspace_give_the_same_results(op, device):
-    expected = as_tuple(op(**small_inputs(op, device)))
+    plain = small_inputs(op, device)
+    expected = as_tuple(op(**plain))
     arguments = small_inputs(op, device)
     plan = op.plan(**arguments)
     workspace = torch.full((plan.workspace_size,), 0xFF, dtype=torch.uint8)
@@ -109,7 +117,16 @@ def test_out_and_a_plan_with_a_dirty_workspace_give_the_same_results(op, device)
     out = tuple(map(torch.zeros_like, expected))
     returned = as_tuple(plan(**arguments, out=out or None, workspace=workspace))
     assert list(map(id, returned)) == list(map(id, out))
-    assert_same_bits(out, expected)
+    assert_same_bits(outcome(out, arguments), outcome(expected, plain))
+
+
+@each_op
+def test_checking_timing_and_tuning_leave_the_tensors_alone(op, device):
+    arguments = small_inputs(op, device)
+    assert op.check(**arguments).passed
+    assert op.profile(**arguments).microseconds > 0
+    assert op.autotune(**arguments) in op.kernels(**arguments)
+    assert_same_bits(outcome(None, arguments), outcome(None, small_inputs(op, device)))
 
 
 @each_workload
