@@ -13,6 +13,7 @@ import opkiln
 import torch
 import torch.nn.functional as F
 from stopwatch import Contender, device_microseconds, rotating
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 
 @dataclass
@@ -22,6 +23,8 @@ class Case:
     ours: Contender
     peers: dict[str, Contender]
     dtype: Any = torch.bfloat16
+    # Turns random tensors of those shapes into the contenders' arguments.
+    arrange: Callable[..., Sequence[Any]] = lambda *tensors: tensors
 
 
 def inductor(function: Contender) -> Contender:
@@ -107,8 +110,102 @@ def elementwise() -> Iterator[Case]:
     yield Case("x * sigmoid(s * x), 256 MB", [(8192, 16384)], scaled, peers)
 
 
+def sdpa(backend: Any, causal: bool, q: Any, k: Any, v: Any, *_: Any) -> Any:
+    heads_first = (tensor.transpose(1, 2) for tensor in (q, k, v))
+    with sdpa_kernel(backend):
+        out = F.scaled_dot_product_attention(*heads_first, is_causal=causal, enable_gqa=True)
+    return out.transpose(1, 2)
+
+
+def dense_case(batch: int, length: int, heads: int, kv_heads: int, d: int, causal: bool) -> Case:
+    return Case(
+        f"attention {batch}x{length}, {heads}/{kv_heads}x{d}{', causal' * causal}",
+        [(batch, length, count, d) for count in (heads, kv_heads, kv_heads)],
+        partial(opkiln.attention, causal=causal),
+        {"cuDNN": partial(sdpa, SDPBackend.CUDNN_ATTENTION, causal)},
+    )
+
+
+def paged_case(batch: int, queries: int, keys: int, page_size: int = 16, d: int = 128) -> Case:
+    """opkiln reads shuffled pages, and cuDNN the same keys from a dense cache."""
+    order = torch.randperm(batch * keys // page_size)
+    table, lens = order.argsort().view(batch, -1).int(), torch.full((batch,), keys).int()
+    offsets = torch.arange(batch + 1).int() * queries if queries > 1 else None
+    # PyTorch's causal mask lines up with ours only where it is square.
+    causal = queries == keys
+
+    def arrange(q: Any, k: Any, v: Any) -> Sequence[Any]:
+        return q, k, v, *(tensor.view(-1, page_size, 8, d)[order] for tensor in (k, v))
+
+    def ours(q: Any, _k: Any, _v: Any, k_cache: Any, v_cache: Any) -> Any:
+        arguments = (q.flatten(0, 1), k_cache, v_cache, table, lens, offsets)
+        out: Any = opkiln.paged_attention(*arguments, causal=causal)
+        return out.view(q.shape)
+
+    return Case(
+        f"paged {batch}x{queries} over {keys}, 32/8x{d}, pages of {page_size}",
+        [(batch, queries, 32, d), (batch, keys, 8, d), (batch, keys, 8, d)],
+        ours,
+        {"cuDNN": partial(sdpa, SDPBackend.CUDNN_ATTENTION, causal)},
+        arrange=arrange,
+    )
+
+
+def prefill() -> Iterator[Case]:
+    def portable(q: Any, k: Any, v: Any) -> Any:
+        with opkiln.options(kernels={"attention": "mma_128"}):
+            return opkiln.attention(q, k, v, causal=True)
+
+    yield dense_case(1, 512, 8, 8, 64, True)
+    yield dense_case(16, 1024, 32, 8, 128, True)
+    yield dense_case(4, 4096, 32, 8, 128, True)
+    yield dense_case(4, 4096, 32, 8, 128, False)
+    yield dense_case(1, 16384, 32, 8, 128, True)
+    yield dense_case(4, 4096, 32, 32, 64, True)
+    yield dense_case(4, 4096, 16, 8, 256, True)
+    yield dense_case(5, 1777, 28, 4, 128, True)
+    for page_size in (16, 1):
+        yield paged_case(4, 4096, 4096, page_size)
+    usual = dense_case(4, 4096, 32, 8, 128, True)
+    flash: Contender = partial(sdpa, SDPBackend.FLASH_ATTENTION, True)
+    yield Case(f"{usual.name}, portable kernel", usual.shapes, portable, {"flash": flash})
+
+
+def uneven_case(lengths: Sequence[int]) -> Case:
+    """cuDNN takes one call for each distinct length. The first sequence is the odd one."""
+    pages = torch.tensor(lengths) // 16
+    order = torch.randperm(int(pages.sum()))
+    table = torch.nn.utils.rnn.pad_sequence(list(order.argsort().int().split(pages.tolist())), True)
+    lens = torch.tensor(lengths).int()
+
+    def arrange(q: Any, k: Any, v: Any) -> Sequence[Any]:
+        return q, k, v, *(tensor.view(-1, 16, 8, 128)[order] for tensor in (k, v))
+
+    def ours(q: Any, _k: Any, _v: Any, k_cache: Any, v_cache: Any) -> Any:
+        return opkiln.paged_attention(q, k_cache, v_cache, table, lens)
+
+    def cudnn(q: Any, k: Any, v: Any, *_: Any) -> Any:
+        attend = partial(sdpa, SDPBackend.CUDNN_ATTENTION, False)
+        first = (tensor[None, : lengths[0]] for tensor in (k, v))
+        rest = (tensor[lengths[0] :].view(-1, lengths[1], 8, 128) for tensor in (k, v))
+        return torch.cat([attend(q[:1, None], *first), attend(q[1:, None], *rest)])[:, 0]
+
+    name = f"paged 1x1 over {lengths[0]} and {len(lengths) - 1}x1 over {lengths[1]}"
+    shapes = [(len(lengths), 32, 128), (sum(lengths), 8, 128), (sum(lengths), 8, 128)]
+    return Case(name, shapes, ours, {"cuDNN": cudnn}, arrange=arrange)
+
+
+def decode() -> Iterator[Case]:
+    for batch, keys in [(1, 1024), (1, 32768), (16, 4096), (64, 1024), (512, 128)]:
+        yield paged_case(batch, 1, keys)
+    yield paged_case(16, 1, 4096, page_size=1)
+    yield paged_case(16, 1, 4096, d=64)
+    yield paged_case(16, 8, 4096)
+    yield uneven_case([32768, *[128] * 63])
+
+
 FAMILIES: dict[str, Callable[[], Iterator[Case]]] = {
-    family.__name__: family for family in (norm, matmul, serving, elementwise)
+    family.__name__: family for family in (norm, matmul, serving, elementwise, prefill, decode)
 }
 
 
@@ -122,7 +219,7 @@ def require_agreement(case: Case, inputs: Any) -> None:
 
 def measure(case: Case) -> float:
     """Prints a row, and returns the best peer's time over ours."""
-    sets = rotating(lambda: [torch.randn(shape, dtype=case.dtype) for shape in case.shapes])
+    sets = rotating(lambda: case.arrange(*(torch.randn(s, dtype=case.dtype) for s in case.shapes)))
     require_agreement(case, sets[0])
     times = device_microseconds({**case.peers, "opkiln": case.ours}, sets)
     ours = times.pop("opkiln")

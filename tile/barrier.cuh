@@ -53,6 +53,17 @@ TILE_DEVICE void sync_threads() {
   asm volatile("bar.sync 1, %0;" ::"n"(threads) : "memory");
 }
 
+/// The block's numbered barriers, from 2 to 15. One opens when `threads` have come to it, whether
+/// to wait or only to signal.
+template <int threads>
+TILE_DEVICE void wait_at(int barrier) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(threads) : "memory");
+}
+template <int threads>
+TILE_DEVICE void signal_at(int barrier) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(threads) : "memory");
+}
+
 /// True in one lane of a converged warp. Unlike a test of the lane's number, it tells the compiler
 /// that the code it guards can use uniform registers.
 TILE_DEVICE bool elect_lane() {
@@ -61,8 +72,5 @@ TILE_DEVICE bool elect_lane() {
                : "=r"(elected));
   return elected != 0;
 }
-
-/// The warp's number in its block, known by the compiler to be the same in every lane.
-TILE_DEVICE int warp_index() { return __shfl_sync(0xffffffffU, threadIdx.x / warp_size, 0); }
 
 }  // namespace tile

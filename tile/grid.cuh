@@ -20,6 +20,13 @@ TILE_DEVICE void release_successor() {
 #endif
 }
 
+inline constexpr u32 all_lanes = 0xffffffffU;
+
+/// The first lane's value, which the compiler then knows to be the same in every lane.
+TILE_DEVICE int uniform(int value) { return __shfl_sync(all_lanes, value, 0); }
+TILE_DEVICE int warp_index() { return uniform(threadIdx.x / warp_size); }
+TILE_DEVICE int lane_index() { return threadIdx.x % warp_size; }
+
 TILE_DEVICE u32 cluster_rank() {
   u32 rank;
   asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));

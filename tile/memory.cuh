@@ -50,9 +50,29 @@ TILE_DEVICE void store_vector(T* address, const Vector<T, count>& vector) {
   }
 }
 
+/// Of 16 bytes, with no branch.
+template <class T, int count>
+TILE_DEVICE void store_vector_if(bool stores, T* address, const Vector<T, count>& vector) {
+  static_assert(sizeof(vector) == 16);
+  const u32* w = vector.words;
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %5, 0; @p st.global.v4.b32 [%0], {%1, %2, %3, %4}; }" ::"l"(
+          address),
+      "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]), "r"(int{stores})
+      : "memory");
+}
+
 /// Safe before wait_for_predecessor(): every write goes through L2, so nothing there goes stale.
 TILE_DEVICE void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+/// For data that one SM reads once: it makes way in L2 before anything else. Any cache hint keeps
+/// neighbouring SMs from sharing a request, so never give one for what several of them read.
+TILE_DEVICE u64 read_once_policy() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
 }
 
 TILE_DEVICE u32 shared_address(const void* pointer) {

@@ -44,7 +44,7 @@ TILE_DEVICE void store_fragment(u32 address, const Fragment& fragment) {
 /// sums[16, 16] += left · rightᵀ. Lane l holds sums[4 j + 2 h + e] at row l / 4 + 8 h and column
 /// 8 j + 2 (l % 4) + e.
 template <class T>
-TILE_DEVICE void mma(float (&sums)[8], const Fragment& left, const Fragment& right) {
+TILE_DEVICE void mma(float* sums, const Fragment& left, const Fragment& right) {
   const u32* a = left.blocks;
 #define TILE_MMA(type)                                                        \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                  \
@@ -68,10 +68,17 @@ TILE_DEVICE void mma(float (&sums)[8], const Fragment& left, const Fragment& rig
 TILE_DEVICE void copy_async(u32 to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
 }
-/// Only the first `bytes` come from `from`; the rest are zeros.
+/// Only the first `bytes` are read from `from`; the rest are zeros.
+template <bool is_read_once = false>
 TILE_DEVICE void copy_async(u32 to, const void* from, int bytes) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
-               : "memory");
+  if constexpr (is_read_once) {
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to),
+                 "l"(from), "r"(bytes), "l"(read_once_policy())
+                 : "memory");
+  } else {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
+                 : "memory");
+  }
 }
 TILE_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

@@ -38,6 +38,8 @@ class Pipeline {
     free_[at.stage].wait(at.lap ^ 1);
     full_[at.stage].arrive_expecting(bytes);
   }
+  /// For a producer that writes the stage itself, and then arrives at full().
+  TILE_DEVICE void wait_until_free(const Cursor<stages>& at) { free_[at.stage].wait(at.lap ^ 1); }
   TILE_DEVICE Barrier& full(u32 stage) { return full_[stage]; }
   /// The producer waits until every stage that it filled has been released.
   TILE_DEVICE void drain(Cursor<stages> at) {

@@ -45,6 +45,11 @@ TILE_PORTABLE constexpr T max(T a, T b) {
   return a < b ? b : a;
 }
 
+template <class T>
+TILE_PORTABLE constexpr T clamp(T value, T least, T most) {
+  return max(min(value, most), least);
+}
+
 TILE_PORTABLE constexpr int ceil_power_of_two(int value) {
   int power = 1;
   while (power < value) power *= 2;

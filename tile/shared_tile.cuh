@@ -6,6 +6,15 @@
 
 namespace tile {
 
+/// Of the operand `offset` bytes past `address`. Where it is not k-major, each 64 of its rows lie
+/// `block_bytes` after the last. Keep `offset` constant, and a step costs one addition.
+TILE_DEVICE u64 wgmma_descriptor(u32 address, u32 offset, u32 block_bytes) {
+  constexpr u64 pattern_stride = 8 * line_bytes / 16;
+  constexpr u64 swizzle_128 = 1;
+  const u32 low = address % (1 << 18) / 16 + (offset / 16 + (block_bytes / 16 << 16));
+  return low | pattern_stride << 32 | swizzle_128 << 62;
+}
+
 /// `rows` by tile_depth. K-major, a 128-byte line is one row. Otherwise a line is 64 rows at one k,
 /// and each 64 rows are a block of their own.
 template <class T, int rows_, bool k_major_>
@@ -39,15 +48,46 @@ struct alignas(1024) SharedTile {
 
   /// For wgmma: the 16 of depth at `k`, for the rows from `row` on.
   TILE_DEVICE u64 descriptor(int row, int k) const {
-    constexpr u64 block_stride = tile_depth * line_bytes / 16;
-    constexpr u64 pattern_stride = 8 * line_bytes / 16;
-    constexpr u64 swizzle_128 = 1;
-    const u32 start = (shared_address(elements) + row * line_bytes) % (1 << 18) / 16;
-    return (start + k * (k_major ? 2 : line_bytes) / 16) | block_stride << 16 |
-           pattern_stride << 32 | swizzle_128 << 62;
+    return wgmma_descriptor(shared_address(elements) + row * line_bytes,
+                            k * (k_major ? 2 : line_bytes), tile_depth * line_bytes);
   }
 
   T elements[rows * tile_depth];
+};
+
+/// `rows` by `width`, as k-major tiles side by side. A product takes it as it lies, with its
+/// columns as k, or transposed, with its rows as k.
+template <class T, int rows_, int width_>
+struct WideTile {
+  static constexpr int rows = rows_;
+  static constexpr int width = width_;
+  static constexpr int part_count = ceil_div(width, tile_depth);
+
+  TILE_DEVICE u32 chunk_address(int row, int column) const {
+    return parts[column / tile_depth].chunk_address(row, column % tile_depth);
+  }
+  TILE_DEVICE Fragment fragment(Side side, int row, int column) const {
+    return parts[column / tile_depth].fragment(side, row, column % tile_depth);
+  }
+  /// For the right side.
+  TILE_DEVICE Fragment transposed_fragment(int row, int column) const {
+    return load_fragment<true>(
+        parts[column / tile_depth].fragment_address(Side::left, row, column % tile_depth));
+  }
+
+  TILE_DEVICE u64 descriptor(int row, int column) const {
+    return wgmma_descriptor(shared_address(parts) + row * line_bytes,
+                            column / tile_depth * part_bytes + column % tile_depth * 2, part_bytes);
+  }
+  /// For the 16 rows at `row`, and all the columns.
+  TILE_DEVICE u64 transposed_descriptor(int row) const {
+    return wgmma_descriptor(shared_address(parts), row * line_bytes, part_bytes);
+  }
+
+  SharedTile<T, rows, true> parts[part_count];
+
+ private:
+  static constexpr int part_bytes = rows * line_bytes;
 };
 
 /// The block's dynamic shared memory as one struct. The kernel must declare no other.

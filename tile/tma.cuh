@@ -15,15 +15,12 @@ TILE_DEVICE void prefetch_descriptor(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
-/// For data that one block reads once: it makes way in L2 before anything else. Any cache hint
-/// keeps neighbouring SMs from sharing a request, so never use this for what several of them read.
 TILE_DEVICE void load_box_once(void* to, const TensorMap& map, Coordinates at, Barrier& barrier) {
-  u64 policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(shared_address(to)),
-      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(barrier.address()), "l"(policy)
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(barrier.address()),
+      "l"(read_once_policy())
       : "memory");
 }
 

@@ -1,11 +1,12 @@
-// Hopper's warpgroup matrix instruction: sums[64, n] += left[64, 16] · right[n, 16]ᵀ, with both
-// operands in shared memory. It runs asynchronously, between wgmma_begin() and wgmma_wait().
+// Hopper's warpgroup matrix instruction: sums[64, n] += left[64, 16] · right[n, 16]ᵀ, with the
+// right operand in shared memory and the left there or in registers. It runs asynchronously,
+// between wgmma_begin() and wgmma_wait().
 //
 // Thread t holds, for each 8 columns j, sums[4 j + 2 h + e] at row 16 (t / 32) + t % 32 / 4 + 8 h
 // and column 8 j + 2 (t % 4) + e.
 #pragma once
 
-#include "tile/numeric.cuh"
+#include "tile/mma.cuh"
 
 namespace tile {
 
@@ -82,32 +83,50 @@ TILE_DEVICE void grow_registers_to() {
                : "l"(left), "l"(right), "r"(int{adds}), "n"(int{!left_k_major}),                   \
                  "n"(int{!right_k_major}))
 
-/// `left` and `right` are descriptors. Without `adds`, the product replaces the sums.
-#define TILE_DEFINE_WGMMA(n, a, b, add, flip_a, flip_b)                      \
-  template <class T, bool left_k_major, bool right_k_major>                  \
-  TILE_DEVICE void wgmma(float(&d)[n / 2], u64 left, u64 right, bool adds) { \
-    if constexpr (is_same<T, bfloat16>) {                                    \
-      TILE_WGMMA(n, "bf16", a, b, add, flip_a, flip_b);                      \
-    } else {                                                                 \
-      TILE_WGMMA(n, "f16", a, b, add, flip_a, flip_b);                       \
-    }                                                                        \
+#define TILE_WGMMA_HELD(n, type, a0, a1, a2, a3, b, add, flip_b)                                   \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #add                                             \
+               ", 0;\n"                                                                            \
+               "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type " {" TILE_NAMES_##n \
+               "}, {%" #a0 ", %" #a1 ", %" #a2 ", %" #a3 "}, %" #b ", p, 1, 1, %" #flip_b "; }"    \
+               : TILE_SUMS_##n                                                                     \
+               : "r"(left.blocks[0]), "r"(left.blocks[1]), "r"(left.blocks[2]),                    \
+                 "r"(left.blocks[3]), "l"(right), "r"(int{adds}), "n"(int{!right_k_major}))
+
+/// An operand in shared memory is a descriptor; in registers, each warp holds its 16 rows. Without
+/// `adds`, the product replaces the sums. The numbers are those of the operands after the sums.
+#define TILE_DEFINE_WGMMA(n, i0, i1, i2, i3, i4, i5, i6)                                 \
+  template <class T, bool left_k_major, bool right_k_major>                              \
+  TILE_DEVICE void wgmma(float(&d)[n / 2], u64 left, u64 right, bool adds) {             \
+    if constexpr (is_same<T, bfloat16>) {                                                \
+      TILE_WGMMA(n, "bf16", i0, i1, i2, i3, i4);                                         \
+    } else {                                                                             \
+      TILE_WGMMA(n, "f16", i0, i1, i2, i3, i4);                                          \
+    }                                                                                    \
+  }                                                                                      \
+  template <class T, bool right_k_major>                                                 \
+  TILE_DEVICE void wgmma(float(&d)[n / 2], const Fragment& left, u64 right, bool adds) { \
+    if constexpr (is_same<T, bfloat16>) {                                                \
+      TILE_WGMMA_HELD(n, "bf16", i0, i1, i2, i3, i4, i5, i6);                            \
+    } else {                                                                             \
+      TILE_WGMMA_HELD(n, "f16", i0, i1, i2, i3, i4, i5, i6);                             \
+    }                                                                                    \
   }
 
-TILE_DEFINE_WGMMA(16, 8, 9, 10, 11, 12)
-TILE_DEFINE_WGMMA(32, 16, 17, 18, 19, 20)
-TILE_DEFINE_WGMMA(48, 24, 25, 26, 27, 28)
-TILE_DEFINE_WGMMA(64, 32, 33, 34, 35, 36)
-TILE_DEFINE_WGMMA(80, 40, 41, 42, 43, 44)
-TILE_DEFINE_WGMMA(96, 48, 49, 50, 51, 52)
-TILE_DEFINE_WGMMA(112, 56, 57, 58, 59, 60)
-TILE_DEFINE_WGMMA(128, 64, 65, 66, 67, 68)
-TILE_DEFINE_WGMMA(144, 72, 73, 74, 75, 76)
-TILE_DEFINE_WGMMA(160, 80, 81, 82, 83, 84)
-TILE_DEFINE_WGMMA(176, 88, 89, 90, 91, 92)
-TILE_DEFINE_WGMMA(192, 96, 97, 98, 99, 100)
-TILE_DEFINE_WGMMA(208, 104, 105, 106, 107, 108)
-TILE_DEFINE_WGMMA(224, 112, 113, 114, 115, 116)
-TILE_DEFINE_WGMMA(240, 120, 121, 122, 123, 124)
-TILE_DEFINE_WGMMA(256, 128, 129, 130, 131, 132)
+TILE_DEFINE_WGMMA(16, 8, 9, 10, 11, 12, 13, 14)
+TILE_DEFINE_WGMMA(32, 16, 17, 18, 19, 20, 21, 22)
+TILE_DEFINE_WGMMA(48, 24, 25, 26, 27, 28, 29, 30)
+TILE_DEFINE_WGMMA(64, 32, 33, 34, 35, 36, 37, 38)
+TILE_DEFINE_WGMMA(80, 40, 41, 42, 43, 44, 45, 46)
+TILE_DEFINE_WGMMA(96, 48, 49, 50, 51, 52, 53, 54)
+TILE_DEFINE_WGMMA(112, 56, 57, 58, 59, 60, 61, 62)
+TILE_DEFINE_WGMMA(128, 64, 65, 66, 67, 68, 69, 70)
+TILE_DEFINE_WGMMA(144, 72, 73, 74, 75, 76, 77, 78)
+TILE_DEFINE_WGMMA(160, 80, 81, 82, 83, 84, 85, 86)
+TILE_DEFINE_WGMMA(176, 88, 89, 90, 91, 92, 93, 94)
+TILE_DEFINE_WGMMA(192, 96, 97, 98, 99, 100, 101, 102)
+TILE_DEFINE_WGMMA(208, 104, 105, 106, 107, 108, 109, 110)
+TILE_DEFINE_WGMMA(224, 112, 113, 114, 115, 116, 117, 118)
+TILE_DEFINE_WGMMA(240, 120, 121, 122, 123, 124, 125, 126)
+TILE_DEFINE_WGMMA(256, 128, 129, 130, 131, 132, 133, 134)
 
 }  // namespace tile

@@ -18,6 +18,10 @@ i64 stride_of(const Tensor& tensor, int axis) {
   return tensor.size(axis) > 1 ? tensor.stride(axis) : 0;
 }
 
+i64 word_stride_of(const Tensor& tensor, int axis) {
+  return stride_of(tensor, axis) * size_of(tensor.dtype) / 4;
+}
+
 Heads heads_of(const Tensor& tensor, bool has_columns = true) {
   const int head = has_columns ? -2 : -1;
   const bool has_outer = tensor.rank() == (has_columns ? 4 : 3);
@@ -29,8 +33,7 @@ Heads heads_of(const Tensor& tensor, bool has_columns = true) {
 
 Indices indices_of(const Tensor* tensor) {
   if (tensor == nullptr) return {};
-  return {
-      .stride = stride_of(*tensor, -1), .is_given = true, .is_wide = tensor->dtype == DType::int64};
+  return {.stride = word_stride_of(*tensor, -1), .is_wide = tensor->dtype == DType::int64};
 }
 
 Numbers numbers_of(const Tensor* tensor, float otherwise) {
@@ -112,17 +115,16 @@ View shape_of(const Problem& problem, const Roles& roles) {
       .kv_heads = k.size(-2),
       .d = q.size(-1),
       .dv = call.tensor(v_slot).size(-1),
+      .form = {call.has(roles.q_offsets), call.has(roles.kv_offsets), call.has(roles.page_table)},
       .causal = call.get<bool>(roles.causal),
       .has_lse = lse != nullptr};
   if (const Tensor* table = call.find_tensor(roles.page_table)) {
-    view.form = View::Form::paged;
     view.batch = call.tensor(roles.kv_lens).size(0);
-    view.kv_rows = table->size(-1);
-    view.table_row_stride = table->rank() == 2 ? stride_of(*table, 0) : 0;
+    view.kv_rows = k.size(0) > 0 ? table->size(-1) : 0;
+    view.table_row_stride = table->rank() == 2 ? word_stride_of(*table, 0) : 0;
     view.pages = k.size(0);
     view.page_size = k.size(1);
-  } else if (view.q_offsets.is_given) {
-    view.form = View::Form::packed;
+  } else if (view.form.has_q_offsets) {
     view.batch = call.tensor(roles.q_offsets).size(0) - 1;
   }
   const i64 longest = view.kv_rows * view.page_size;
@@ -157,7 +159,7 @@ float number_at(const Numbers& numbers, std::int64_t index) {
 
 double usual_kv_len(const View& view) {
   const auto rows = static_cast<double>(view.kv_rows * view.page_size);
-  return view.kv_offsets.is_given ? rows / static_cast<double>(std::max<i64>(view.batch, 1)) : rows;
+  return view.form.has_kv_offsets ? rows / static_cast<double>(std::max<i64>(view.batch, 1)) : rows;
 }
 
 }  // namespace opkiln::attention

@@ -43,6 +43,11 @@ void bind(Launch& launch, View& view, const Problem& problem, const Roles& roles
 /// An element of a host tensor.
 float number_at(const Numbers& numbers, std::int64_t index = 0);
 
+/// The queries of all sequences, times their heads.
+inline i64 result_rows(const View& view) {
+  return view.q_rows * view.heads * (view.form.is_dense() ? view.batch : 1);
+}
+
 /// The keys of a sequence if its page table is full, or packed rows are shared evenly. For
 /// estimates, since the host never reads a length.
 double usual_kv_len(const View& view);

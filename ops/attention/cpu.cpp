@@ -27,10 +27,6 @@ constexpr i64 max_partials = 4096;
 
 double real(i64 count) { return static_cast<double>(count); }
 
-i64 all_rows(const View& view) {
-  return view.q_rows * view.heads * (view.form == View::Form::dense ? view.batch : 1);
-}
-
 enum class Method : tile::u8 {
   uniform,   ///< Every row is summed alike, as one of many and over all its keys.
   adaptive,  ///< A sequence with few rows streams its keys, and has them cut into parts.
@@ -48,7 +44,7 @@ struct Memory {
     scratch_floats = std::max(scratch_floats, few_rows_scratch_floats(view));
 
     const i64 parts = parts_for(method, 1, view.kv_rows * view.page_size);
-    const i64 rows = std::min(max_partials, all_rows(view));
+    const i64 rows = std::min(max_partials, result_rows(view));
     if (parts > 1) partials = std::min(max_partials, rows * parts);
     floats_per_partial = partial_floats(view.dv);
   }
@@ -75,7 +71,7 @@ struct Cut {
     streams = method == Method::adaptive && rows <= max_few_rows;
     // The rows in a task if the whole call is to make just enough tasks.
 
-    const i64 fair = ceil_div(all_rows(view), tasks_per_thread * cpu::thread_count()) * parts;
+    const i64 fair = ceil_div(result_rows(view), tasks_per_thread * cpu::thread_count()) * parts;
     if (streams) {
       rows_per_task = rows;
       heads_per_task = std::max<i64>(std::min(fair, max_streamed_rows) / rows, 1);

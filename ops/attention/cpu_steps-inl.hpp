@@ -69,7 +69,7 @@ void read_query(const Task& task, i64 kv_head, i64 row, float scale, float* to) 
 template <class T>
 void locate(const Task& task, const Heads& cache, Range keys, const T** starts) {
   const View& view = task.view;
-  const bool paged = view.form == View::Form::paged;
+  const bool paged = view.form.is_paged;
   for (i64 key = keys.begin; key < keys.end;) {
     const T* first = static_cast<const T*>(cache.data) +
                      view.key_offset(cache, task.sequence, key, task.kv_heads.begin);

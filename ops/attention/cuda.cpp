@@ -1,7 +1,62 @@
-#include "ops/attention/attention.hpp"
+// The CUDA kernels of the attention ops, and the host side of the general one.
+#include <algorithm>
+
+#include "core/arithmetic.hpp"
+#include "core/fail.hpp"
+#include "cuda/source.hpp"
+#include "ops/attention/cuda_support.hpp"
 
 namespace opkiln::attention {
+namespace {
 
-void provide_cuda_kernels(const Op& /*op*/, const Target& /*target*/, KernelList& /*kernels*/) {}
+class GeneralKernel final : public CudaKernel {
+ public:
+  explicit GeneralKernel(const Op& op)
+      : CudaKernel({.name = "cuda_general",
+                    .op = op.name,
+                    .targets = {Backend::cuda, oldest_architecture},
+                    .design = {{"block_threads", general_threads}},
+                    .batch_invariant = true}),
+        roles_(op) {}
+
+  [[nodiscard]] double estimate(const Problem& problem, const Target& /*target*/) const override {
+    const Cost cost = roofline(problem);
+    return 100 + (cost.flops / 1e6) + (cost.bytes / 1e5) + usual_kv_len(shape_of(problem, roles_));
+  }
+
+  [[nodiscard]] KernelSource source(const Problem& problem,
+                                    const Target& /*target*/) const override {
+    return {fmt::format("#include \"ops/attention/general.cuh\"\n"
+                        "using namespace opkiln::attention;\n"
+                        "extern \"C\" __global__ void __launch_bounds__({})\n"
+                        "opkiln_attention_general(const __grid_constant__ View view) {{\n"
+                        "  attend_any<{}, {}>(view);\n"
+                        "}}\n",
+                        general_threads, cuda::device_type(problem.tensor(q_slot).dtype),
+                        problem.call().has(roles_.softcap)),
+            {"opkiln_attention_general"}};
+  }
+
+  void describe(const Problem& problem, const Target& target, LaunchList& launches) const override {
+    const Job job(problem, roles_);
+    Launch& launch = launches.emplace_back();
+    job.bind_view(launch, launch.parameters<View>());
+    launch.grid.x = static_cast<std::uint32_t>(
+        std::min(ceil_div(result_rows(job.view), general_threads / tile::warp_size),
+                 std::int64_t{64} * target.sm_count));
+    launch.block.x = general_threads;
+  }
+
+ private:
+  Roles roles_;
+};
+
+}  // namespace
+
+void provide_cuda_kernels(const Op& op, const Target& /*target*/, KernelList& kernels) {
+  provide_prefill_kernels(op, kernels);
+  provide_split_kernel(op, kernels);
+  kernels.push_back(std::make_unique<GeneralKernel>(op));
+}
 
 }  // namespace opkiln::attention

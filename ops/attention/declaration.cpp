@@ -62,7 +62,7 @@ Cost cost(const Problem& problem) {
   const View view = shape_of(problem, Roles(problem.op()));
   const auto real = [](i64 count) { return static_cast<double>(count); };
   const double batch = real(std::max<i64>(view.batch, 1));
-  const double q_len = real(view.q_rows) / (view.form == View::Form::dense ? 1 : batch);
+  const double q_len = real(view.q_rows) / (view.form.is_dense() ? 1 : batch);
   const double kv_len = usual_kv_len(view);
   const double window = real(view.window);
   // The pairs that the first `queries` of a square causal mask hold.

@@ -35,11 +35,10 @@ void add_paged(Op& op, const char* name, const Model& model, std::int64_t batch,
   Workload& workload = add(op, name, model,
                            {{"tokens", batch * q_len},
                             {"batch", batch},
+                            {"bounds", batch + 1},
                             {"pages", batch * kv_len / page_size},
                             {"page_size", page_size}});
-  if (q_len == 1) return;
-  workload.axes.emplace_back("bounds", batch + 1);
-  workload.optional_tensors = {"q_offsets"};
+  if (q_len > 1) workload.optional_tensors = {"q_offsets"};
 }
 
 /// The sequences share the cache's pages evenly.
@@ -47,11 +46,13 @@ void complete_paged(const Workload& /*workload*/, Call& call) {
   const Roles roles(*call.op);
   const std::int64_t batch = call.tensor(roles.kv_lens).size(0);
   const std::int64_t each = call.tensor(k_slot).size(0) / std::max<std::int64_t>(batch, 1);
-  call.inputs[roles.page_table] =
-      Tensor::fake({batch, std::max<std::int64_t>(each, 1)}, DType::int32);
-  if (call.has(roles.q_offsets)) {
-    call.inputs[roles.q_offsets] = Tensor::fake({batch + 1}, DType::int32);
-  } else if (Tensor& q = *call.find_tensor(q_slot); q.size(0) < batch) {
+  const std::int64_t width = std::max<std::int64_t>(each, 1);
+  call.inputs[roles.page_table] = Tensor::fake(
+      call.has(roles.kv_offsets) ? Extents{batch * width} : Extents{batch, width}, DType::int32);
+  for (const Slot slot : {roles.q_offsets, roles.kv_offsets}) {
+    if (Tensor* offsets = call.find_tensor(slot)) offsets->shape[0] = batch + 1;
+  }
+  if (Tensor& q = *call.find_tensor(q_slot); !call.has(roles.q_offsets) && q.size(0) < batch) {
     q.shape[0] = batch;
   }
 }
@@ -95,6 +96,7 @@ void add_examples(Op& op) {
   if (roles.page_table != no_slot) {
     add_paged(op, "llama-8b-decode", llama_8b, 1, 1, 1024);
     add_paged(op, "llama-8b-batch-decode", llama_8b, 16, 1, 4096);
+    add_paged(op, "llama-1b-batch-decode", llama_1b, 32, 1, 1024);
     add_paged(op, "llama-8b-single-key-pages", llama_8b, 16, 1, 1024, 1);
     add_paged(op, "qwen2-7b-speculative", qwen2_7b, 8, 4, 2048);
     add_paged(op, "llama-8b-chunked-prefill", llama_8b, 2, 256, 1024);

@@ -27,7 +27,7 @@ struct Query {
     const i64 head = row % view.heads;
     kv_head = head / (view.heads / view.kv_heads);
     i64 token = row / view.heads;
-    if (view.form == View::Form::dense) {
+    if (view.form.is_dense()) {
       sequence = view.sequence(token / view.q_rows);
       token %= view.q_rows;
     }

@@ -25,18 +25,20 @@ struct Heads {
 /// An int32 or int64 tensor.
 struct Indices {
   const void* data;
-  i64 stride;
-  bool is_given;
+  i64 stride;  ///< In 32-bit words, as are offsets.
   bool is_wide;
 
-  /// The element this many elements past the first, held to [0, most].
-  [[nodiscard]] TILE_PORTABLE i64 at_offset(i64 offset, i64 most) const {
-    const i64 value =
-        is_wide ? static_cast<const i64*>(data)[offset] : static_cast<const int*>(data)[offset];
-    return tile::max<i64>(tile::min(value, most), 0);
+  /// As an int, an int64 gives its low half, which holds every value that is valid there.
+  template <class Int>
+  [[nodiscard]] TILE_PORTABLE Int at_offset(Int offset) const {
+    const int* word = static_cast<const int*>(data) + offset;
+    return sizeof(Int) == 8 && is_wide ? static_cast<Int>(*reinterpret_cast<const i64*>(word))
+                                       : *word;
   }
-  [[nodiscard]] TILE_PORTABLE i64 at(i64 index, i64 most) const {
-    return at_offset(index * stride, most);
+  /// Held to [0, most].
+  template <class Int>
+  [[nodiscard]] TILE_PORTABLE Int at(Int index, Int most) const {
+    return tile::clamp<Int>(at_offset(index * static_cast<Int>(stride)), 0, most);
   }
 };
 
@@ -67,9 +69,18 @@ struct Keys {
   Int end;
 };
 
-struct View {
-  enum class Form : tile::u8 { dense, packed, paged };
+/// The tensors that a call describes its sequences by. A dense call has none.
+struct Form {
+  bool has_q_offsets;
+  bool has_kv_offsets;
+  bool is_paged;
 
+  [[nodiscard]] TILE_PORTABLE constexpr bool is_dense() const {
+    return !has_q_offsets && !is_paged;
+  }
+};
+
+struct View {
   Heads q;
   Heads k;
   Heads v;
@@ -79,7 +90,7 @@ struct View {
   Indices kv_offsets;  ///< Of rows when packed, and of a flat page table's entries.
   Indices kv_lens;
   Indices page_table;
-  i64 table_row_stride;  ///< 0 for a flat table.
+  i64 table_row_stride;  ///< In 32-bit words; 0 for a flat table.
   Numbers sinks;         ///< -inf if there are none.
   Numbers k_scale;
   Numbers v_scale;
@@ -88,7 +99,7 @@ struct View {
 
   i64 batch;
   i64 q_rows;   ///< Of one sequence if dense, and otherwise of all.
-  i64 kv_rows;  ///< The same; with pages, the length of the table's last axis.
+  i64 kv_rows;  ///< The same; with pages, the entries that a sequence could use.
   i64 pages;
   i64 page_size;
   i64 heads;
@@ -102,31 +113,33 @@ struct View {
 
   /// Packed rows after the last sequence, and before the first, count as two more with no keys.
   [[nodiscard]] TILE_PORTABLE i64 sequence_count() const {
-    return form == Form::dense ? batch : batch + 2;
+    return form.is_dense() ? batch : batch + 2;
   }
 
-  template <class Int = i64>
-  [[nodiscard]] TILE_PORTABLE Sequence<Int> sequence(i64 index) const {
-    i64 q_begin = 0;
-    i64 q_end = q_rows;
-    i64 kv_begin = 0;
-    i64 kv_len = kv_rows;
-    if (form != Form::dense) {
-      const auto q_offset = [&](i64 i) { return q_offsets.is_given ? q_offsets.at(i, q_rows) : i; };
-      if (index <= batch) q_begin = q_offset(index);
-      if (index != batch) q_end = q_offset(index < batch ? index + 1 : 0);
-      if (index < batch && kv_offsets.is_given) kv_begin = kv_offsets.at(index, kv_rows);
-      if (index >= batch) {
-        kv_len = 0;
-      } else if (form == Form::packed) {
-        kv_len = tile::max<i64>(kv_offsets.at(index + 1, kv_rows) - kv_begin, 0);
-      } else {
-        kv_len = kv_lens.at(index, pages == 0 ? 0 : (kv_rows - kv_begin) * page_size);
-      }
+  [[nodiscard]] TILE_PORTABLE Sequence<i64> sequence(i64 index) const {
+    return sequence(index, form);
+  }
+  /// For kernels that know the form as they compile, and may know that ints are enough.
+  template <class Int>
+  [[nodiscard]] TILE_PORTABLE Sequence<Int> sequence(Int index, Form known) const {
+    const auto count = static_cast<Int>(batch);
+    const auto queries = static_cast<Int>(q_rows);
+    const auto keys = static_cast<Int>(kv_rows);
+    if (known.is_dense()) return {index, 0, queries, 0, keys};
+    const auto q_offset = [&](Int i) { return known.has_q_offsets ? q_offsets.at(i, queries) : i; };
+    const bool is_real = index < count;
+    const Int begin = q_offset(tile::min(index, count));
+    const Int end = q_offset(is_real ? index + 1 : 0);
+    const Int q_begin = index > count ? 0 : begin;
+    const Int q_end = index == count ? queries : end;
+    const Int kv_begin = is_real && known.has_kv_offsets ? kv_offsets.at(index, keys) : 0;
+    Int kv_len = 0;
+    if (is_real && known.is_paged) {
+      kv_len = kv_lens.at(index, (keys - kv_begin) * static_cast<Int>(page_size));
+    } else if (is_real) {
+      kv_len = tile::max<Int>(kv_offsets.at(index + 1, keys) - kv_begin, 0);
     }
-    return {static_cast<Int>(index), static_cast<Int>(q_begin),
-            static_cast<Int>(tile::max<i64>(q_end - q_begin, 0)), static_cast<Int>(kv_begin),
-            static_cast<Int>(kv_len)};
+    return {index, q_begin, tile::max<Int>(q_end - q_begin, 0), kv_begin, kv_len};
   }
 
   /// The keys that any of the queries from `first` to `last` of a sequence sees. Those that none
@@ -143,10 +156,11 @@ struct View {
   /// Where a key that is below kv_len lies in `k` or `v`, in elements.
   [[nodiscard]] TILE_PORTABLE i64 key_offset(const Heads& cache, const Sequence<i64>& sequence,
                                              i64 key, i64 kv_head) const {
-    if (form != Form::paged) return cache.offset(sequence.index, sequence.kv_begin + key, kv_head);
+    if (!form.is_paged) return cache.offset(sequence.index, sequence.kv_begin + key, kv_head);
     const i64 entry = (sequence.index * table_row_stride) +
                       ((sequence.kv_begin + (key / page_size)) * page_table.stride);
-    return cache.offset(page_table.at_offset(entry, pages - 1), key % page_size, kv_head);
+    return cache.offset(tile::clamp<i64>(page_table.at_offset(entry), 0, pages - 1),
+                        key % page_size, kv_head);
   }
 };
 

@@ -1,0 +1,98 @@
+#include "ops/attention/cuda_support.hpp"
+
+#include <algorithm>
+
+#include "core/fail.hpp"
+#include "cuda/source.hpp"
+
+namespace opkiln::attention {
+namespace {
+
+constexpr int widest_head = 256;
+
+std::vector<OperandNeed> tensor_core_needs() {
+  std::vector<OperandNeed> needs;
+  for (const Slot slot : {q_slot, k_slot, v_slot, out_slot}) {
+    needs.push_back({.slot = slot,
+                     .dtypes = half_dtypes,
+                     .contiguous_rows = true,
+                     .row_alignment = 16,
+                     .row_multiple = 16});
+  }
+  return needs;
+}
+
+}  // namespace
+
+Job::Job(const Problem& problem, const Roles& roles)
+    : problem(problem),
+      roles(roles),
+      view(shape_of(problem, roles)),
+      shape{.d = static_cast<int>(view.d),
+            .dv = static_cast<int>(view.dv),
+            .group = static_cast<int>(view.heads / std::max<i64>(view.kv_heads, 1)),
+            .page_size = view.form.is_paged ? static_cast<int>(view.page_size) : 0,
+            .form = view.form,
+            .capped = problem.call().has(roles.softcap)} {}
+
+double Job::usual_q_len() const {
+  const auto rows = static_cast<double>(view.q_rows);
+  return view.form.is_dense() ? rows : rows / static_cast<double>(std::max<i64>(view.batch, 1));
+}
+
+void Job::add_entry(KernelSource& source, std::string_view header, std::string_view function,
+                    std::string_view more, std::string_view parameters,
+                    std::string_view launch_bounds) const {
+  source.entries.push_back(fmt::format("opkiln_attention_{}", header));
+  source.module += fmt::format(
+      "#include \"ops/attention/{}.cuh\"\n"
+      "using namespace opkiln::attention;\n"
+      "extern \"C\" __global__ void __launch_bounds__({})\n"
+      "{}(const __grid_constant__ {} p) {{\n"
+      "  {}<{}, Shape{{{}, {}, {}, {}, {{{}, {}, {}}}, {}}}{}{}>(p);\n"
+      "}}\n",
+      header, launch_bounds, source.entries.back(), parameters, function,
+      cuda::device_type(problem.tensor(q_slot).dtype), shape.d, shape.dv, shape.group,
+      shape.page_size, shape.form.has_q_offsets, shape.form.has_kv_offsets, shape.form.is_paged,
+      shape.capped, more.empty() ? "" : ", ", more);
+}
+
+void Job::bind_view(Launch& launch, View& to) const {
+  to = view;
+  bind(launch, to, problem, roles);
+  launch.waits_for_predecessor = true;
+}
+
+TensorCoreKernel::TensorCoreKernel(const Op& op, std::string name, TargetRange targets,
+                                   decltype(KernelMetadata::design) design)
+    : CudaKernel({.name = std::move(name),
+                  .op = op.name,
+                  .targets = targets,
+                  .design = std::move(design),
+                  .needs = tensor_core_needs()}),
+      roles_(op) {}
+
+Status TensorCoreKernel::accepts(const Problem& problem, const Target& target) const {
+  const Job job = job_of(problem);
+  const View& view = job.view;
+  if (std::min(view.d, view.dv) == 0 || std::max(view.d, view.dv) > widest_head) {
+    return decline("d is {} and dv is {}, each needs to be from 8 to {}", view.d, view.dv,
+                   widest_head);
+  }
+  if (view.heads == 0) return decline("q has no heads");
+  // Positions are 32-bit, with room for a last partial tile.
+  constexpr i64 limit = i64{1} << 30;
+  if (std::max({view.batch, result_rows(view), view.kv_rows * view.page_size, view.pages,
+                view.page_size}) > limit) {
+    return decline("needs at most 2^30 sequences, pages, keys, and queries times heads");
+  }
+  for (const Slot slot : {roles_.q_offsets, roles_.kv_offsets, roles_.kv_lens, roles_.page_table}) {
+    const Tensor* indices = problem.call().find_tensor(slot);
+    if (indices != nullptr && indices->byte_range().end - indices->byte_range().begin > 4 * limit) {
+      return decline("{} needs to lie within 4 GiB", problem.call().slot_name(slot));
+    }
+  }
+  return accepts_job(job, target);
+}
+
+}  // namespace opkiln::attention

@@ -1,0 +1,69 @@
+// What the host sides of the attention kernels share.
+#pragma once
+
+#include "opkiln/cuda_kernel.hpp"
+#include "ops/attention/attention.hpp"
+#include "ops/attention/parameters.cuh"
+
+namespace opkiln::attention {
+
+/// In a batch with offsets, sequences of up to this many queries go to the split kernel.
+inline constexpr int most_split_queries = 8;
+
+/// A call as the tensor-core kernels see it.
+struct Job {
+  Job(const Problem& problem, const Roles& roles);
+
+  /// The queries of a sequence, were the rows shared evenly.
+  [[nodiscard]] double usual_q_len() const;
+  /// Adds an entry to `source` that calls `function`, a template of the element type and the shape
+  /// with `more` arguments after those.
+  void add_entry(KernelSource& source, std::string_view header, std::string_view function,
+                 std::string_view more, std::string_view parameters,
+                 std::string_view launch_bounds) const;
+  /// Fills `to`, which lies in the launch's parameters.
+  void bind_view(Launch& launch, View& to) const;
+
+  const Problem& problem;
+  const Roles& roles;
+  View view;
+  Shape shape;
+};
+
+/// Takes 16-bit rows that are contiguous and aligned, up to 256 wide.
+class TensorCoreKernel : public CudaKernel {
+ public:
+  TensorCoreKernel(const Op& op, std::string name, TargetRange targets,
+                   decltype(KernelMetadata::design) design);
+
+ protected:
+  [[nodiscard]] Job job_of(const Problem& problem) const { return {problem, roles_}; }
+  virtual Status accepts_job(const Job& job, const Target& target) const = 0;
+
+ private:
+  Status accepts(const Problem& problem, const Target& target) const final;
+
+  Roles roles_;
+};
+
+/// The two launches of the split kernel, alone or as the part of a prefill that takes a batch's
+/// short sequences.
+namespace split {
+
+bool fits(const Job& job, const Target& target);
+/// Whether the steps number less than 2^31, whatever the offsets and lengths hold.
+bool can_count(const Job& job, int most_queries);
+void add_entries(KernelSource& source, const Job& job);
+WorkspaceNeed workspace(const Job& job, const Target& target);
+/// Its entries are the first two.
+void describe(const Job& job, const Target& target, int most_queries, LaunchList& launches);
+/// Of the keys and values alone.
+double reading_microseconds(const Job& job, const Target& target);
+double microseconds(const Job& job, const Target& target);
+
+}  // namespace split
+
+void provide_split_kernel(const Op& op, KernelList& kernels);
+void provide_prefill_kernels(const Op& op, KernelList& kernels);
+
+}  // namespace opkiln::attention

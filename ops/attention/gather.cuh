@@ -1,0 +1,99 @@
+// Finding rows of keys and values wherever they lie, and copying rows with cp.async.
+#pragma once
+
+#include "ops/attention/parameters.cuh"
+#include "tile/shared_tile.cuh"
+#include "tile/tma.cuh"
+
+namespace opkiln::attention {
+
+inline constexpr int copied_rows = 16;
+
+/// Starts copying 16 rows to the tile's rows from `row` on, which is a multiple of 8. Each lane
+/// from `first_lane` on gives the start of one, or null for zeros. Columns that pad a row are zeros
+/// too.
+template <bool once = false, class Tile, class T>
+TILE_DEVICE void copy_rows(Tile& to, int row, const T* own, int first_lane) {
+  // Four rows at a time, a whole line of each.
+  const int own_row = tile::lane_index() / 8;
+  const int own_column = tile::lane_index() % 8 * 8;
+#pragma unroll
+  for (int i = 0; i < copied_rows; i += 4) {
+    const auto* from = reinterpret_cast<const T*>(
+        __shfl_sync(tile::all_lanes, reinterpret_cast<tile::u64>(own), first_lane + i + own_row));
+    const u32 address = to.parts[0].chunk_address(i % 8 + own_row, own_column) +
+                        (row + i / 8 * 8) * tile::line_bytes;
+#pragma unroll
+    for (int part = 0; part < Tile::part_count; ++part) {
+      const int column = part * tile::tile_depth + own_column;
+      const bool exists = Tile::width % tile::tile_depth == 0 || column < Tile::width;
+      const int bytes = from != nullptr && exists ? 16 : 0;
+      tile::copy_async<once>(address + part * sizeof(to.parts[0]), from + column, bytes);
+    }
+  }
+}
+
+/// Flips the signs of the 16 rows of a tile from `first_row`, by one warp.
+template <class Tile>
+TILE_DEVICE void negate_rows(Tile& rows, int first_row) {
+#pragma unroll 1
+  for (int i = 0; i < 16 * Tile::part_count; ++i) {
+    auto* line = reinterpret_cast<u32*>(rows.parts[i / 16].from_row(first_row + i % 16));
+    line[tile::lane_index()] ^= 0x80008000U;
+  }
+  __syncwarp();
+}
+
+/// The keys and values of one KV head of one sequence. Dead values must arrive as zeros: their
+/// weights are 0, but 0 times NaN is not.
+template <class T, Shape shape>
+class KeySource {
+ public:
+  TILE_DEVICE KeySource(const View& view, const Sequence<int>& sequence, int kv_head)
+      : view_(view),
+        live_(view.seen_by(sequence, 0, sequence.q_len - 1)),
+        sequence_(sequence.index),
+        begin_(sequence.kv_begin),
+        kv_head_(kv_head) {}
+
+  /// The page table's entry for a key. It is not checked yet, so that nothing waits for it.
+  TILE_DEVICE int entry_of(int key) const {
+    if (!shape.form.is_paged || key >= live_.end) return 0;
+    const int entry = begin_ + static_cast<u32>(key) / page_size;
+    return view_.page_table.at_offset(sequence_ * static_cast<int>(view_.table_row_stride) +
+                                      entry * static_cast<int>(view_.page_table.stride));
+  }
+
+  /// Whether `count` keys from `key` on are all live.
+  TILE_DEVICE bool are_live(int key, int count = 1) const {
+    return key >= live_.begin && key + count <= live_.end;
+  }
+  /// Where a key starts in `cache`, which is view.k or view.v; null if it is dead.
+  TILE_DEVICE const T* locate(const Heads& cache, int key, int entry) const {
+    const i64 offset = cache.offset(outer_of(entry), row_of(key), kv_head_);
+    return are_live(key) ? static_cast<const T*>(cache.data) + offset : nullptr;
+  }
+  /// The same for the copy engine, from one column on.
+  TILE_DEVICE tile::Coordinates coordinates(int key, int entry, int column) const {
+    return {column, kv_head_, row_of(key), outer_of(entry)};
+  }
+
+ private:
+  static constexpr u32 page_size = tile::max(shape.page_size, 1);
+
+  TILE_DEVICE int outer_of(int entry) const {
+    if (!shape.form.is_paged) return shape.form.is_dense() ? sequence_ : 0;
+    return tile::clamp(entry, 0, static_cast<int>(view_.pages) - 1);
+  }
+  TILE_DEVICE int row_of(int key) const {
+    return shape.form.is_paged ? static_cast<u32>(key) % page_size : begin_ + key;
+  }
+
+  const View& view_;
+  Keys<int> live_;
+  int sequence_;
+  int begin_;
+  int kv_head_;
+};
+
+}  // namespace opkiln::attention

@@ -1,0 +1,135 @@
+// The shared memory of the Hopper prefill kernel, and the warps that fill it.
+#pragma once
+
+#include "ops/attention/gather.cuh"
+#include "ops/attention/schedule.cuh"
+#include "tile/pipeline.cuh"
+#include "tile/tma.cuh"
+
+namespace opkiln::attention {
+
+/// Loaders run a tile or two ahead, and consumers store a tile during the next one.
+inline constexpr int work_stages = 4;
+
+template <class T, Shape shape, Design design>
+struct HopperShared {
+  static constexpr int consumer_warps = design.rows / 16;
+
+  TILE_DEVICE void initialize() {
+    work_ring.initialize(1, consumer_warps + design.stages);
+    q_ring.initialize(1, consumer_warps);
+    k_ring.initialize(1, consumer_warps);
+    v_ring.initialize(1, consumer_warps);
+  }
+
+  tile::WideTile<T, design.rows, shape.d> q;
+  tile::WideTile<T, design.keys, shape.d> k[design.stages];
+  tile::WideTile<T, design.keys, shape.dv> v[design.stages];
+  QueryTile work[work_stages];
+  tile::Pipeline<work_stages> work_ring;
+  tile::Pipeline<1> q_ring;
+  tile::Pipeline<design.stages> k_ring;
+  tile::Pipeline<design.stages> v_ring;
+};
+
+/// By one warp: tells the others of each tile, and loads its queries.
+template <class T, Shape shape, Design design>
+TILE_DEVICE void announce_tiles(const HopperParameters& p, HopperShared<T, shape, design>& shared) {
+  using Tiles = Schedule<shape, design>;
+  const bool is_leader = tile::lane_index() == 0;
+  constexpr bool is_dense = shape.form.is_dense();
+  Window<int, u32> window;
+  tile::Cursor<work_stages> at;
+  tile::Cursor<1> q_at;
+  for (u32 round = 0;; ++round, at.advance(), q_at.advance()) {
+    // A dense call's tiles follow from its shapes.
+    if (!is_dense) tile::wait_for_predecessor();
+    const QueryTile work = Tiles::at(p.prefill, round, window);
+    if (is_leader) {
+      shared.work_ring.wait_until_free(at);
+      shared.work[at.stage] = work;
+      shared.work_ring.full(at.stage).arrive();
+    }
+    if (work.blocks == 0) return;
+    tile::wait_for_predecessor();
+    if (is_leader) {
+      shared.q_ring.acquire(q_at, Tiles::tokens * Tiles::pack * shape.q_row_bytes());
+#pragma unroll
+      for (int part = 0; part < shared.q.part_count; ++part) {
+        tile::load_box(
+            &shared.q.parts[part], p.q,
+            {part * tile::tile_depth, work.first_head, work.sequence.q_begin + work.first_token,
+             is_dense ? work.sequence.index : 0},
+            shared.q_ring.full(0));
+      }
+    }
+    __syncwarp();
+  }
+}
+
+/// By one warp for each stage: loads the blocks of keys and values that go there. A block of live
+/// keys in large enough pages comes through the copy engine. The warp gathers any other itself, and
+/// can afford to wait for it, as the other stages have warps of their own.
+template <class T, Shape shape, Design design>
+TILE_DEVICE void load_blocks(const HopperParameters& p, HopperShared<T, shape, design>& shared,
+                             int stage) {
+  constexpr int box_keys = design.box_keys(shape);
+  const View& view = p.prefill.view;
+  const int lane = tile::lane_index();
+  tile::Cursor<work_stages> work_at;
+  tile::Cursor<design.stages> at{static_cast<u32>(stage)};
+  tile::wait_for_predecessor();
+  for (int block = stage;; work_at.advance()) {
+    shared.work_ring.wait(work_at);
+    const QueryTile& work = shared.work[work_at.stage];
+    if (work.blocks == 0) return;
+    // Made anew from shared memory after each wait, as these warps have few registers.
+    const auto source_of = [&] { return KeySource<T, shape>(view, work.sequence, work.kv_head); };
+#pragma unroll 1
+    for (; block < work.blocks; block += design.stages, at.lap ^= 1) {
+      const int first_key = work.last_key - block * design.keys;
+      const bool by_boxes = box_keys > 0 && source_of().are_live(first_key, design.keys);
+      // Each of the first few lanes has a box. Where there are none, every lane has a key.
+      const int own_key = first_key + lane * tile::max(box_keys, 1);
+      const int entry = source_of().entry_of(own_key);
+      const auto load = [&](auto& to, auto& ring, const tile::TensorMap& map, const Heads& cache) {
+        ring.wait_until_free(at);
+        const auto source = source_of();
+        if (by_boxes) {
+          if (lane == 0) ring.full(stage).arrive_expecting(sizeof(to));
+          __syncwarp();
+#pragma unroll
+          for (int part = 0; part < to.part_count; ++part) {
+            if (lane * box_keys >= design.keys) break;
+            tile::load_box(to.parts[part].from_row(lane * box_keys), map,
+                           source.coordinates(own_key, entry, part * tile::tile_depth),
+                           ring.full(stage));
+          }
+          return;
+        }
+        int next_entry = entry;
+#pragma unroll 1
+        for (int row = 0; row < design.keys; row += tile::warp_size) {
+          const int key = first_key + row + lane;
+          const T* own =
+              source.locate(cache, key, box_keys > 0 ? source.entry_of(key) : next_entry);
+          next_entry = source.entry_of(key + tile::warp_size);
+          copy_rows(to, row, own, 0);
+          if (row + copied_rows < design.keys) copy_rows(to, row + copied_rows, own, copied_rows);
+        }
+        tile::commit_copies();
+        tile::wait_for_copies<0>();
+        tile::publish_to_copy_engine();
+        __syncwarp();
+        if (lane == 0) ring.full(stage).arrive();
+      };
+      load(shared.k[stage], shared.k_ring, p.k, view.k);
+      load(shared.v[stage], shared.v_ring, p.v, view.v);
+    }
+    block -= work.blocks;
+    __syncwarp();
+    shared.work_ring.release(work_at.stage);
+  }
+}
+
+}  // namespace opkiln::attention

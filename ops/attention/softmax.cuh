@@ -1,0 +1,193 @@
+// The running softmax of a warp's 16 rows, in the layout that mma and wgmma share: lane l holds
+// values[4 j + 2 h + e] at row l / 4 + 8 h and column 8 j + 2 (l % 4) + e.
+#pragma once
+
+#include "ops/attention/finish.cuh"
+#include "tile/mma.cuh"
+
+namespace opkiln::attention {
+
+/// Which queries a warp's rows are. Row r is token r / pack in head first_head + r % pack, counted
+/// from `first_token`. Rows of `end_token` or later are made but not stored.
+template <int pack>
+struct RowMap {
+  int first_token;
+  int end_token;
+  int first_head;
+  int first_row;
+
+  /// Of this lane's row h.
+  TILE_DEVICE u32 row(int h) const { return first_row + tile::lane_index() / 4 + 8 * h; }
+  TILE_DEVICE int token(int h) const { return first_token + row(h) / pack; }
+  TILE_DEVICE int head(int h) const { return first_head + row(h) % pack; }
+  TILE_DEVICE bool is_live(int h) const { return token(h) < end_token; }
+};
+
+/// The keys that a warp's rows see.
+template <int pack>
+class RowMask {
+ public:
+  TILE_DEVICE RowMask(const View& view, const Sequence<int>& sequence, const RowMap<pack>& rows)
+      : view_(view),
+        first_end_(view.seen_by(sequence, rows.first_token, rows.first_token).end),
+        first_row_(rows.first_row) {}
+
+  /// For the 16 rows from 16 * slab on. Most blocks reach neither edge.
+  template <int count>
+  TILE_DEVICE void apply(float (&scores)[count], int first_key, int slab = 0) const {
+    const int window = static_cast<int>(view_.window);
+    const auto end_of = [&](u32 row) {
+      return first_end_ - first_key +
+             static_cast<int>(view_.causal ? (first_row_ + 16 * slab + row) / pack : 0);
+    };
+    const int lane = tile::lane_index();
+    const auto own_end = [&](int h) { return end_of(lane / 4 + 8 * h) - lane % 4 * 2; };
+    if (end_of(0) < 2 * count) {
+      const int ends[2] = {own_end(0), own_end(1)};
+#pragma unroll
+      for (int i = 0; i < count; ++i) {
+        if (i / 4 * 8 + i % 2 >= ends[i / 2 % 2]) scores[i] = -infinity;
+      }
+    }
+    if (end_of(15) > window) {
+      const int begins[2] = {own_end(0) - window, own_end(1) - window};
+#pragma unroll
+      for (int i = 0; i < count; ++i) {
+        if (i / 4 * 8 + i % 2 < begins[i / 2 % 2]) scores[i] = -infinity;
+      }
+    }
+  }
+
+ private:
+  const View& view_;
+  int first_end_;
+  int first_row_;
+};
+
+/// A row's peak need not be its highest score, only near enough that no weight overflows. So each
+/// block is weighed against the old peaks first, and only if that fails is its maximum sought and
+/// the sums corrected. What happens to a row depends on that row alone.
+class Softmax {
+ public:
+  Softmax() = default;
+  /// With the peaks of a first block.
+  template <int count>
+  TILE_DEVICE Softmax(const float (&scores)[count], float factor)
+      : masses_{{top(scores, factor, 0), 0}, {top(scores, factor, 1), 0}} {}
+
+  /// Makes a block's weights, as the left operand of their product with the values.
+  template <class T, bool has_own_peaks = false, int count, int sum_count>
+  TILE_DEVICE void weigh(tile::Fragment (&weights)[count / 8], const float (&scores)[count],
+                         float factor, float (&sums)[sum_count]) {
+    float added[2];
+    exponentiate<T>(weights, added, scores, factor);
+    if (!has_own_peaks && __any_sync(tile::all_lanes, fmaxf(added[0], added[1]) > heaviest)) {
+      float corrections[2];
+#pragma unroll
+      for (int h = 0; h < 2; ++h) {
+        const u32 own_quad = 0xfU << (tile::lane_index() / 4 * 4);
+        const bool moves = (__ballot_sync(tile::all_lanes, added[h] > heaviest) & own_quad) != 0;
+        const float highest = top(scores, factor, h);
+        corrections[h] = raise(masses_[h], moves ? highest : masses_[h].peak);
+      }
+#pragma unroll
+      for (int i = 0; i < sum_count; ++i) sums[i] *= corrections[i / 2 % 2];
+      exponentiate<T>(weights, added, scores, factor);
+    }
+    masses_[0].sum += added[0];
+    masses_[1].sum += added[1];
+  }
+
+  /// Of the whole of this lane's row h. Until now, each lane has summed only its own columns.
+  TILE_DEVICE Mass mass(int h) const {
+    Mass mass = masses_[h];
+    mass.sum += __shfl_xor_sync(tile::all_lanes, mass.sum, 1);
+    mass.sum += __shfl_xor_sync(tile::all_lanes, mass.sum, 2);
+    return mass;
+  }
+
+ private:
+  /// The most that a lane's weights of one block may add up to. float16 holds that much.
+  static constexpr float heaviest = 0x1P14F;
+
+  template <int count>
+  static TILE_DEVICE float top(const float (&scores)[count], float factor, int h) {
+    float pair[2] = {scores[2 * h], scores[2 * h + 1]};
+#pragma unroll
+    for (int i = 4 + 2 * h; i < count; i += 4) {
+      pair[0] = fmaxf(pair[0], scores[i]);
+      pair[1] = fmaxf(pair[1], scores[i + 1]);
+    }
+    float highest = fmaxf(fmaxf(pair[0], pair[1]) * factor, no_peak);
+    highest = fmaxf(highest, __shfl_xor_sync(tile::all_lanes, highest, 1));
+    return fmaxf(highest, __shfl_xor_sync(tile::all_lanes, highest, 2));
+  }
+
+  template <class T, int count>
+  TILE_DEVICE void exponentiate(tile::Fragment (&weights)[count / 8], float (&added)[2],
+                                const float (&scores)[count], float factor) const {
+#pragma unroll
+    for (int i = 0; i < count; i += 2) {
+      const int h = i / 2 % 2;
+      const float first = tile::fn::quick_exp2(fmaf(scores[i], factor, -masses_[h].peak));
+      const float second = tile::fn::quick_exp2(fmaf(scores[i + 1], factor, -masses_[h].peak));
+      added[h] = i < 4 ? first + second : added[h] + first + second;
+      weights[i / 8].blocks[i / 2 % 4] = tile::pack_pair<T>(first, second);
+    }
+  }
+
+  Mass masses_[2] = {{no_peak, 0}, {no_peak, 0}};
+};
+
+/// Among the four lanes of a row: lane i ends with word i of each, in their order.
+TILE_DEVICE void transpose_in_quad(u32 (&words)[4]) {
+#pragma unroll
+  for (int bit = 1; bit <= 2; bit *= 2) {
+    const bool upper = (tile::lane_index() & bit) != 0;
+#pragma unroll
+    for (int low = 0; low < 4; ++low) {
+      if ((low & bit) != 0) continue;
+      const u32 got = __shfl_xor_sync(tile::all_lanes, upper ? words[low] : words[low + bit], bit);
+      words[low] = upper ? got : words[low];
+      words[low + bit] = upper ? words[low + bit] : got;
+    }
+  }
+}
+
+/// Stores finished rows, 16 bytes a lane.
+template <class T, int dv, int pack, int count>
+TILE_DEVICE void store_rows(const View& view, const Sequence<int>& sequence,
+                            const RowMap<pack>& rows, const Softmax& softmax, float v_scale,
+                            const float (&sums)[count]) {
+  const int quad_lane = tile::lane_index() % 4;
+  const auto result_row = [&](int h) {
+    return ResultRow{sequence.index, sequence.q_begin + rows.token(h), rows.head(h)};
+  };
+  // The even lanes finish the first row while the odd ones finish the second.
+  const int own = quad_lane % 2;
+  const Mass masses[2] = {softmax.mass(0), softmax.mass(1)};
+  const Mass own_mass{own == 0 ? masses[0].peak : masses[1].peak,
+                      own == 0 ? masses[0].sum : masses[1].sum};
+  const float own_factor =
+      v_scale * result_row(own).finish(view, own_mass, quad_lane < 2 && rows.is_live(own));
+#pragma unroll
+  for (int h = 0; h < 2; ++h) {
+    const bool is_live = rows.is_live(h);
+    const float factor = __shfl_sync(tile::all_lanes, own_factor, h, 4);
+    T* out = result_row(h).template out<T>(view) + 8 * quad_lane;
+#pragma unroll
+    for (int column = 0; column < dv; column += 32) {
+      tile::Vector<T, 8> vector{};
+#pragma unroll
+      for (int j = 0; j < 4 && column + 8 * j < dv; ++j) {
+        const float* pair = sums + column / 2 + 4 * j + 2 * h;
+        vector.words[j] = tile::pack_pair<T>(pair[0] * factor, pair[1] * factor);
+      }
+      transpose_in_quad(vector.words);
+      tile::store_vector_if(is_live && (column + 32 <= dv || column + 8 * quad_lane < dv),
+                            out + column, vector);
+    }
+  }
+}
+
+}  // namespace opkiln::attention
