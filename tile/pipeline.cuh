@@ -11,6 +11,8 @@ struct Cursor {
   u32 stage = 0;
   u32 lap = 0;  ///< Its parity only.
 
+  static TILE_DEVICE Cursor after(u32 steps) { return {steps % stages, steps / stages % 2}; }
+
   TILE_DEVICE void advance() {
     if (++stage == stages) {
       stage = 0;

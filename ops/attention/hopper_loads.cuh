@@ -39,9 +39,8 @@ TILE_DEVICE void announce_tiles(const HopperParameters& p, HopperShared<T, shape
   const bool is_leader = tile::lane_index() == 0;
   constexpr bool is_dense = shape.form.is_dense();
   Window<int, u32> window;
-  tile::Cursor<work_stages> at;
-  tile::Cursor<1> q_at;
-  for (u32 round = 0;; ++round, at.advance(), q_at.advance()) {
+  for (u32 round = 0;; ++round) {
+    const auto at = tile::Cursor<work_stages>::after(round);
     // A dense call's tiles follow from its shapes.
     if (!is_dense) tile::wait_for_predecessor();
     const QueryTile work = Tiles::at(p.prefill, round, window);
@@ -53,7 +52,8 @@ TILE_DEVICE void announce_tiles(const HopperParameters& p, HopperShared<T, shape
     if (work.blocks == 0) return;
     tile::wait_for_predecessor();
     if (is_leader) {
-      shared.q_ring.acquire(q_at, Tiles::tokens * Tiles::pack * shape.q_row_bytes());
+      shared.q_ring.acquire(tile::Cursor<1>::after(round),
+                            Tiles::tokens * Tiles::pack * shape.q_row_bytes());
 #pragma unroll
       for (int part = 0; part < shared.q.part_count; ++part) {
         tile::load_box(
@@ -76,10 +76,12 @@ TILE_DEVICE void load_blocks(const HopperParameters& p, HopperShared<T, shape, d
   constexpr int box_keys = design.box_keys(shape);
   const View& view = p.prefill.view;
   const int lane = tile::lane_index();
-  tile::Cursor<work_stages> work_at;
+
   tile::Cursor<design.stages> at{static_cast<u32>(stage)};
   tile::wait_for_predecessor();
-  for (int block = stage;; work_at.advance()) {
+  int block = stage;
+  for (u32 round = 0;; ++round) {
+    const auto work_at = tile::Cursor<work_stages>::after(round);
     shared.work_ring.wait(work_at);
     const QueryTile& work = shared.work[work_at.stage];
     if (work.blocks == 0) return;
