@@ -151,6 +151,22 @@ def paged_case(batch: int, queries: int, keys: int, page_size: int = 16, d: int 
     )
 
 
+def packed_case(lengths: Sequence[int]) -> Case:
+    """cuDNN takes one call for each sequence, and its results are left apart."""
+    offsets = torch.tensor([0, *lengths]).cumsum(0).int()
+
+    def ours(*tensors: Any) -> Any:
+        out: Any = opkiln.varlen_attention(*tensors, offsets, offsets, causal=True)
+        return out[None].split(lengths, 1)
+
+    def cudnn(*tensors: Any) -> Any:
+        sequences = zip(*(tensor[None].split(lengths, 1) for tensor in tensors), strict=True)
+        return tuple(sdpa(SDPBackend.CUDNN_ATTENTION, True, *one) for one in sequences)
+
+    name = f"varlen {', '.join(map(str, lengths))}, 32/8x128, causal"
+    return Case(name, [(sum(lengths), heads, 128) for heads in (32, 8, 8)], ours, {"cuDNN": cudnn})
+
+
 def prefill() -> Iterator[Case]:
     def portable(q: Any, k: Any, v: Any) -> Any:
         with opkiln.options(kernels={"attention": "mma_128"}):
@@ -164,6 +180,7 @@ def prefill() -> Iterator[Case]:
     yield dense_case(4, 4096, 32, 32, 64, True)
     yield dense_case(4, 4096, 16, 8, 256, True)
     yield dense_case(5, 1777, 28, 4, 128, True)
+    yield packed_case([300, 5000, 77, 1900, 3100, 640])
     for page_size in (16, 1):
         yield paged_case(4, 4096, 4096, page_size)
     usual = dense_case(4, 4096, 32, 8, 128, True)

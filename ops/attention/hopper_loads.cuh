@@ -74,6 +74,8 @@ template <class T, Shape shape, Design design>
 TILE_DEVICE void load_blocks(const HopperParameters& p, HopperShared<T, shape, design>& shared,
                              int stage) {
   constexpr int box_keys = design.box_keys(shape);
+  // Where gathering is rare, it takes the form that needs the fewest registers.
+  constexpr int gathered_rows = box_keys > 0 ? copied_rows : tile::warp_size;
   const View& view = p.prefill.view;
   const int lane = tile::lane_index();
 
@@ -111,13 +113,14 @@ TILE_DEVICE void load_blocks(const HopperParameters& p, HopperShared<T, shape, d
         }
         int next_entry = entry;
 #pragma unroll 1
-        for (int row = 0; row < design.keys; row += tile::warp_size) {
+        for (int row = 0; row < design.keys; row += gathered_rows) {
           const int key = first_key + row + lane;
           const T* own =
               source.locate(cache, key, box_keys > 0 ? source.entry_of(key) : next_entry);
           next_entry = source.entry_of(key + tile::warp_size);
           copy_rows(to, row, own, 0);
-          if (row + copied_rows < design.keys) copy_rows(to, row + copied_rows, own, copied_rows);
+          if (gathered_rows > copied_rows && row + copied_rows < design.keys)
+            copy_rows(to, row + copied_rows, own, copied_rows);
         }
         tile::commit_copies();
         tile::wait_for_copies<0>();
