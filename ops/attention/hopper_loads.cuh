@@ -26,6 +26,7 @@ struct HopperShared {
   tile::WideTile<T, design.keys, shape.d> k[design.stages];
   tile::WideTile<T, design.keys, shape.dv> v[design.stages];
   QueryTile work[work_stages];
+  Window<int, u32> windows[tile::warp_size];
   tile::Pipeline<work_stages> work_ring;
   tile::Pipeline<1> q_ring;
   tile::Pipeline<design.stages> k_ring;
@@ -38,7 +39,8 @@ TILE_DEVICE void announce_tiles(const HopperParameters& p, HopperShared<T, shape
   using Tiles = Schedule<shape, design>;
   const bool is_leader = tile::lane_index() == 0;
   constexpr bool is_dense = shape.form.is_dense();
-  Window<int, u32> window;
+  auto& window = shared.windows[tile::lane_index()];
+  window = {};
   for (u32 round = 0;; ++round) {
     const auto at = tile::Cursor<work_stages>::after(round);
     // A dense call's tiles follow from its shapes.

@@ -38,7 +38,14 @@ struct Indices {
   /// Held to [0, most].
   template <class Int>
   [[nodiscard]] TILE_PORTABLE Int at(Int index, Int most) const {
-    return tile::clamp<Int>(at_offset(index * static_cast<Int>(stride)), 0, most);
+    const Int offset = index * static_cast<Int>(stride);
+    const Int value = at_offset(offset);
+    if (sizeof(Int) == 8) return tile::clamp<Int>(value, 0, most);
+    const int high = is_wide ? static_cast<const int*>(data)[offset + 1] : value;
+    if (high < 0) return 0;
+    return is_wide && high > 0
+               ? most
+               : static_cast<Int>(tile::min(static_cast<u32>(value), static_cast<u32>(most)));
   }
 };
 
