@@ -86,7 +86,8 @@ Roles::Roles(const Op& op)
       window(slot_named(op, "window")),
       softcap(slot_named(op, "softcap")),
       k_scale(slot_named(op, "k_scale")),
-      v_scale(slot_named(op, "v_scale")) {}
+      v_scale(slot_named(op, "v_scale")),
+      constant_indices(slot_named(op, "constant_indices")) {}
 
 View shape_of(const Problem& problem, const Roles& roles) {
   const Call& call = problem.call();

@@ -31,6 +31,7 @@ struct Roles {
   Slot softcap;
   Slot k_scale;
   Slot v_scale;
+  Slot constant_indices;
 };
 
 /// Sizes, strides and settings, with no pointers and none of the call's numbers.

@@ -53,8 +53,8 @@ class GeneralKernel final : public CudaKernel {
 
 }  // namespace
 
-void provide_cuda_kernels(const Op& op, const Target& /*target*/, KernelList& kernels) {
-  provide_prefill_kernels(op, kernels);
+void provide_cuda_kernels(const Op& op, const Target& target, KernelList& kernels) {
+  provide_prefill_kernels(op, target, kernels);
   provide_split_kernel(op, kernels);
   kernels.push_back(std::make_unique<GeneralKernel>(op));
 }

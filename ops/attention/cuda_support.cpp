@@ -10,16 +10,16 @@ namespace {
 
 constexpr int widest_head = 256;
 
-std::vector<OperandNeed> tensor_core_needs() {
-  std::vector<OperandNeed> needs;
+KernelMetadata completed(KernelMetadata metadata, const Op& op) {
+  metadata.op = op.name;
   for (const Slot slot : {q_slot, k_slot, v_slot, out_slot}) {
-    needs.push_back({.slot = slot,
-                     .dtypes = half_dtypes,
-                     .contiguous_rows = true,
-                     .row_alignment = 16,
-                     .row_multiple = 16});
+    metadata.needs.push_back({.slot = slot,
+                              .dtypes = half_dtypes,
+                              .contiguous_rows = true,
+                              .row_alignment = 16,
+                              .row_multiple = 16});
   }
-  return needs;
+  return metadata;
 }
 
 }  // namespace
@@ -63,14 +63,8 @@ void Job::bind_view(Launch& launch, View& to) const {
   launch.waits_for_predecessor = true;
 }
 
-TensorCoreKernel::TensorCoreKernel(const Op& op, std::string name, TargetRange targets,
-                                   decltype(KernelMetadata::design) design)
-    : CudaKernel({.name = std::move(name),
-                  .op = op.name,
-                  .targets = targets,
-                  .design = std::move(design),
-                  .needs = tensor_core_needs()}),
-      roles_(op) {}
+TensorCoreKernel::TensorCoreKernel(KernelMetadata metadata, const Op& op)
+    : CudaKernel(completed(std::move(metadata), op)), roles_(op) {}
 
 Status TensorCoreKernel::accepts(const Problem& problem, const Target& target) const {
   const Job job = job_of(problem);

@@ -33,8 +33,8 @@ struct Job {
 /// Takes 16-bit rows that are contiguous and aligned, up to 256 wide.
 class TensorCoreKernel : public CudaKernel {
  public:
-  TensorCoreKernel(const Op& op, std::string name, TargetRange targets,
-                   decltype(KernelMetadata::design) design);
+  /// Completes `metadata` with the op and the needs.
+  TensorCoreKernel(KernelMetadata metadata, const Op& op);
 
  protected:
   [[nodiscard]] Job job_of(const Problem& problem) const { return {problem, roles_}; }
@@ -50,9 +50,7 @@ class TensorCoreKernel : public CudaKernel {
 /// short sequences.
 namespace split {
 
-bool fits(const Job& job, const Target& target);
-/// Whether the steps number less than 2^31, whatever the offsets and lengths hold.
-bool can_count(const Job& job, int most_queries);
+Status accepts(const Job& job, const Target& target, int most_queries);
 void add_entries(KernelSource& source, const Job& job);
 WorkspaceNeed workspace(const Job& job, const Target& target);
 /// Its entries are the first two.
@@ -64,6 +62,6 @@ double microseconds(const Job& job, const Target& target);
 }  // namespace split
 
 void provide_split_kernel(const Op& op, KernelList& kernels);
-void provide_prefill_kernels(const Op& op, KernelList& kernels);
+void provide_prefill_kernels(const Op& op, const Target& target, KernelList& kernels);
 
 }  // namespace opkiln::attention

@@ -225,7 +225,11 @@ void register_ops(Registry& registry) {
                    indices("page_offsets", "bounds", true,
                            "Where each sequence starts in a flat page_table.")},
        .settings = {cache_scale("k_scale", "k_one...", "Multiplies the cached keys."),
-                    cache_scale("v_scale", "v_one...", "Multiplies the cached values.")},
+                    cache_scale("v_scale", "v_one...", "Multiplies the cached values."),
+                    flag("constant_indices", false,
+                         "Promises that the table, lengths and offsets were written by a copy, or "
+                         "before the stream was last synchronised, so that they may be read while "
+                         "earlier kernels run.")},
        .causal = true});
 }
 

@@ -9,16 +9,17 @@ namespace opkiln::attention {
 
 inline constexpr int copied_rows = 16;
 
-/// Starts copying 16 rows to the tile's rows from `row` on, which is a multiple of 8. Each lane
+/// Starts copying rows to the tile's rows from `row` on, which is a multiple of 8. Each lane
 /// from `first_lane` on gives the start of one, or null for zeros. Columns that pad a row are zeros
 /// too.
-template <bool once = false, class Tile, class T>
-TILE_DEVICE void copy_rows(Tile& to, int row, const T* own, int first_lane) {
+template <bool once = false, int unrolling = 4, class Tile, class T>
+TILE_DEVICE void copy_rows(Tile& to, int row, const T* own, int first_lane,
+                           int count = copied_rows) {
   // Four rows at a time, a whole line of each.
   const int own_row = tile::lane_index() / 8;
   const int own_column = tile::lane_index() % 8 * 8;
-#pragma unroll
-  for (int i = 0; i < copied_rows; i += 4) {
+#pragma unroll unrolling
+  for (int i = 0; i < count; i += 4) {
     const auto* from = reinterpret_cast<const T*>(
         __shfl_sync(tile::all_lanes, reinterpret_cast<tile::u64>(own), first_lane + i + own_row));
     const u32 address = to.parts[0].chunk_address(i % 8 + own_row, own_column) +

@@ -26,7 +26,7 @@ struct HopperShared {
   tile::WideTile<T, design.keys, shape.d> k[design.stages];
   tile::WideTile<T, design.keys, shape.dv> v[design.stages];
   QueryTile work[work_stages];
-  Window<int, u32> windows[tile::warp_size];
+
   tile::Pipeline<work_stages> work_ring;
   tile::Pipeline<1> q_ring;
   tile::Pipeline<design.stages> k_ring;
@@ -39,8 +39,7 @@ TILE_DEVICE void announce_tiles(const HopperParameters& p, HopperShared<T, shape
   using Tiles = Schedule<shape, design>;
   const bool is_leader = tile::lane_index() == 0;
   constexpr bool is_dense = shape.form.is_dense();
-  auto& window = shared.windows[tile::lane_index()];
-  window = {};
+  Window<int, u32> window;
   for (u32 round = 0;; ++round) {
     const auto at = tile::Cursor<work_stages>::after(round);
     // A dense call's tiles follow from its shapes.
@@ -76,8 +75,8 @@ template <class T, Shape shape, Design design>
 TILE_DEVICE void load_blocks(const HopperParameters& p, HopperShared<T, shape, design>& shared,
                              int stage) {
   constexpr int box_keys = design.box_keys(shape);
-  // Where gathering is rare, it takes the form that needs the fewest registers.
-  constexpr int gathered_rows = box_keys > 0 ? copied_rows : tile::warp_size;
+  // Three warpgroups leave few registers, and gather only at the ends of a sequence.
+  constexpr int unrolling = design.rows > 128 ? 1 : 4;
   const View& view = p.prefill.view;
   const int lane = tile::lane_index();
 
@@ -115,14 +114,13 @@ TILE_DEVICE void load_blocks(const HopperParameters& p, HopperShared<T, shape, d
         }
         int next_entry = entry;
 #pragma unroll 1
-        for (int row = 0; row < design.keys; row += gathered_rows) {
+        for (int row = 0; row < design.keys; row += tile::warp_size) {
           const int key = first_key + row + lane;
           const T* own =
               source.locate(cache, key, box_keys > 0 ? source.entry_of(key) : next_entry);
           next_entry = source.entry_of(key + tile::warp_size);
-          copy_rows(to, row, own, 0);
-          if (gathered_rows > copied_rows && row + copied_rows < design.keys)
-            copy_rows(to, row + copied_rows, own, copied_rows);
+          copy_rows<false, unrolling>(to, row, own, 0,
+                                      tile::min(design.keys - row, tile::warp_size));
         }
         tile::commit_copies();
         tile::wait_for_copies<0>();

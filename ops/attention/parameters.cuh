@@ -112,6 +112,7 @@ struct SplitParameters {
   int part_rows;
   int team_shift;  ///< A worker has 2^this warps.
   int most_queries;
+  bool constant_indices;
 };
 
 inline constexpr int general_threads = 128;

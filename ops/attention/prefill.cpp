@@ -9,17 +9,31 @@
 namespace opkiln::attention {
 namespace {
 
+constexpr TargetRange hopper{Backend::cuda, 90, 90};
+
 std::string to_source(const Design& design) {
   return fmt::format("Design{{{}, {}, {}, {}}}", design.rows, design.keys, design.stages,
                      design.holds_q);
 }
 
-/// Where a call has offsets, the split kernel runs first and takes the short sequences.
+struct Variant {
+  int rows;
+  /// Whether the split kernel runs first, and takes the short sequences of a call with offsets.
+  bool is_mixed;
+  bool is_batch_invariant;
+};
+
 class PrefillKernel : public TensorCoreKernel {
  public:
-  PrefillKernel(const Op& op, std::string_view family, TargetRange targets, int rows)
-      : TensorCoreKernel(op, fmt::format("{}_{}", family, rows), targets, {{"tile_rows", rows}}),
-        rows_(rows) {}
+  PrefillKernel(const Op& op, std::string_view family, TargetRange targets, const Variant& variant)
+      : TensorCoreKernel(
+            {.name = fmt::format("{}_{}{}", family, variant.rows, variant.is_mixed ? "_mixed" : ""),
+             .targets = targets,
+             .design = {{"tile_rows", variant.rows}},
+             .batch_invariant = variant.is_batch_invariant},
+            op),
+        rows_(variant.rows),
+        is_mixed_(variant.is_mixed) {}
 
   [[nodiscard]] double estimate(const Problem& problem, const Target& target) const final {
     const Job job = job_of(problem);
@@ -36,36 +50,34 @@ class PrefillKernel : public TensorCoreKernel {
                                    tiles * ((usual / design.keys) + 1) / target.sm_count);
     const double time = 2 + std::max(blocks * block_microseconds(job.shape, design),
                                      split::reading_microseconds(job, target));
-    // Only the split kernel evens out the lengths of a decoding batch.
-    if (view.form.is_paged && !view.form.has_q_offsets)
-      return time + split::microseconds(job, target);
-    if (!is_mixed(job, target)) return time;
+    if (view.form.is_dense()) return time;
     // Among batches that look like decoding, still prefer the kernel with the better prefill.
-    return 3 +
-           (q_len > most_split_queries ? time : split::microseconds(job, target) + (time / 100));
+    const double mixed =
+        3 + (q_len > most_split_queries ? time : split::microseconds(job, target) + (time / 100));
+    if (is_mixed_) return mixed;
+    // Only the split kernel evens out the short sequences that a batch may hold.
+    return view.batch > 1 || !view.form.has_q_offsets ? std::max(time, mixed) + 1 : time;
   }
 
-  [[nodiscard]] KernelSource source(const Problem& problem, const Target& target) const final {
+  [[nodiscard]] KernelSource source(const Problem& problem, const Target& /*target*/) const final {
     const Job job = job_of(problem);
     KernelSource source;
-    if (is_mixed(job, target)) split::add_entries(source, job);
+    if (is_mixed_) split::add_entries(source, job);
     add_entry(source, job, design_for(job.shape));
     return source;
   }
 
   [[nodiscard]] WorkspaceNeed workspace(const Problem& problem, const Target& target) const final {
-    const Job job = job_of(problem);
-    return is_mixed(job, target) ? split::workspace(job, target) : WorkspaceNeed{};
+    return is_mixed_ ? split::workspace(job_of(problem), target) : WorkspaceNeed{};
   }
 
   void describe(const Problem& problem, const Target& target, LaunchList& launches) const final {
     const Job job = job_of(problem);
     const View& view = job.view;
     const Design design = design_for(job.shape);
-    const bool mixed = is_mixed(job, target) && split::can_count(job, most_split_queries);
-    if (mixed) split::describe(job, target, most_split_queries, launches);
+    if (is_mixed_) split::describe(job, target, most_split_queries, launches);
     Launch& launch = launches.emplace_back();
-    launch.entry = is_mixed(job, target) ? 2 : 0;
+    launch.entry = is_mixed_ ? 2 : 0;
     launch.shared_bytes = static_cast<std::size_t>(design.shared_bytes(job.shape));
     const std::int64_t row_tiles = ceil_div(view.q_rows, rows_ / job.shape.pack());
     const std::int64_t most_tiles =
@@ -75,12 +87,13 @@ class PrefillKernel : public TensorCoreKernel {
         std::min(most_tiles, std::int64_t{target.sm_count} * blocks_per_sm(job, design, target)));
     PrefillParameters& p = start(launch, job, design);
     job.bind_view(launch, p.view);
-    p.split_queries = mixed ? most_split_queries : 0;
+    p.split_queries = is_mixed_ ? most_split_queries : 0;
   }
 
  protected:
   [[nodiscard]] int rows() const { return rows_; }
 
+  virtual Status accepts_prefill(const Job& job) const = 0;
   [[nodiscard]] virtual Design design_for(const Shape& shape) const = 0;
   /// Of a whole SM, for one block of keys.
   [[nodiscard]] virtual double block_microseconds(const Shape& shape,
@@ -92,11 +105,14 @@ class PrefillKernel : public TensorCoreKernel {
   virtual PrefillParameters& start(Launch& launch, const Job& job, const Design& design) const = 0;
 
  private:
-  static bool is_mixed(const Job& job, const Target& target) {
-    return job.view.form.has_q_offsets && split::fits(job, target);
+  Status accepts_job(const Job& job, const Target& target) const final {
+    if (is_mixed_ && !job.view.form.has_q_offsets) return decline("needs q_offsets");
+    Status status = accepts_prefill(job);
+    return status && is_mixed_ ? split::accepts(job, target, most_split_queries) : status;
   }
 
   int rows_;
+  bool is_mixed_;
 };
 
 /// Of q, k or v as [outer, rows, heads, columns], in boxes that are one line wide.
@@ -126,8 +142,8 @@ bool can_map(const Tensor& tensor) {
 
 class HopperKernel final : public PrefillKernel {
  public:
-  HopperKernel(const Op& op, int rows)
-      : PrefillKernel(op, "wgmma", {Backend::cuda, 90, 90}, rows) {}
+  HopperKernel(const Op& op, const Variant& variant)
+      : PrefillKernel(op, "wgmma", hopper, variant) {}
 
  private:
   static constexpr int shared_limit = 227 * 1024;
@@ -172,7 +188,7 @@ class HopperKernel final : public PrefillKernel {
     return p.prefill;
   }
 
-  Status accepts_job(const Job& job, const Target& /*target*/) const override {
+  Status accepts_prefill(const Job& job) const override {
     const auto [d, dv] = std::pair(job.shape.d, job.shape.dv);
     if (d % tile::tile_depth != 0 || dv % tile::tile_depth != 0) {
       return decline("d is {} and dv is {}, each needs to be a multiple of 64", d, dv);
@@ -197,8 +213,8 @@ class HopperKernel final : public PrefillKernel {
 
 class PortableKernel final : public PrefillKernel {
  public:
-  PortableKernel(const Op& op, int rows)
-      : PrefillKernel(op, "mma", {Backend::cuda, oldest_architecture}, rows) {}
+  PortableKernel(const Op& op, const Variant& variant)
+      : PrefillKernel(op, "mma", {Backend::cuda, oldest_architecture}, variant) {}
 
  private:
   [[nodiscard]] Design design_for(const Shape& shape) const override {
@@ -228,7 +244,7 @@ class PortableKernel final : public PrefillKernel {
     return launch.parameters<PrefillParameters>();
   }
 
-  Status accepts_job(const Job& job, const Target& /*target*/) const override {
+  Status accepts_prefill(const Job& job) const override {
     if (rows() == 64 || std::max(job.shape.d, job.shape.dv) <= 128) return {};
     return decline("d is {} and dv is {}, needs at most 128 for 32 rows to a warp", job.shape.d,
                    job.shape.dv);
@@ -237,9 +253,19 @@ class PortableKernel final : public PrefillKernel {
 
 }  // namespace
 
-void provide_prefill_kernels(const Op& op, KernelList& kernels) {
-  for (const int rows : {64, 128, 192}) kernels.push_back(std::make_unique<HopperKernel>(op, rows));
-  for (const int rows : {64, 128}) kernels.push_back(std::make_unique<PortableKernel>(op, rows));
+void provide_prefill_kernels(const Op& op, const Target& target, KernelList& kernels) {
+  for (const bool is_mixed : {false, true}) {
+    if (is_mixed && Roles(op).q_offsets == no_slot) break;
+    // Kernels agree bit for bit if they take the same blocks of keys, as all the Hopper ones do.
+    for (const int rows : {64, 128, 192}) {
+      kernels.push_back(std::make_unique<HopperKernel>(op, Variant{rows, is_mixed, !is_mixed}));
+    }
+    for (const int rows : {64, 128}) {
+      const bool stands_alone = !is_mixed && rows == 64 && !hopper.contains(target);
+      kernels.push_back(
+          std::make_unique<PortableKernel>(op, Variant{rows, is_mixed, stands_alone}));
+    }
+  }
 }
 
 }  // namespace opkiln::attention

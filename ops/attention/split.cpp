@@ -53,12 +53,7 @@ struct Layout {
   std::int64_t end;
 };
 
-}  // namespace
-
-bool fits(const Job& job, const Target& target) {
-  return shared_bytes(job) <= target.shared_memory_per_block;
-}
-
+/// Whether the steps number less than 2^31, whatever the offsets and lengths hold.
 bool can_count(const Job& job, int most_queries) {
   const View& view = job.view;
   const std::int64_t queries = has_single_queries(job) ? view.q_rows - view.batch + 1 : view.q_rows;
@@ -68,6 +63,16 @@ bool can_count(const Job& job, int most_queries) {
   return static_cast<double>(view.sequence_count()) * static_cast<double>(turns) *
              static_cast<double>(start_cost + 2 + (keys / step_keys(job))) <
          0x1p31 - 0x1p16;
+}
+
+}  // namespace
+
+Status accepts(const Job& job, const Target& target, int most_queries) {
+  if (shared_bytes(job) > target.shared_memory_per_block) {
+    return decline("d is {} and dv is {}, too wide for the shared memory of {}", job.shape.d,
+                   job.shape.dv, to_string(target));
+  }
+  return can_count(job, most_queries) ? Status() : decline("its sequences could take 2^31 steps");
 }
 
 void add_entries(KernelSource& source, const Job& job) {
@@ -93,6 +98,10 @@ void describe(const Job& job, const Target& target, int most_queries, LaunchList
     p.team_shift = team_shift(job);
     p.workers = tile::Divisor::of(layout.blocks * split_warps >> p.team_shift);
     p.most_queries = most_queries;
+
+    const Call& call = job.problem.call();
+    p.constant_indices =
+        call.has(job.roles.constant_indices) && call.get<bool>(job.roles.constant_indices);
 
     launch.entry = entry;
     launch.grid.x = static_cast<std::uint32_t>(blocks);
@@ -129,8 +138,10 @@ namespace {
 class SplitKernel final : public TensorCoreKernel {
  public:
   explicit SplitKernel(const Op& op)
-      : TensorCoreKernel(op, "split_keys", {Backend::cuda, oldest_architecture},
-                         {{"block_warps", split_warps}}) {}
+      : TensorCoreKernel({.name = "split_keys",
+                          .targets = {Backend::cuda, oldest_architecture},
+                          .design = {{"block_warps", split_warps}}},
+                         op) {}
 
   [[nodiscard]] double estimate(const Problem& problem, const Target& target) const override {
     const Job job = job_of(problem);
@@ -158,12 +169,7 @@ class SplitKernel final : public TensorCoreKernel {
 
  private:
   Status accepts_job(const Job& job, const Target& target) const override {
-    if (!split::can_count(job, std::numeric_limits<int>::max())) {
-      return decline("its sequences could take 2^31 steps");
-    }
-    if (split::fits(job, target)) return {};
-    return decline("d is {} and dv is {}, too wide for the shared memory of {}", job.shape.d,
-                   job.shape.dv, to_string(target));
+    return split::accepts(job, target, std::numeric_limits<int>::max());
   }
 };
 

@@ -27,7 +27,8 @@ class SplitWarp {
     Walk walk(view_, shape.form, window, weigh);
     const u32 worker = warp_ >> p_.team_shift;
     const u32 member = warp_ - (worker << p_.team_shift);
-    tile::wait_for_predecessor();
+
+    if (!p_.constant_indices) wait();
 
     const u32 share = p_.workers.quotient(walk.total() + p_.workers.value - 1);
     const u32 end = (worker + 1) * share;
@@ -50,6 +51,7 @@ class SplitWarp {
       attend(sequence, {0, sequence.q_len, static_cast<int>(kv_head) * shape.group, first_row},
              kv_head, {steps_begin, steps_end, share, worker}, plan.first_step);
     }
+    if (!has_waited_) wait();
     // The parts that this warp did not leave.
     const int lane = tile::lane_index();
     if (lane < 2 && (left_ >> lane & 1) == 0) p_.parts[2 * warp_ + lane] = {};
@@ -59,6 +61,7 @@ class SplitWarp {
   static constexpr int tile_rows = 16 * slabs;
   static constexpr Design design = split_design(shape, slabs);
   static constexpr int step_keys = design.keys;
+  static constexpr int early_steps = 4;  ///< Over the whole GPU, a third of L2.
   static constexpr int stages = design.stages;
   using Attention = WarpAttention<T, shape, shape.group, slabs, step_keys>;
 
@@ -110,6 +113,10 @@ class SplitWarp {
     const int end_key = (first_step + steps.own_end() - steps.begin) * step_keys;
     const KeySource<T, shape> source(view_, sequence, kv_head);
     int entry = source.entry_of(first_key + tile::lane_index() % step_keys);
+    if (!has_waited_) {
+      prefetch(source, first_key, tile::min(first_key + early_steps * step_keys, end_key));
+      wait();
+    }
     Attention::copy_queries(own().q, 0, view_, sequence, rows);
 #pragma unroll 1
     for (int i = 0; i < stages; ++i) load(source, i, first_key + i * step_keys, end_key, entry);
@@ -158,6 +165,29 @@ class SplitWarp {
     }
   }
 
+  TILE_DEVICE void wait() {
+    tile::wait_for_predecessor();
+    has_waited_ = true;
+  }
+
+  /// The cache may still be changing, so it can come only as far as L2.
+  TILE_DEVICE void prefetch(const KeySource<T, shape>& source, int first_key, int end_key) const {
+#pragma unroll 1
+    for (int key = first_key + tile::lane_index(); key < end_key; key += tile::warp_size) {
+      if (!source.are_live(key)) continue;
+      const int entry = source.entry_of(key);
+      const auto prefetch_row = [&](const Heads& cache, int width) {
+        const T* row = source.locate(cache, key, entry);
+#pragma unroll
+        for (int column = 0; column < width; column += tile::tile_depth)
+          tile::prefetch_to_l2(row + column);
+      };
+      prefetch_row(view_.k, shape.d);
+      prefetch_row(view_.v, shape.dv);
+    }
+    __syncwarp();
+  }
+
   /// Starts loading the step at `key`, if it is before the end. `entry` is the page table's for
   /// this lane's key of the step, and moves on to the next one.
   TILE_DEVICE void load(const KeySource<T, shape>& source, int stage, int key, int end_key,
@@ -199,6 +229,7 @@ class SplitWarp {
   const SplitParameters& p_;
   const View& view_;
   int warp_;
+  bool has_waited_ = false;
 
   u32 left_ = 0;  ///< A bit for each of the warp's two parts.
 };

@@ -44,7 +44,7 @@ USUAL = Model()
 
 
 def exact_attention(
-    q, k, v, *, causal, sinks=None, scale=None, window=None, softcap=None, k_scale=1, v_scale=1
+    q, k, v, *, causal, sinks=None, scale=None, window=None, softcap=None, k_scale=1, v_scale=1, **_
 ):
     """The output and lse of q[..., sq, heads, d] in float64."""
     (sq, heads, d), (sk, kv_heads, _) = q.shape[-3:], k.shape[-3:]
@@ -595,6 +595,34 @@ def test_runs_repeat_bit_for_bit(batch):
     for_each_kernel(stage.kernels, test)
 
 
+@scenes("paged")
+def test_constant_indices(batch):
+    hold(batch, constant_indices=True)
+    hold(batch, constant_indices=True, window=50)
+
+
+@pytest.mark.parametrize("window", [None, 200])
+def test_an_invariant_kernel_gives_a_query_the_same_bits_in_decode_and_in_any_prefill(window):
+    batch = Batch("paged", [5, 450, 70], [300, 450, 70])
+    batch.k *= torch.linspace(0.1, 6, len(batch.k))[:, None, None]  # so that the peaks move
+    whole = batch.arguments() | {"window": window}
+
+    def last_of_the_second(queries, keys):
+        rows = slice(5 + keys - queries, 5 + keys)
+        alone = {"page_table": whole["page_table"][1:2], "kv_lens": torch.tensor([keys])}
+        return rows, whole | alone | {"q": whole["q"][rows], "q_offsets": bounds([queries], 0)}
+
+    def test(kernel):
+        general = kernel.metadata.name.endswith("_general")
+        expected = kernel.run(**whole) if general else opkiln.paged_attention(**whole)
+        for queries, keys in [(1, 450), (1, 257), (3, 130), (200, 333)]:
+            rows, part = last_of_the_second(queries, keys)
+            assert_same_bits(kernel.run(**part), expected[rows], f"{queries} over {keys}")
+
+    with opkiln.options(batch_invariant=True):
+        for_each_kernel(compiled_kernels(opkiln.paged_attention, **whole), test)
+
+
 def test_merged_parts_equal_the_whole():
     whole = Batch("dense", [9], [90])
     q, k, v = whole.arguments().values()
@@ -866,9 +894,9 @@ def assert_every_kernel_waits(op, arguments, name, shape, view=lambda x: x):
 def test_every_kernel_waits_for_its_floating_inputs(gpu, batch):
     arguments = batch.arguments() | {"sinks": normal(USUAL.heads)}
     if "kv_lens" in arguments:
-        arguments |= {"k_scale": normal(1), "v_scale": normal(1)}
+        arguments |= {"k_scale": normal(1), "v_scale": normal(1), "constant_indices": True}
     for name, each in arguments.items():
-        if each.is_floating_point():
+        if torch.is_tensor(each) and each.is_floating_point():
             assert_every_kernel_waits(batch.op, arguments, name, each.shape)
 
 
