@@ -1,0 +1,16 @@
+// Where the arguments of embedding sit, for its reference and its kernels.
+#pragma once
+
+#include <cstdint>
+
+#include "opkiln/registry.hpp"
+
+namespace opkiln::embedding {
+
+inline constexpr Slot table_slot = 0;
+inline constexpr Slot ids_slot = 1;
+inline constexpr Slot y_slot = result_slot(0);
+
+void provide_cuda_kernels(const Op& op, const Target& target, KernelList& kernels);
+
+}  // namespace opkiln::embedding
