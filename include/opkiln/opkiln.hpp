@@ -9,4 +9,5 @@
 #include "opkiln/options.hpp"
 #include "opkiln/plan.hpp"
 #include "opkiln/registry.hpp"
+#include "opkiln/rope.hpp"
 #include "opkiln/selection.hpp"

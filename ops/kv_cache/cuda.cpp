@@ -14,6 +14,9 @@ namespace {
 /// The most blocks in a grid, and the most that a tile::Divisor divides.
 constexpr std::int64_t max_count = 0x7fffffff;
 
+constexpr Part keys = append_roles.keys;
+constexpr Part values = append_roles.values;
+
 KernelSource instantiate(const KernelMetadata& metadata, const Problem& problem,
                          std::string_view parameters, std::string_view body) {
   const auto type = [&](Slot slot) {
@@ -25,16 +28,16 @@ KernelSource instantiate(const KernelMetadata& metadata, const Problem& problem,
                       "using namespace opkiln::kv_cache;\n"
                       "extern \"C\" __global__ void __launch_bounds__(block_threads)\n"
                       "{}(const __grid_constant__ {} p) {{ {}<{}, {}, {}, {}, {}>(p); }}\n",
-                      entry, parameters, body, type(keys.rows), type(keys.cache), type(places_slot),
-                      type(keys.scale), type(values.scale)),
+                      entry, parameters, body, type(keys.rows), type(keys.target),
+                      type(append_roles.places), type(keys.scale), type(values.scale)),
           {entry}};
 }
 
-void bind_half(Launch& launch, HalfOperands& operands, const Problem& problem, const Half& half) {
+void bind_half(Launch& launch, HalfOperands& operands, const Problem& problem, const Part& half) {
   const Tensor& rows = problem.tensor(half.rows);
-  const Tensor& cache = problem.tensor(half.cache);
+  const Tensor& cache = problem.tensor(half.target);
   launch.bind_pointer(operands.rows, half.rows);
-  launch.bind_pointer(operands.cache, half.cache);
+  launch.bind_pointer(operands.cache, half.target);
   if (problem.call().find_tensor(half.scale) != nullptr) {
     launch.bind_pointer(operands.scale_tensor, half.scale);
   } else {
@@ -56,8 +59,8 @@ Parameters& add_launch(const Problem& problem, std::int64_t blocks, LaunchList& 
   auto& p = launch.parameters<Parameters>();
   bind_half(launch, p.operands.keys, problem, keys);
   bind_half(launch, p.operands.values, problem, values);
-  launch.bind_pointer(p.operands.places, places_slot);
-  p.operands.place_stride = problem.tensor(places_slot).stride(0);
+  launch.bind_pointer(p.operands.places, append_roles.places);
+  p.operands.place_stride = problem.tensor(append_roles.places).stride(0);
   p.operands.capacity = capacity_of(problem);
   return p;
 }
@@ -83,7 +86,7 @@ class ChunksKernel final : public CudaKernel {
     p.threads = static_cast<tile::u32>(threads);
     p.head_chunks = tile::Divisor::of(head_chunks(problem));
     p.heads = tile::Divisor::of(k.size(1));
-    p.page_size = tile::Divisor::of(problem.tensor(keys.cache).size(1));
+    p.page_size = tile::Divisor::of(problem.tensor(keys.target).size(1));
   }
 
  private:
@@ -93,7 +96,7 @@ class ChunksKernel final : public CudaKernel {
                             .targets = {Backend::cuda, oldest_architecture},
                             .design = {{"block_threads", block_threads}},
                             .batch_invariant = true};
-    for (const Slot slot : {keys.rows, values.rows, keys.cache, values.cache}) {
+    for (const Slot slot : {keys.rows, values.rows, keys.target, values.target}) {
       metadata.needs.push_back({.slot = slot,
                                 .contiguous_rows = true,
                                 .row_alignment = chunk_bytes,
@@ -105,7 +108,7 @@ class ChunksKernel final : public CudaKernel {
   static std::int64_t head_chunks(const Problem& problem) {
     const Tensor& k = problem.tensor(keys.rows);
     return ceil_div(std::max(k.size(2), problem.tensor(values.rows).size(2)),
-                    chunk_size_of(size_of(k.dtype), size_of(problem.tensor(keys.cache).dtype)));
+                    chunk_size_of(size_of(k.dtype), size_of(problem.tensor(keys.target).dtype)));
   }
 
   Status accepts(const Problem& problem, const Target& /*target*/) const override {
@@ -148,13 +151,13 @@ class GeneralKernel final : public CudaKernel {
     auto& p = add_launch<GeneralParameters>(problem, blocks, launches);
     p.tokens = k.size(0);
     p.heads = k.size(1);
-    p.page_size = problem.tensor(keys.cache).size(1);
+    p.page_size = problem.tensor(keys.target).size(1);
   }
 };
 
 }  // namespace
 
-void provide_cuda_kernels(const Op& op, const Target& /*target*/, KernelList& kernels) {
+void provide_append_cuda_kernels(const Op& op, const Target& /*target*/, KernelList& kernels) {
   kernels.push_back(std::make_unique<ChunksKernel>(op));
   kernels.push_back(std::make_unique<GeneralKernel>(op));
 }
