@@ -34,7 +34,8 @@ class Elements {
  public:
   Elements(const Problem& problem, const Bindings& bindings, const Layout& layout,
            std::size_t tensor)
-      : data_(bindings.pointer(layout.slots[tensor])),
+      : data_(static_cast<std::byte*>(bindings.pointer(layout.slots[tensor])) +
+              layout.displacements[tensor]),
         dtype_(problem.tensor(layout.slots[tensor]).dtype),
         shape_(&layout.shape),
         strides_(&layout.strides[tensor]) {}
@@ -97,11 +98,12 @@ void map_blocks(const Problem& problem, const Bindings& bindings, const Layout& 
   std::array<Buffer, max_operands> input_buffers;
   std::array<Buffer, max_results> result_buffers;
   InlineVector<const float*, max_operands> inputs;
+  inputs.resize(expression_of(problem).input_count());
   for (std::size_t operand = 0; operand < call.operand_names.size(); ++operand) {
     const Slot slot = call.operand_slot(operand);
     float* values = input_buffers[operand].values;
     if (call.find_tensor(slot) == nullptr) std::fill_n(values, block_size, bindings.number(slot));
-    inputs.push_back(values);
+    inputs[operand] = values;
   }
   InlineVector<Elements, Layout::max_tensors> tensors;
   for (std::size_t t = 0; t < layout.slots.size(); ++t)
@@ -140,7 +142,9 @@ HWY_EXPORT(map_blocks);
 
 class GeneralKernel final : public CpuKernel {
  public:
-  using CpuKernel::CpuKernel;
+  GeneralKernel(const Op& op, LayoutOf layout_of)
+      : CpuKernel({.name = "cpu_general", .op = op.name, .batch_invariant = true}),
+        layout_of_(layout_of) {}
 
   [[nodiscard]] double estimate(const Problem& problem, const Target& /*target*/) const override {
     return roofline(problem).bytes / 1e4;
@@ -149,20 +153,21 @@ class GeneralKernel final : public CpuKernel {
   void run(const Problem& problem, const Bindings& bindings) const override {
     // The least work that pays for handing it to another thread.
     constexpr std::int64_t blocks_per_task = 64;
-    const Layout layout(problem);
+    const Layout layout = layout_of_(problem);
     cpu::parallel_for(ceil_div(layout.count, expression::block_size), blocks_per_task,
                       [&](std::int64_t begin, std::int64_t end, int /*worker*/) {
                         HWY_DYNAMIC_DISPATCH(map_blocks)(problem, bindings, layout, begin, end);
                       });
   }
+
+ private:
+  LayoutOf layout_of_;
 };
 
 }  // namespace
 
-void provide_cpu_kernels(const Op& op, const Target& target, KernelList& kernels) {
-  if (target.backend != Backend::cpu) return;
-  kernels.push_back(std::make_unique<GeneralKernel>(
-      KernelMetadata{.name = "cpu_general", .op = op.name, .batch_invariant = true}));
+void add_cpu_kernels(const Op& op, LayoutOf layout_of, KernelList& kernels) {
+  kernels.push_back(std::make_unique<GeneralKernel>(op, layout_of));
 }
 
 }  // namespace opkiln::elementwise

@@ -2,6 +2,8 @@
 //
 // Only the expression and the dtypes are compiled in. Which operands broadcast changes with the
 // sizes, even within one plan, so the launch carries it.
+#include <bit>
+
 #include "core/arithmetic.hpp"
 #include "core/fail.hpp"
 #include "cuda/source.hpp"
@@ -19,14 +21,14 @@ int capacity_for(const Layout& layout) {
   return layout.slots.size() <= few_tensors ? few_tensors : many_tensors;
 }
 
-KernelSource instantiate(const Problem& problem, const std::string& kernel, std::string_view body) {
-  const Layout layout(problem);
+KernelSource instantiate(const Problem& problem, const Layout& layout,
+                         const KernelMetadata& metadata, std::string_view body) {
   std::string types(cuda::device_type(problem.results()[0].dtype));
   for (std::size_t t = 0; t < layout.operands.size(); ++t) {
     types += fmt::format(",\n    TensorOperand<{}, {}, {}>", t, layout.operands[t],
                          cuda::device_type(problem.tensor(layout.slots[t]).dtype));
   }
-  const std::string entry = "opkiln_elementwise_" + kernel;
+  const std::string entry = fmt::format("opkiln_{}_{}", metadata.op, metadata.name);
   return {fmt::format("{}#include \"ops/elementwise/kernels.cuh\"\n"
                       "using namespace opkiln::elementwise;\n"
                       "using K = Kernels<Formula, {}>;\n"
@@ -57,7 +59,7 @@ void fill_parameters(Launch& launch, const Problem& problem, const Layout& layou
     for (const Extents& tensor : layout.strides) *strides++ = tensor[axis] * step;
   }
   for (std::size_t t = 0; t < layout.slots.size(); ++t) {
-    launch.bind_pointer(p.tensors[t], layout.slots[t]);
+    launch.bind_pointer(p.tensors[t], layout.slots[t], layout.displacements[t]);
     if (layout.strides[t].back() == 0) p.repeated |= 1U << t;
     if (std::ranges::count(layout.strides[t], 0) == 0) p.streamed |= 1U << t;
   }
@@ -68,8 +70,8 @@ void fill_parameters(Launch& launch, const Problem& problem, const Layout& layou
   }
 }
 
-void add_launch(LaunchList& launches, const Problem& problem, int width, std::int64_t blocks) {
-  const Layout layout(problem);
+void add_launch(LaunchList& launches, const Problem& problem, const Layout& layout, int width,
+                std::int64_t blocks) {
   Launch& launch = launches.emplace_back();
   launch.grid.x = static_cast<std::uint32_t>(blocks);
   launch.block.x = block_threads;
@@ -79,9 +81,9 @@ void add_launch(LaunchList& launches, const Problem& problem, int width, std::in
        : fill_parameters<many_tensors>)(launch, problem, layout, width);
 }
 
-KernelMetadata metadata_for(std::string name, int thread_chunks) {
+KernelMetadata metadata_for(const Op& op, std::string name, int thread_chunks) {
   KernelMetadata metadata{.name = std::move(name),
-                          .op = "elementwise",
+                          .op = op.name,
                           .targets = {Backend::cuda, oldest_architecture},
                           .design = {{"block_threads", block_threads}},
                           .batch_invariant = true};
@@ -91,8 +93,9 @@ KernelMetadata metadata_for(std::string name, int thread_chunks) {
 
 class ChunksKernel final : public CudaKernel {
  public:
-  explicit ChunksKernel(int thread_chunks)
-      : CudaKernel(metadata_for(fmt::format("cuda_chunks_x{}", thread_chunks), thread_chunks)),
+  ChunksKernel(const Op& op, LayoutOf layout_of, int thread_chunks)
+      : CudaKernel(metadata_for(op, fmt::format("cuda_chunks_x{}", thread_chunks), thread_chunks)),
+        layout_of_(layout_of),
         thread_chunks_(thread_chunks) {}
 
   /// Two chunks a thread fill the memory system. One choice at every size means one artifact.
@@ -103,14 +106,16 @@ class ChunksKernel final : public CudaKernel {
 
   [[nodiscard]] KernelSource source(const Problem& problem,
                                     const Target& /*target*/) const override {
-    return instantiate(problem, metadata().name, fmt::format("map_chunks<{}>", thread_chunks_));
+    return instantiate(problem, layout_of_(problem), metadata(),
+                       fmt::format("map_chunks<{}>", thread_chunks_));
   }
 
   void describe(const Problem& problem, const Target& /*target*/,
                 LaunchList& launches) const override {
     const int width = width_of(problem);
     const int block_elements = block_threads * thread_chunks_ * width;
-    add_launch(launches, problem, width, ceil_div(problem.results()[0].numel(), block_elements));
+    add_launch(launches, problem, layout_of_(problem), width,
+               ceil_div(problem.results()[0].numel(), block_elements));
   }
 
  private:
@@ -122,7 +127,7 @@ class ChunksKernel final : public CudaKernel {
   }
 
   Status accepts(const Problem& problem, const Target& /*target*/) const override {
-    const Layout layout(problem);
+    const Layout layout = layout_of_(problem);
     const int width = width_of(problem);
     if (layout.slots.size() > max_held_chunks / thread_chunks_) {
       return decline("the call has {} tensors, needs at most {}", layout.slots.size(),
@@ -155,18 +160,22 @@ class ChunksKernel final : public CudaKernel {
     Tensor rows = problem.tensor(slot);
     rows.strides = strides;
     rows.shape = layout.shape;
+    const auto start = static_cast<std::uint64_t>(layout.displacements[tensor] | rows.alignment());
+    rows.fake_alignment = static_cast<std::uint8_t>(1U << std::countr_zero(start));
     const int needed = std::min(chunk_bytes, width_of(problem) * size_of(rows.dtype));
     if (rows.row_alignment() >= needed) return {};
     return decline("{} has rows aligned to {} bytes, needs {}", problem.call().slot_name(slot),
                    rows.row_alignment(), needed);
   }
 
+  LayoutOf layout_of_;
   int thread_chunks_;
 };
 
 class GeneralKernel final : public CudaKernel {
  public:
-  GeneralKernel() : CudaKernel(metadata_for("cuda_general", 0)) {}
+  GeneralKernel(const Op& op, LayoutOf layout_of)
+      : CudaKernel(metadata_for(op, "cuda_general", 0)), layout_of_(layout_of) {}
 
   [[nodiscard]] double estimate(const Problem& problem, const Target& target) const override {
     return 2 + (roofline(problem).bytes / (6e3 * target.sm_count));
@@ -174,25 +183,28 @@ class GeneralKernel final : public CudaKernel {
 
   [[nodiscard]] KernelSource source(const Problem& problem,
                                     const Target& /*target*/) const override {
-    return instantiate(problem, metadata().name, "map_elements");
+    return instantiate(problem, layout_of_(problem), metadata(), "map_elements");
   }
 
   void describe(const Problem& problem, const Target& target, LaunchList& launches) const override {
     // Enough to even out the SMs' finishing times; the threads loop over the rest.
     constexpr std::int64_t blocks_per_sm = 64;
-    add_launch(launches, problem, 1,
+    add_launch(launches, problem, layout_of_(problem), 1,
                std::min(ceil_div(problem.results()[0].numel(), block_threads),
                         blocks_per_sm * target.sm_count));
   }
+
+ private:
+  LayoutOf layout_of_;
 };
 
 }  // namespace
 
-void provide_cuda_kernels(const Op& /*op*/, const Target& /*target*/, KernelList& kernels) {
+void add_cuda_kernels(const Op& op, LayoutOf layout_of, KernelList& kernels) {
   for (const int thread_chunks : {1, 2, 4}) {
-    kernels.push_back(std::make_unique<ChunksKernel>(thread_chunks));
+    kernels.push_back(std::make_unique<ChunksKernel>(op, layout_of, thread_chunks));
   }
-  kernels.push_back(std::make_unique<GeneralKernel>());
+  kernels.push_back(std::make_unique<GeneralKernel>(op, layout_of));
 }
 
 }  // namespace opkiln::elementwise

@@ -137,8 +137,7 @@ void register_ops(Registry& registry) {
                      workload("gemma2-softcap", 64, 256000, "30 * tanh(x / 30)"),
                      workload("scale-256mb", 16384, 8192, "alpha * x")},
        .complete_example = add_operands});
-  registry.add_provider("elementwise", provide_cuda_kernels);
-  registry.add_provider("elementwise", provide_cpu_kernels);
+  registry.add_provider("elementwise", provide_kernels<layout_of_operands>);
 }
 
 }  // namespace opkiln::elementwise

@@ -5,23 +5,31 @@
 
 namespace opkiln::elementwise {
 
-Layout::Layout(const Problem& problem)
-    : count(problem.results()[0].numel()), shape(problem.results()[0].shape) {
+void Layout::add(const Problem& problem, Slot slot, const Extents& tensor_strides,
+                 std::int64_t offset) {
+  slots.push_back(slot);
+  strides.push_back(tensor_strides);
+  displacements.push_back(offset * size_of(problem.tensor(slot).dtype));
+}
+
+Layout layout_of_operands(const Problem& problem) {
   const Call& call = problem.call();
+  Layout layout;
+  layout.count = problem.results()[0].numel();
+  layout.shape = problem.results()[0].shape;
+  const auto add = [&](Slot slot) {
+    const Tensor& tensor = call.tensor(slot);
+    layout.add(problem, slot, broadcast_strides(tensor.shape, tensor.strides, layout.shape.size()));
+  };
   for (std::size_t operand = 0; operand < call.operand_names.size(); ++operand) {
     const Slot slot = call.operand_slot(operand);
     if (call.find_tensor(slot) == nullptr || !expression_of(problem).uses(operand)) continue;
-    operands.push_back(operand);
-    slots.push_back(slot);
+    layout.operands.push_back(operand);
+    add(slot);
   }
-  for (std::size_t result = 0; result < call.outputs.size(); ++result) {
-    slots.push_back(result_slot(result));
-  }
-  for (const Slot slot : slots) {
-    const Tensor& tensor = call.tensor(slot);
-    strides.push_back(broadcast_strides(tensor.shape, tensor.strides, shape.size()));
-  }
-  collapse_axes(shape, strides);
+  for (std::size_t result = 0; result < call.outputs.size(); ++result) add(result_slot(result));
+  collapse_axes(layout.shape, layout.strides);
+  return layout;
 }
 
 }  // namespace opkiln::elementwise
