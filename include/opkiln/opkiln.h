@@ -196,6 +196,12 @@ OPKILN_API opkiln_status opkiln_request(const char* request, const opkiln_call* 
                                         const opkiln_value* options, size_t option_count,
                                         const char** json);
 
+/* Fills `table`, positions * width floats in host memory, with the cos_sin of the rope ops.
+ * `scaling` is null, or the JSON of a Hugging Face config's rope_scaling or rope_parameters. A
+ * rope_theta there replaces a base of 10000, and must equal any other. */
+OPKILN_API opkiln_status opkiln_rope_table(int64_t positions, int64_t width, double base,
+                                           const char* scaling, float* table);
+
 /* ---- Devices, for a program without the CUDA toolkit. All of it works on the CPU too --------- */
 
 typedef struct opkiln_buffer opkiln_buffer;

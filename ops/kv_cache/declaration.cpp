@@ -152,6 +152,15 @@ Parameter norm_weight(const char* name, const char* doc) {
   return {.name = name, .shape = "d", .dtypes = floating_dtypes, .optional = true, .doc = doc};
 }
 
+Parameter constant_indices(const char* names) {
+  Parameter flag = setting("constant_indices", ParameterKind::flag, false, "");
+  flag.doc = fmt::format(
+      "Promises that the {} were written by a copy, or before the stream was last "
+      "synchronised, so that they may be read while earlier kernels run.",
+      names);
+  return flag;
+}
+
 /// The parameters that two of the ops have.
 struct Shared {
   Parameter v{.name = "v", .shape = "tokens, heads, dv", .dtype_of = "k", .doc = "The new values."};
@@ -234,7 +243,8 @@ Op declare_rope(const Shared& shared) {
                           .doc = "Queries or keys."},
                          shared.positions,
                          shared.cos_sin,
-                         shared.interleaved},
+                         shared.interleaved,
+                         constant_indices("positions")},
           .results = {{.name = "y",
                        .shape = "tokens, heads, d",
                        .dtype_of = "x",
@@ -276,7 +286,8 @@ Op declare_fused(const Shared& shared) {
                              "Added to the norms' weights. Gemma uses 1."),
                      shared.interleaved,
                      shared.k_scale,
-                     shared.v_scale},
+                     shared.v_scale,
+                     constant_indices("positions and slots")},
       .results = {{.name = "y",
                    .shape = "tokens, q_heads, d",
                    .dtype_of = "q",
@@ -294,9 +305,8 @@ void register_ops(Registry& registry) {
     op.refine = refine;
     op.cost = cost;
     add_examples(op);
-    const bool turns = roles_of(op).turns();
     const std::string name = registry.add_op(std::move(op)).name;
-    if (!turns) registry.add_provider(name, provide_append_cuda_kernels);
+    registry.add_provider(name, provide_cuda_kernels);
     registry.add_provider(name, provide_cpu_kernels);
   }
 }

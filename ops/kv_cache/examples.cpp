@@ -96,7 +96,7 @@ void add_rope_workloads(Op& op) {
 
 void add_fused_workloads(Op& op) {
   const auto workload = [&](const char* name, std::int64_t tokens, std::int64_t d,
-                            const std::vector<std::string>& norms) {
+                            const std::vector<std::string>& norms, bool constant_indices = false) {
     op.workloads.push_back({name,
                             {{"tokens", tokens},
                              {"pages", std::min<std::int64_t>(tokens, 512)},
@@ -107,10 +107,13 @@ void add_fused_workloads(Op& op) {
                              {"dv", d},
                              {"max_positions", 8192},
                              {"r", d}},
-                            norms});
+                            norms,
+                            {{"constant_indices", constant_indices}}});
   };
   workload("llama-8b-one-token", 1, 128, {});
+  workload("llama-8b-one-token-constant", 1, 128, {}, true);
   workload("llama-8b-decode", 64, 128, {});
+  workload("llama-8b-decode-constant", 64, 128, {}, true);
   workload("llama-8b-prefill", 8192, 128, {});
   workload("llama-1b-prefill", 8192, 64, {});
   workload("qwen3-8b-decode", 64, 128, {"q_norm", "k_norm"});

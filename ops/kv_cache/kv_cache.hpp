@@ -27,6 +27,7 @@ struct Roles {
   Slot positions = no_slot;
   Slot table = no_slot;
   Slot interleaved = no_slot;
+  Slot constant_indices = no_slot;
   Slot eps = no_slot;
   Slot weight_offset = no_slot;
 
@@ -37,8 +38,11 @@ struct Roles {
 inline constexpr Roles append_roles{.keys = {.rows = 0, .target = 2, .scale = 5},
                                     .values = {.rows = 1, .target = 3, .scale = 6},
                                     .places = 4};
-inline constexpr Roles rope_roles{
-    .queries = {.rows = 0, .target = result_slot(0)}, .positions = 1, .table = 2, .interleaved = 3};
+inline constexpr Roles rope_roles{.queries = {.rows = 0, .target = result_slot(0)},
+                                  .positions = 1,
+                                  .table = 2,
+                                  .interleaved = 3,
+                                  .constant_indices = 4};
 inline constexpr Roles fused_roles{.queries = {.rows = 0, .target = result_slot(0), .norm = 8},
                                    .keys = {.rows = 1, .target = 5, .scale = 13, .norm = 9},
                                    .values = {.rows = 2, .target = 6, .scale = 14},
@@ -46,6 +50,7 @@ inline constexpr Roles fused_roles{.queries = {.rows = 0, .target = result_slot(
                                    .positions = 3,
                                    .table = 4,
                                    .interleaved = 12,
+                                   .constant_indices = 15,
                                    .eps = 10,
                                    .weight_offset = 11};
 
@@ -74,6 +79,6 @@ inline std::int64_t index_at(const Tensor& tensor, const void* data, std::int64_
 void add_examples(Op& op);
 
 void provide_cpu_kernels(const Op& op, const Target& target, KernelList& kernels);
-void provide_append_cuda_kernels(const Op& op, const Target& target, KernelList& kernels);
+void provide_cuda_kernels(const Op& op, const Target& target, KernelList& kernels);
 
 }  // namespace opkiln::kv_cache

@@ -6,6 +6,7 @@
 
 #include "opkiln/doctor.hpp"
 #include "opkiln/error.hpp"
+#include "opkiln/rope.hpp"
 
 namespace nb = nanobind;
 
@@ -41,6 +42,17 @@ void define_errors(nb::module_& module) {
   });
 }
 
+/// The float32 elements, in memory that a tensor of any library can take over.
+nb::bytearray rope_table_bytes(std::int64_t positions, std::int64_t width, double base,
+                               const std::string& scaling) {
+  std::vector<float> table;
+  {
+    const nb::gil_scoped_release unlocked;
+    table = rope_table(positions, width, base, parse_rope_scaling(scaling));
+  }
+  return nb::bytearray(table.data(), table.size() * sizeof(float));
+}
+
 }  // namespace
 
 void raise_current_exception() noexcept {
@@ -67,4 +79,5 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   opkiln::python::define_calls(module);
   module.attr("version") = opkiln::version();
   module.def("add_nvrtc_folder", opkiln::add_nvrtc_folder);
+  module.def("rope_table_bytes", opkiln::python::rope_table_bytes);
 }

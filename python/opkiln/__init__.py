@@ -22,6 +22,7 @@ from opkiln._op import Op, ops
 from opkiln._ops import *  # noqa: F403
 from opkiln._options import options
 from opkiln._plan import Plan
+from opkiln._rope_table import rope_table
 
 __all__ = [
     "ArgumentError",
@@ -42,6 +43,7 @@ __all__ = [
     "fake",
     "ops",
     "options",
+    "rope_table",
     "stats",
 ]
 __all__ += ops()

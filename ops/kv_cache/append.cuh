@@ -34,7 +34,7 @@ template <class Stored, class T, int count>
 TILE_DEVICE tile::Vector<Stored, count> to_stored(const tile::Vector<T, count>& chunk,
                                                   float scale) {
   if constexpr (tile::is_same<Stored, T>) {
-    if (scale == 1) return chunk;
+    if (__builtin_expect(scale == 1, 1)) return chunk;
   }
   return tile::Vector<Stored, count>::generate([&](int i) { return chunk[i] / scale; });
 }
@@ -45,6 +45,16 @@ TILE_DEVICE Stored to_stored(T element, float scale) {
     if (scale == 1) return element;
   }
   return tile::from_float<Stored>(tile::to_float(element) / scale);
+}
+
+/// One row of any strides, by one warp.
+template <class T, class Stored>
+TILE_DEVICE void append_row(const HalfOperands& half, const T* from, Stored* to, float scale) {
+#pragma unroll 1
+  for (i64 column = tile::lane_index(); column < half.width; column += tile::warp_size) {
+    to[column * half.cache_strides.column] =
+        to_stored<Stored>(from[column * half.row_strides.column], scale);
+  }
 }
 
 /// For aligned rows. A thread moves one chunk of a key and the same chunk of its value.
@@ -111,14 +121,8 @@ TILE_DEVICE void append_any(const GeneralParameters& p) {
     const i64 place = static_cast<const Place*>(places)[token * place_stride];
     if (place < 0 || place >= capacity) continue;
     const auto append = [&](const HalfOperands& half, float scale) {
-      const T* from = source_row<T>(half, token, head);
-      Stored* to = cache_row<Stored>(half, place / p.page_size, place % p.page_size, head);
-#pragma unroll 1
-      for (i64 column = threadIdx.x % tile::warp_size; column < half.width;
-           column += tile::warp_size) {
-        to[column * half.cache_strides.column] =
-            to_stored<Stored>(from[column * half.row_strides.column], scale);
-      }
+      append_row(half, source_row<T>(half, token, head),
+                 cache_row<Stored>(half, place / p.page_size, place % p.page_size, head), scale);
     };
     append(keys, scale_of<KeyScale>(keys));
     append(values, scale_of<ValueScale>(values));
