@@ -1,0 +1,18 @@
+// Where the arguments of softmax sit, for its reference and its kernels.
+#pragma once
+
+#include "opkiln/registry.hpp"
+
+namespace opkiln::softmax {
+
+inline constexpr Slot x_slot = 0;
+inline constexpr Slot y_slot = result_slot(0);
+
+inline std::int64_t rows_of(const Problem& problem) { return problem.axis(0); }
+inline std::int64_t width_of(const Problem& problem) { return problem.axis(1); }
+inline bool wants_log(const Problem& problem) { return problem.call().get<bool>(1); }
+
+void provide_cpu_kernels(const Op& op, const Target& target, KernelList& kernels);
+void provide_cuda_kernels(const Op& op, const Target& target, KernelList& kernels);
+
+}  // namespace opkiln::softmax
