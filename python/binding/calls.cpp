@@ -97,7 +97,8 @@ nb::list describe_parameters(const OpHandle& handle) {
         !parameter.optional && std::holds_alternative<std::monostate>(parameter.default_value);
     described.append(nb::make_tuple(parameter.name, kinds[static_cast<std::size_t>(parameter.kind)],
                                     parameter.shape, parameter.doc, parameter.keyword_only,
-                                    required, std::visit(ToPython(), parameter.default_value)));
+                                    required, std::visit(ToPython(), parameter.default_value),
+                                    parameter.mutated));
   }
   return described;
 }
@@ -105,7 +106,7 @@ nb::list describe_parameters(const OpHandle& handle) {
 nb::list describe_results(const OpHandle& handle) {
   nb::list described;
   for (const Result& result : handle.op->results) {
-    described.append(nb::make_tuple(result.name, result.shape, result.doc));
+    described.append(nb::make_tuple(result.name, result.shape, result.doc, result.only_if));
   }
   return described;
 }
@@ -162,6 +163,7 @@ void define_op(nb::module_& module) {
       .def("_doc", [](const OpHandle& self) { return self.op->doc; })
       .def("_parameters", describe_parameters)
       .def("_results", describe_results)
+      .def("_has_variable_results", [](const OpHandle& self) { return self.op->variable_results; })
       .def("_workloads", describe_workloads)
       .def("_example", example, "workload"_a, "axes"_a, "dtype"_a.none())
       .def(
@@ -170,6 +172,13 @@ void define_op(nb::module_& module) {
             return find_kernel(*self.op, target, name);
           },
           nb::rv_policy::reference);
+  module.def("restore_native_call", [](const nb::type_object& subclass) {
+    auto* type = reinterpret_cast<PyTypeObject*>(subclass.ptr());
+    if (PyType_IsSubtype(type, reinterpret_cast<PyTypeObject*>(nb::type<OpHandle>().ptr())) == 0) {
+      throw nb::type_error("expected a subclass of Op");
+    }
+    type->tp_call = call_op;
+  });
   module.def("op_names", [] {
     std::vector<std::string> names;
     for (const Op* op : registry().ops()) names.push_back(op->name);

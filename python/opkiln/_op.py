@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -22,6 +23,14 @@ class Op(_core.Op):
         self.__name__ = self.__qualname__ = name
         self.__doc__ = docstring_of(self)
         self.__signature__ = signature_of(self)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """What torch.compile traces. A plain call skips it: see `restore_native_call` below."""
+        if "torch" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
+            from opkiln.torch import OPERATORS
+
+            return OPERATORS[self.__name__].trace(args, kwargs)
+        return super().__call__(*args, **kwargs)
 
     @property
     def workloads(self) -> dict[str, dict[str, int]]:
@@ -134,6 +143,11 @@ class Op(_core.Op):
 
     def __repr__(self) -> str:
         return f"<op opkiln.{self.name}>"
+
+
+# Python calls an object through a slot of its type, whereas torch.compile looks up `__call__`.
+# With the slot pointed back at C++, an eager call runs no Python code.
+_core.restore_native_call(Op)
 
 
 @cache

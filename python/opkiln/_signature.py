@@ -5,6 +5,7 @@ from __future__ import annotations
 from inspect import Parameter, Signature
 
 from opkiln import _core
+from opkiln._declaration import parameters_of, results_of
 
 _ANNOTATIONS = {
     "tensor": "Tensor",
@@ -31,7 +32,7 @@ def signature_of(op: _core.Op) -> Signature:
             default=Parameter.empty if required else default,
             annotation=_ANNOTATIONS[kind] + " | None" * (not required and default is None),
         )
-        for name, kind, _, _, keyword_only, required, default in op._parameters()
+        for name, kind, _, _, keyword_only, required, default, _ in parameters_of(op)
     ]
     parameters += [Parameter(name, Parameter.KEYWORD_ONLY, default=None) for name in _RUN_OPTIONS]
     return Signature(parameters)
@@ -41,7 +42,7 @@ def docstring_of(op: _core.Op) -> str:
     def line(name: str, shape: str, doc: str) -> str:
         return f"    {name}: [{shape}]. {doc}" if shape else f"    {name}: {doc}"
 
-    arguments = [line(name, shape, doc) for name, _, shape, doc, *_ in op._parameters()]
+    arguments = [line(each.name, each.shape, each.doc) for each in parameters_of(op)]
     arguments += [line(name, "", doc) for name, doc in _RUN_OPTIONS.items()]
-    results = [line(*result) for result in op._results()] or ["    None."]
+    results = [line(each.name, each.shape, each.doc) for each in results_of(op)] or ["    None."]
     return "\n".join([op._doc(), "", "Args:", *arguments, "", "Returns:", *results])

@@ -1,0 +1,161 @@
+"""Importing this defines `torch.ops.opkiln.NAME` for every op, and `NAME_out` for its `out=`."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from opkiln._core import ArgumentError
+from opkiln._declaration import Parameter, parameters_of, results_of
+from opkiln._op import Op, ops
+from opkiln._torch_shapes import empty_results
+
+_SCHEMA_TYPES = {
+    "tensor": "Tensor",
+    "number": "float",
+    "tensor_or_number": "float",
+    "integer": "int",
+    "flag": "bool",
+    "text": "str",
+    "dtype": "ScalarType",
+}
+_library = torch.library.Library("opkiln", "DEF")
+
+
+def _schema_arguments(parameter: Parameter) -> dict[str, str]:
+    """By name. A schema has no unions or mappings, so those take several arguments."""
+    name, default = parameter.name, parameter.default
+    if parameter.kind == "operands":
+        mark, fallback = ("", "") if parameter.required else ("?", "=None")
+        return {
+            "tensor_names": f"str[]{mark} tensor_names{fallback}",
+            "tensors": f"Tensor[]{mark} tensors{fallback}",
+            "number_names": "str[]? number_names=None",
+            "numbers": "float[]? numbers=None",
+        }
+    kind = _SCHEMA_TYPES[parameter.kind] + (f"({name}!)" if parameter.mutated else "")
+    either = parameter.kind == "tensor_or_number"
+    if parameter.required and not either:
+        text = f"{kind} {name}"
+    elif default is None or parameter.kind == "dtype":
+        text = f"{kind}? {name}=None"
+    else:
+        text = f"{kind} {name}={json.dumps(default) if isinstance(default, str) else default}"
+    return {name: text} | ({f"{name}_tensor": f"Tensor? {name}_tensor=None"} if either else {})
+
+
+class Operator:
+    """An op in PyTorch's dispatcher. It translates between the op's arguments and a schema's."""
+
+    def __init__(self, op: Op) -> None:
+        parameters, results = parameters_of(op), results_of(op)
+        schema = {name: text for p in parameters for name, text in _schema_arguments(p).items()}
+        self.op, self.name = op, op.name
+        self._positional = tuple(each.name for each in parameters if not each.keyword_only)
+        self._kinds = {each.name: each.kind for each in parameters}
+        self._either = [each.name for each in parameters if each.kind == "tensor_or_number"]
+        self._operands = next((each.name for each in parameters if each.kind == "operands"), None)
+        self._returns_list = op._has_variable_results() or any(each.only_if for each in results)
+
+        returns = "Tensor[]" if self._returns_list else ", ".join(["Tensor"] * len(results))
+        self._returning = self._define(op.name, schema, f"({returns})")
+        self._writing = None
+        if results:
+            self._writing = self._define(
+                f"{op.name}_out", {"out": "Tensor(out!)[] out"} | schema, "()"
+            )
+
+    def flatten(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """The schema's arguments by name, from the op's."""
+        flat = {}
+        for name, value in arguments.items():
+            if value is None:
+                continue
+            if name not in self._kinds:
+                raise ArgumentError(f"[{self.name}] takes no {name}= under torch.compile")
+            if self._kinds[name] == "operands":
+                tensors = {key: x for key, x in value.items() if isinstance(x, torch.Tensor)}
+                numbers = {key: x for key, x in value.items() if key not in tensors}
+                flat["tensor_names"], flat["tensors"] = list(tensors), list(tensors.values())
+                if numbers:
+                    flat["number_names"], flat["numbers"] = list(numbers), list(numbers.values())
+            elif self._kinds[name] == "tensor_or_number" and isinstance(value, torch.Tensor):
+                flat[f"{name}_tensor"] = value
+            elif self._kinds[name] == "dtype" and isinstance(value, str):
+                flat[name] = getattr(torch, value)
+            else:
+                flat[name] = value
+        return flat
+
+    def trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """`op(*args, **kwargs)` through the dispatcher, in Python that torch.compile can follow."""
+        if len(args) > len(self._positional):
+            raise ArgumentError(
+                f"[{self.name}] got {len(args)} positional arguments, "
+                f"expected at most {len(self._positional)}"
+            )
+        arguments = {self._positional[place]: value for place, value in enumerate(args)}
+        for name, value in kwargs.items():
+            if name in arguments:
+                raise ArgumentError(f"[{self.name}] {name} is given twice")
+            arguments[name] = value
+        if self._writing is None or arguments.get("out") is None:
+            results = self._returning(**self.flatten(arguments))
+        else:
+            results = arguments.pop("out")
+            out = list(results) if isinstance(results, (tuple, list)) else [results]
+            self._writing(out, **self.flatten(arguments))
+        if isinstance(results, (tuple, list)):
+            return results[0] if len(results) == 1 else tuple(results)
+        return results
+
+    def _unflatten(self, names: tuple[str, ...], values: tuple[Any, ...]) -> dict[str, Any]:
+        # The dispatcher leaves out trailing arguments that have their default values.
+        arguments = {name: x for name, x in zip(names, values, strict=False) if x is not None}
+        for name in self._either:
+            if f"{name}_tensor" in arguments:
+                arguments[name] = arguments.pop(f"{name}_tensor")
+        if self._operands is not None:
+            operands: list[tuple[str, Any]] = []
+            for kind in ("tensor", "number"):
+                keys, items = arguments.pop(f"{kind}_names", ()), arguments.pop(f"{kind}s", ())
+                if len(keys) != len(items):
+                    raise ArgumentError(
+                        f"[{self.name}] {kind}_names has {len(keys)} entries, "
+                        f"expected {len(items)} as {kind}s has"
+                    )
+                operands += zip(keys, items, strict=True)
+            arguments[self._operands] = dict(operands)
+            if len(arguments[self._operands]) < len(operands):
+                raise ArgumentError(f"[{self.name}] two operands have the same name")
+        return arguments
+
+    def _define(self, name: str, schema: dict[str, str], returns: str) -> Callable[..., Any]:
+        names = tuple(schema)
+
+        def as_declared(results: Any) -> Any:
+            if returns == "()":
+                return None
+            several = list(results) if isinstance(results, tuple | list) else [results]
+            if self._returns_list:
+                return several
+            return several[0] if len(several) == 1 else tuple(several)
+
+        def run(*values: Any) -> Any:
+            return as_declared(self.op(**self._unflatten(names, values)))
+
+        def fake(*values: Any) -> Any:
+            return as_declared(empty_results(self.op, self._unflatten(names, values)))
+
+        text = f"{name}({', '.join(schema.values())}) -> {returns}"
+        _library.define(text, tags=(torch.Tag.pt2_compliant_tag,))
+        _library.impl(name, run, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"opkiln::{name}", fake, lib=_library)
+        overload: Callable[..., Any] = getattr(torch.ops.opkiln, name).default
+        return overload
+
+
+OPERATORS = {name: Operator(op) for name, op in ops().items()}
