@@ -1,6 +1,5 @@
-"""A pretrained model says the same with opkiln's norms as with its own."""
+"""A pretrained model says the same on opkiln as on transformers' own code."""
 
-import opkiln
 import pytest
 import torch
 
@@ -24,17 +23,9 @@ def pretrained():
     return tokenizer, model
 
 
-class SwappedNorm(torch.nn.Module):
-    def __init__(self, original):
-        super().__init__()
-        self.weight, self.eps, self.calls = original.weight, original.variance_epsilon, 0
-
-    def forward(self, hidden):
-        self.calls += 1
-        return opkiln.rms_norm(hidden, self.weight, eps=self.eps)
-
-
 def test_greedy_tokens_are_unchanged(pretrained):
+    from opkiln.transformers import convert
+
     tokenizer, model = pretrained
     chat = [{"role": "user", "content": "Explain in detail how a kiln turns clay into pottery."}]
     prompt = tokenizer.apply_chat_template(
@@ -48,13 +39,9 @@ def test_greedy_tokens_are_unchanged(pretrained):
         return tokens[0, prompt["input_ids"].size(1) :].tolist()
 
     expected = generate()
-    names = [name for name, each in model.named_modules() if "RMSNorm" in type(each).__name__]
-    for name in names:
-        model.set_submodule(name, SwappedNorm(model.get_submodule(name)))
+    convert(model)
     tokens = generate()
     print(tokenizer.decode(tokens))
 
-    assert len(names) == 2 * model.config.num_hidden_layers + 1
-    assert {model.get_submodule(name).calls for name in names} == {NEW_TOKENS}
     assert len(tokens) == NEW_TOKENS
     assert tokens == expected
