@@ -136,6 +136,11 @@ struct OPKILN_API Op {
   Mutation mutation;    ///< For an op with mutated parameters.
   /// Optional: for calls that need another than the default.
   std::function<Tolerance(const Problem&)> tolerance;
+  /// Optional: for a result, such as an index, that rounding may tip to quite another value. It is
+  /// asked about each element that misses the reference, and several threads call it at once.
+  std::function<bool(const Problem& problem, const Call& host, std::size_t result, std::int64_t row,
+                     std::int64_t column, double value)>
+      also_accepts;
 
   /// Optional: text that is equal for the problems that one tuning result should serve, of this op
   /// and of those built on the same one. By default a result serves only its own problem.

@@ -134,7 +134,12 @@ double Answer::share_at(const Row& row, std::size_t position, double got) const 
   const double usual = shared_usual_.value_or(row.usual);
   const double allowed =
       precision.step * (std::abs(exact) + (slack_ * usual) + precision.smallest_normal);
-  return share_of_tolerance(got, exact, allowed, precision.overflow);
+  const double share = share_of_tolerance(got, exact, allowed, precision.overflow);
+  const auto& also_accepts = problem_->op().also_accepts;
+  const bool is_excused = share > 1 && is_result() && also_accepts &&
+                          also_accepts(*problem_, *host_, slot_ - first_result_slot, row.index,
+                                       row.columns[position], got);
+  return is_excused ? 0 : share;
 }
 
 Comparison Answer::compare(const Tensor& actual) const {
