@@ -13,3 +13,6 @@ foreach(example rms_norm_c rms_norm_cpp)
   set_tests_properties(examples.${example} PROPERTIES
                        ENVIRONMENT OPKILN_CACHE_DIR=${CMAKE_CURRENT_BINARY_DIR}/cache)
 endforeach()
+
+# pytest runs this one: see llama/test_llama.py.
+add_subdirectory(llama)
