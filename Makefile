@@ -1,6 +1,7 @@
 # Each target installs what it needs first: see scripts/setup.sh.
 #
 #   make demo      build, then check and time the ops on the best device
+#   make llama     build the example that runs a language model: see docs/llama.md
 #   make test      the C++ and Python tests, on the GPU too if there is one
 #   make gpu-test  the same, but no GPU is a failure
 #   make kernels   compile every CUDA kernel, with no GPU; VARIANTS=N compiles more of each
@@ -15,7 +16,7 @@ SHELL := bash
 .ONESHELL:
 .SILENT:
 .NOTPARALLEL:
-.PHONY: demo package test gpu-test kernels lint format docs
+.PHONY: demo llama package test gpu-test kernels lint format docs
 
 # The library alone, without Python.
 plain := build/plain
@@ -37,6 +38,11 @@ demo:
 	  $(plain)/cli/opkiln $$command
 	done
 
+llama:
+	$(setup)
+	$(configure_plain)
+	cmake --build $(plain) --target llama
+
 package:
 	$(setup)
 	setup_python
@@ -47,7 +53,8 @@ package:
 test: package
 	$(setup)
 	ctest --test-dir $(full) --output-on-failure --no-tests=error
-	OPKILN_CACHE_DIR=$$PWD/$(full)/cache .venv/bin/python -m pytest tests/python $(wildcard ops/*/test_*.py)
+	OPKILN_CACHE_DIR=$$PWD/$(full)/cache OPKILN_LLAMA=$$PWD/$(full)/examples/llama/llama \
+	  .venv/bin/python -m pytest tests/python $(wildcard ops/*/test_*.py examples/*/test_*.py)
 
 gpu-test: package
 	$(setup)
