@@ -32,6 +32,15 @@ TILE_DEVICE void load_box(void* to, const TensorMap& map, Coordinates at, Barrie
       : "memory");
 }
 
+/// Contiguous bytes, which need no map. Both ends and the size are multiples of 16.
+TILE_DEVICE void load_bytes_once(void* to, const void* from, u32 bytes, Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to)),
+      "l"(from), "r"(bytes), "r"(barrier.address()), "l"(read_once_policy())
+      : "memory");
+}
+
 /// To the same place, signalling the same barrier, in each block of the mask.
 TILE_DEVICE void multicast_box(void* to, const TensorMap& map, Coordinates at, Barrier& barrier,
                                u16 blocks) {

@@ -207,7 +207,7 @@ Op declare_matmul() {
       .variable_results = true,
       .refine = refine_matmul,
       .workloads = {workload("small", 256, 512, 384), workload("square", 4096, 4096, 4096), heads,
-                    fused, workload("tied-logits", 8, 32000, 2048)},
+                    fused, workload("tied-logits", 1, 32000, 2048)},
       .complete_example = [](const Workload& chosen, Call& call) {
         const Tensor b = call.tensor(b_slot);
         if (chosen.name == "tied-logits") {
@@ -296,8 +296,8 @@ void register_ops(Registry& registry) {
     op.tolerance = tolerance;
     op.tuning_class = tuning_class;
     const std::string name = registry.add_op(std::move(op)).name;
-    for (const auto provider :
-         {provide_hopper_kernels, provide_portable_kernels, provide_cpu_kernels}) {
+    for (const auto provider : {provide_one_row_kernel, provide_hopper_kernels,
+                                provide_portable_kernels, provide_cpu_kernels}) {
       registry.add_provider(name, provider);
     }
   }

@@ -91,6 +91,7 @@ struct HopperInputs {
   Input b;
   TileGrid grid;
   bool constant_b;
+
   /// The blocks of a cluster: side by side along m or n, or each with a share of k.
   tile::u8 cluster_m;
   tile::u8 cluster_n;
@@ -108,6 +109,30 @@ struct PersistentParameters {
   HopperInputs inputs;
   tile::TensorMap results[max_result_maps];
   View views[view_count];
+};
+
+template <int view_count>
+struct OneRowParameters {
+  const void* a;
+  const void* b;
+  i64 b_row_stride;
+  int n;
+  bool constant_b;
+
+  View views[view_count];
+};
+
+struct OneRowDesign {
+  int k;
+  int stage_rows;
+  int stages;
+
+  static constexpr int consumer_warps = 8;
+  static constexpr int pass_sums = 256;  ///< Sums that wait in shared memory for the epilogue.
+
+  [[nodiscard]] TILE_PORTABLE constexpr int shared_bytes() const {
+    return (stages * stage_rows * k * 2) + (pass_sums * consumer_warps * 4) + 512;
+  }
 };
 
 template <int view_count>

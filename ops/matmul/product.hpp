@@ -64,6 +64,7 @@ void reference(const Problem& problem, const Call& host, std::size_t result, std
 
 void provide_cpu_kernels(const Op& op, const Target& target, KernelList& kernels);
 void provide_hopper_kernels(const Op& op, const Target& target, KernelList& kernels);
+void provide_one_row_kernel(const Op& op, const Target& target, KernelList& kernels);
 void provide_portable_kernels(const Op& op, const Target& target, KernelList& kernels);
 
 }  // namespace opkiln::matmul

@@ -19,6 +19,7 @@ from support import (
 
 # Aligned enough for every kernel, and a whole number of tiles for none.
 N, K = 272, 328
+LONG_K = 1064  # Enough for the kernel that takes a single row.
 ROW_COUNTS = [1, 2, 7, 16, 17, 33, 64, 100, 129, 300]
 ACTIVATIONS = {
     "relu": F.relu,
@@ -52,6 +53,23 @@ def test_row_counts(m):
     x, weight = normal(m, K), weights(N, K)
     assert_every_kernel_passes(opkiln.linear, x, weight)
     assert_near(opkiln.linear(x, weight), product(x, weight.T))
+
+
+@pytest.mark.parametrize("n", [1, 7, 266, 40001])
+def test_one_long_row(n):
+    """Up to several passes for each SM, over rows that lie apart and end within a chunk."""
+    x, weight = normal(1, LONG_K), weights(2 * n, LONG_K + 8)[:, :LONG_K]
+    assert_near(opkiln.linear(x, weight[:n]), product(x, weight[:n].T))
+    bias, residual = normal(2 * n), normal(1, n)
+    gate, up = (product(x, weight.T) + bias).chunk(2, -1)
+    exact = F.silu(gate) * up + residual
+    assert_near(opkiln.linear(x, weight, bias, residual, gated=True, out=residual), exact)
+
+
+@pytest.mark.parametrize("k", [1024, 14336, 32768])
+def test_one_row_at_each_depth_of_stage(k):
+    x, weight = normal(1, k, dtype=torch.float16), weights(600, k, dtype=torch.float16)
+    assert_near(opkiln.linear(x, weight, out_dtype=torch.float32), product(x, weight.T))
 
 
 def test_each_dtype(dtype):
@@ -326,6 +344,17 @@ def test_every_kernel_waits_for_a_weight_that_is_not_constant(gpu, m):
     x = normal(m, K)
     for kernel in compiled_kernels(opkiln.linear, x, weights(N, K)):
         assert_waits_for_producer(lambda weight, run=kernel.run: run(x, weight), N, K)
+
+
+def test_one_long_row_waits_for_each_input(gpu):
+    x, weight, residual = normal(1, LONG_K), weights(N, LONG_K), normal(1, N)
+    torch.cuda.synchronize()
+    constant = {"constant_weight": True}
+    assert_waits_for_producer(
+        lambda x: opkiln.linear(x, weight, None, residual, **constant), *x.shape
+    )
+    assert_waits_for_producer(lambda r: opkiln.linear(x, weight, None, r, **constant), 1, N)
+    assert_waits_for_producer(lambda weight: opkiln.linear(x, weight, None, residual), N, LONG_K)
 
 
 def test_a_constant_weight_does_not_excuse_the_residual(gpu):
