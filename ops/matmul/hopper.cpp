@@ -15,7 +15,7 @@ constexpr TargetRange hopper{Backend::cuda, 90, 90};
 /// The rows of a that stay in L2 while the columns of b pass.
 constexpr int group_rows = 2048;
 
-// Twelve in all, which bounds the artifacts that one weight can need.
+// With one_row, thirteen. The cost model never gives one weight more than twelve of them.
 constexpr std::array stream_designs{Design{16, 64, 10, 2}, Design{32, 64, 4, 2},
                                     Design{96, 64, 5, 2}, Design{192, 128, 5}, Design{256, 128, 4}};
 constexpr std::array persistent_designs{

@@ -303,7 +303,7 @@ def test_autotune_is_remembered_and_touches_no_tensor():
     assert_near(opkiln.linear(x, weight), product(x, weight.T))
 
 
-@pytest.mark.parametrize(("n", "k"), [(576, 1536), (4096, 14336), (28672, 4096)])
+@pytest.mark.parametrize(("n", "k"), [(1024, 8192), (5120, 14336), (28672, 4096)])
 def test_all_row_counts_of_a_weight_share_twelve_artifacts(n, k):
     weight, chosen = opkiln.fake((n, k), "bfloat16"), {}
     for m in itertools.chain(range(1, 257), range(257, 16384, 61), range(512, 16385, 512)):
