@@ -24,17 +24,21 @@ TILE_DEVICE const T* source_row(const HalfOperands& half, i64 token, i64 head) {
          head * half.row_strides.head;
 }
 
+TILE_DEVICE i64 slot_offset(const HalfOperands& half, i64 page, i64 offset) {
+  return page * half.cache_strides.page + offset * half.cache_strides.token;
+}
+
 template <class T>
 TILE_DEVICE T* cache_row(const HalfOperands& half, i64 page, i64 offset, i64 head) {
-  return static_cast<T*>(half.cache) + page * half.cache_strides.page +
-         offset * half.cache_strides.token + head * half.cache_strides.head;
+  return static_cast<T*>(half.cache) + slot_offset(half, page, offset) +
+         head * half.cache_strides.head;
 }
 
 template <class Stored, class T, int count>
 TILE_DEVICE tile::Vector<Stored, count> to_stored(const tile::Vector<T, count>& chunk,
                                                   float scale) {
   if constexpr (tile::is_same<Stored, T>) {
-    if (__builtin_expect(scale == 1, 1)) return chunk;
+    if (scale == 1) return chunk;
   }
   return tile::Vector<Stored, count>::generate([&](int i) { return chunk[i] / scale; });
 }

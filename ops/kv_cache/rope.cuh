@@ -8,6 +8,8 @@
 
 namespace opkiln::kv_cache {
 
+using tile::u64;
+
 template <class T>
 inline constexpr bool is_given = !tile::is_same<T, void>;
 
@@ -24,6 +26,13 @@ TILE_DEVICE i64 load_index(const Index* address) {
     asm volatile("ld.global.b64 %0, [%1];" : "=l"(index) : "l"(address) : "memory");
   }
   return index;
+}
+
+/// Keeps the compiler from putting off an address's arithmetic until its use, after the wait.
+template <class T>
+TILE_DEVICE T* computed_here(T* address) {
+  asm volatile("" : "+l"(address));
+  return address;
 }
 
 TILE_DEVICE void rotate(float& first, float& second, float cos, float sin) {
@@ -145,21 +154,24 @@ template <class Form, bool is_key>
 struct PartTypes {
   using Target = typename Form::Element;
   using Norm = typename Form::QueryNorm;
+  using Place = void;
 };
 
 template <class Form>
 struct PartTypes<Form, true> {
   using Target = typename Form::Stored;
   using Norm = typename Form::KeyNorm;
+  using Place = typename Form::Place;
 };
 
 /// One warp's heads of one token: queries, or keys with their values. Each lane takes the same
 /// features of `count` heads, so that it loads their angles once.
-template <class Form, HeadsShape shape, bool is_key>
+template <class Form, HeadsShape shape, bool is_key, bool is_scaled>
 TILE_DEVICE void turn_heads_of(const HeadsParameters& p, u32 token, u32 warp) {
   using T = typename Form::Element;
   using Table = typename Form::Table;
-  using Target = typename PartTypes<Form, is_key>::Target;
+  using Types = PartTypes<Form, is_key>;
+  using Target = typename Types::Target;
   using Features = tile::Vector<T, lane_features>;
   constexpr int count = shape.count;
   constexpr u32 head_lanes = head_lanes_of(shape.d);
@@ -167,54 +179,60 @@ TILE_DEVICE void turn_heads_of(const HeadsParameters& p, u32 token, u32 warp) {
   const TurnOperands& turn = p.turn;
   const HalfOperands& part = is_key ? p.operands.keys : turn.queries;
   const HalfOperands& values = p.operands.values;
+  // Several heads a lane are for throughput, which needs the registers more.
+  const auto early = [](auto* address) { return count == 1 ? computed_here(address) : address; };
 
+  // Find this lane's features. Past the last head it loads that one again, and stores nothing.
   const int lane = threadIdx.x % head_lanes;
   const Share<shape.d, shape.r, Form::interleaved> share(lane);
+  const bool in_value =
+      is_key && (shape.dv == head_lanes * lane_features || lane < shape.dv / lane_features);
+  const u32 heads = is_key ? p.key_heads : p.query_heads;
   const u32 first_head = warp * (count * side_by_side) + threadIdx.x % tile::warp_size / head_lanes;
-  const auto head = [&](int c) { return first_head + c * side_by_side; };
-  const auto is_head = [&](int c) { return head(c) < (is_key ? p.key_heads : p.query_heads); };
-  const auto holds = [&](int c) { return share.in_head && is_head(c); };
-  const auto holds_value = [&](int c) {
-    return is_key && (shape.dv == head_lanes * lane_features || lane < shape.dv / lane_features) &&
-           is_head(c);
-  };
-  const auto source = [&](int c) { return source_row<T>(part, token, head(c)) + share.column; };
-  const auto value_source = [&](int c) {
-    return source_row<T>(values, token, head(c)) + lane * lane_features;
-  };
-  const auto* position_source =
-      static_cast<const typename Form::Position*>(turn.positions) + token * turn.position_stride;
-  const auto* place_source = [&] {
-    if constexpr (is_key) {
-      return static_cast<const typename Form::Place*>(p.operands.places) +
-             token * p.operands.place_stride;
-    } else {
-      return position_source;
-    }
-  }();
-
-  // Spend the wait for the previous kernel on the trip from DRAM to L2.
-  HeadNorm<typename PartTypes<Form, is_key>::Norm, shape.d> norm(
-      is_key ? turn.key_norm : turn.query_norm, share);
+  const T* sources[count];
+  const T* value_sources[count];
+  Target* targets[count];
+  Target* value_targets[count];
 #pragma unroll
   for (int c = 0; c < count; ++c) {
-    if (holds(c)) share.prefetch(source(c));
-    if (holds_value(c)) tile::prefetch_to_l2(value_source(c));
+    const u32 head = tile::min(first_head + c * side_by_side, heads - 1);
+    sources[c] = early(source_row<T>(part, token, head) + share.column);
+    targets[c] = early(cache_row<Target>(part, is_key ? 0 : token, 0, head) + share.column);
+    if constexpr (is_key) {
+      value_sources[c] = early(source_row<T>(values, token, head) + lane * lane_features);
+      value_targets[c] = early(cache_row<Target>(values, 0, 0, head) + lane * lane_features);
+    }
+  }
+  const auto* position_source = early(static_cast<const typename Form::Position*>(turn.positions) +
+                                      token * turn.position_stride);
+  const typename Types::Place* place_source = nullptr;
+  if constexpr (is_key) {
+    place_source = early(static_cast<const typename Types::Place*>(p.operands.places) +
+                         token * p.operands.place_stride);
+  }
+  const Table* angles = early(static_cast<const Table*>(turn.table) + lane * lane_pairs);
+
+  // Spend the wait for the previous kernel on the trip from DRAM to L2.
+  HeadNorm<typename Types::Norm, shape.d> norm(is_key ? turn.key_norm : turn.query_norm, share);
+#pragma unroll
+  for (int c = 0; c < count; ++c) {
+    if (share.in_head) share.prefetch(sources[c]);
+    if (in_value) tile::prefetch_to_l2(value_sources[c]);
   }
 
+  // A skipped token is loaded too: asking first would take another trip to memory.
   Features features[count] = {};
   Features value_features[count] = {};
   float key_scale = 1;
   float value_scale = 1;
-  // A skipped token is loaded too: asking first would take another trip to memory.
   const auto load_rows = [&] {
 #pragma unroll
     for (int c = 0; c < count; ++c) {
-      if (holds(c)) features[c] = share.load(source(c));
-      if (holds_value(c)) value_features[c] = tile::load_vector<lane_features>(value_source(c));
+      if (share.in_head) features[c] = share.load(sources[c]);
+      if (in_value) value_features[c] = tile::load_vector<lane_features>(value_sources[c]);
     }
     norm.load(share);
-    if constexpr (is_key) {
+    if constexpr (is_scaled) {
       key_scale = scale_of<typename Form::KeyScale>(part);
       value_scale = scale_of<typename Form::ValueScale>(values);
     }
@@ -226,17 +244,37 @@ TILE_DEVICE void turn_heads_of(const HeadsParameters& p, u32 token, u32 warp) {
     tile::wait_for_predecessor();
     tile::release_successor();
   }
-  const i64 position = load_index(position_source);
-  const i64 place = is_key ? load_index(place_source) : 0;
+  // As unsigned numbers, negative indices are too large as well.
+  const u64 position = load_index(position_source);
+  u64 place = 0;
+  if constexpr (is_key) place = load_index(place_source);
   if constexpr (!shape.constant_indices) load_rows();
-  // As unsigned numbers, the negative ones are too large as well.
-  const bool has_angles =
-      share.turns && static_cast<tile::u64>(position) < static_cast<tile::u64>(turn.table_rows);
-  const Table* angles = static_cast<const Table*>(turn.table) +
-                        static_cast<u32>(position) * turn.table_strides.position +
-                        lane * lane_pairs;
+  const bool has_angles = share.turns && position < static_cast<u64>(turn.table_rows);
+  angles += static_cast<u32>(position) * turn.table_strides.position;
+  tile::Vector<Table, lane_pairs> cos;
+  tile::Vector<Table, lane_pairs> sin;
+#pragma unroll
+  for (int i = 0; i < cos.word_count; ++i) cos.words[i] = sin.words[i] = not_a_number_bits;
+  const auto load_angles = [&] {
+    if (!has_angles) return;
+    cos = tile::load_vector<lane_pairs>(angles);
+    sin = tile::load_vector<lane_pairs>(angles + shape.r / 2);
+  };
+  if constexpr (!shape.constant_indices) load_angles();
+
+  const bool is_kept = !is_key || place < static_cast<u64>(p.operands.capacity);
+  if constexpr (is_key) {
+    const u32 page = p.page_size.quotient(static_cast<u32>(place));
+    const u32 offset = static_cast<u32>(place) - page * p.page_size.value;
+#pragma unroll
+    for (int c = 0; c < count; ++c) {
+      targets[c] = early(targets[c] + slot_offset(part, page, offset));
+      value_targets[c] = early(value_targets[c] + slot_offset(values, page, offset));
+    }
+  }
+
   if constexpr (shape.constant_indices) {
-    // Leaves one trip to memory after the wait, instead of two.
+    // That leaves one trip to memory after the wait, instead of two.
     if (has_angles) {
       tile::prefetch_to_l2(angles);
       tile::prefetch_to_l2(angles + shape.r / 2);
@@ -244,41 +282,25 @@ TILE_DEVICE void turn_heads_of(const HeadsParameters& p, u32 token, u32 warp) {
     tile::wait_for_predecessor();
     tile::release_successor();
     load_rows();
-  }
-  tile::Vector<Table, lane_pairs> cos;
-  tile::Vector<Table, lane_pairs> sin;
-#pragma unroll
-  for (int i = 0; i < cos.word_count; ++i) cos.words[i] = sin.words[i] = not_a_number_bits;
-  if (has_angles) {
-    cos = tile::load_vector<lane_pairs>(angles);
-    sin = tile::load_vector<lane_pairs>(angles + shape.r / 2);
+    load_angles();
   }
 
-  const bool is_kept =
-      !is_key || static_cast<tile::u64>(place) < static_cast<tile::u64>(p.operands.capacity);
-  const u32 page = is_key ? p.page_size.quotient(static_cast<u32>(place)) : token;
-  const u32 offset = is_key ? static_cast<u32>(place) - page * p.page_size.value : 0;
 #pragma unroll
   for (int c = 0; c < count; ++c) {
-    if (is_kept && holds_value(c)) {
-      tile::store_vector(cache_row<Target>(values, page, offset, head(c)) + lane * lane_features,
-                         to_stored<Target>(value_features[c], value_scale));
+    const bool stores = is_kept && first_head + c * side_by_side < heads;
+    if (stores && in_value) {
+      tile::store_vector(value_targets[c], to_stored<Target>(value_features[c], value_scale));
     }
-  }
-#pragma unroll
-  for (int c = 0; c < count; ++c) {
     float x[lane_features];
 #pragma unroll
     for (int i = 0; i < lane_features; ++i) x[i] = features[c][i];
     norm.apply(x, turn);
     share.turn(x, cos, sin);
-    if (__builtin_expect(key_scale != 1, 0)) {
+    if constexpr (is_scaled) {
 #pragma unroll
       for (int i = 0; i < lane_features; ++i) x[i] /= key_scale;
     }
-    if (is_kept && holds(c)) {
-      share.store(cache_row<Target>(part, page, offset, head(c)) + share.column, x);
-    }
+    if (stores && share.in_head) share.store(targets[c], x);
   }
 }
 
@@ -292,10 +314,16 @@ TILE_DEVICE void turn_heads(const HeadsParameters& p) {
   const u32 warp_of_token = warp - token * p.token_warps.value;
   if constexpr (is_given<typename Form::Stored>) {
     if (warp_of_token >= p.query_warps) {
-      return turn_heads_of<Form, shape, true>(p, token, warp_of_token - p.query_warps);
+      // Decided before the wait, so that no division lies in the way of the usual call after it.
+      const u32 key_warp = warp_of_token - p.query_warps;
+      const bool is_scaled =
+          is_given<typename Form::KeyScale> || is_given<typename Form::ValueScale> ||
+          p.operands.keys.scale_number != 1 || p.operands.values.scale_number != 1;
+      return is_scaled ? turn_heads_of<Form, shape, true, true>(p, token, key_warp)
+                       : turn_heads_of<Form, shape, true, false>(p, token, key_warp);
     }
   }
-  turn_heads_of<Form, shape, false>(p, token, warp_of_token);
+  turn_heads_of<Form, shape, false, false>(p, token, warp_of_token);
 }
 
 /// One head, by one warp.
