@@ -88,7 +88,7 @@ struct Exchange {
     if constexpr (blocks > 1) tile::cluster_wait();
   }
 
-  TILE_DEVICE Part total(Part own, int warp) {
+  TILE_DEVICE Part total(Part own, u32 warp) {
     if constexpr (warps == 1) {
       return own;
     } else if constexpr (blocks == 1) {
@@ -107,7 +107,7 @@ struct Exchange {
   tile::Barrier filled;
 
  private:
-  TILE_DEVICE void send(Part own, int warp, u32 block) {
+  TILE_DEVICE void send(Part own, u32 warp, u32 block) {
     asm volatile(
         "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%1, %2}, [%3];" ::
             "r"(tile::address_in_block(tile::shared_address(&parts[warp]), block)),
@@ -134,8 +134,8 @@ TILE_DEVICE void softmax_rows(const RowsParameters& p) {
   __shared__ Exchange<deal.threads / lanes, blocks> exchanges[block_rows];
 
   // Find this thread's chunks. Threads past the last row repeat it, and store nothing.
-  const int group = block_rows == 1 ? 0 : threadIdx.x / group_threads;
-  const int thread = blockIdx.x % blocks * group_threads + threadIdx.x % group_threads;
+  const u32 group = block_rows == 1 ? 0 : threadIdx.x / group_threads;
+  const u32 thread = blockIdx.x % blocks * group_threads + threadIdx.x - group * group_threads;
   const u32 row = blockIdx.x / blocks * block_rows + group;
   auto& exchange = exchanges[group];
   exchange.start();
@@ -147,6 +147,9 @@ TILE_DEVICE void softmax_rows(const RowsParameters& p) {
   const auto holds = [&](int c) {
     return (c + 1) * round <= width || thread * size < width - c * round;
   };
+
+  // Without this, the compiler works out the address after the sum, and holds its terms until then.
+  asm volatile("" : "+l"(y));
 
   // Spend the wait for the previous kernel on the trip from DRAM to L2.
   constexpr int prefetch_size = 16 / sizeof(T);
