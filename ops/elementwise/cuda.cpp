@@ -22,7 +22,7 @@ int capacity_for(const Layout& layout) {
 }
 
 KernelSource instantiate(const Problem& problem, const Layout& layout,
-                         const KernelMetadata& metadata, std::string_view body) {
+                         const KernelMetadata& metadata, int chunk_bytes, std::string_view body) {
   std::string types(cuda::device_type(problem.results()[0].dtype));
   for (std::size_t t = 0; t < layout.operands.size(); ++t) {
     types += fmt::format(",\n    TensorOperand<{}, {}, {}>", t, layout.operands[t],
@@ -31,11 +31,11 @@ KernelSource instantiate(const Problem& problem, const Layout& layout,
   const std::string entry = fmt::format("opkiln_{}_{}", metadata.op, metadata.name);
   return {fmt::format("{}#include \"ops/elementwise/kernels.cuh\"\n"
                       "using namespace opkiln::elementwise;\n"
-                      "using K = Kernels<Formula, {}>;\n"
+                      "using K = Kernels<Formula, {}, {}>;\n"
                       "extern \"C\" __global__ void __launch_bounds__(block_threads)\n"
                       "{}(const __grid_constant__ Parameters<{}> p) {{ K::{}(p); }}\n",
-                      emit_device_code(expression_of(problem), "Formula"), types, entry,
-                      capacity_for(layout), body),
+                      emit_device_code(expression_of(problem), "Formula"), chunk_bytes, types,
+                      entry, capacity_for(layout), body),
           {entry}};
 }
 
@@ -93,20 +93,25 @@ KernelMetadata metadata_for(const Op& op, std::string name, int thread_chunks) {
 
 class ChunksKernel final : public CudaKernel {
  public:
-  ChunksKernel(const Op& op, LayoutOf layout_of, int thread_chunks)
-      : CudaKernel(metadata_for(op, fmt::format("cuda_chunks_x{}", thread_chunks), thread_chunks)),
+  ChunksKernel(const Op& op, LayoutOf layout_of, int chunk_bytes, int thread_chunks)
+      : CudaKernel(
+            metadata_for(op,
+                         fmt::format("cuda_{}chunks_x{}",
+                                     chunk_bytes < full_chunk_bytes ? "half_" : "", thread_chunks),
+                         thread_chunks)),
         layout_of_(layout_of),
+        chunk_bytes_(chunk_bytes),
         thread_chunks_(thread_chunks) {}
 
   /// Two chunks a thread fill the memory system. One choice at every size means one artifact.
   [[nodiscard]] double estimate(const Problem& problem, const Target& target) const override {
-    return 1 + (0.05 * std::abs(thread_chunks_ - 2)) +
+    return (chunk_bytes_ < full_chunk_bytes ? 1.5 : 1) + (0.05 * std::abs(thread_chunks_ - 2)) +
            (roofline(problem).bytes / (2.3e4 * target.sm_count));
   }
 
   [[nodiscard]] KernelSource source(const Problem& problem,
                                     const Target& /*target*/) const override {
-    return instantiate(problem, layout_of_(problem), metadata(),
+    return instantiate(problem, layout_of_(problem), metadata(), chunk_bytes_,
                        fmt::format("map_chunks<{}>", thread_chunks_));
   }
 
@@ -122,8 +127,8 @@ class ChunksKernel final : public CudaKernel {
   /// Over all tensors. More would cost too many registers.
   static constexpr std::size_t max_held_chunks = many_tensors;
 
-  static int width_of(const Problem& problem) {
-    return chunk_bytes / size_of(problem.results()[0].dtype);
+  [[nodiscard]] int width_of(const Problem& problem) const {
+    return chunk_bytes_ / size_of(problem.results()[0].dtype);
   }
 
   Status accepts(const Problem& problem, const Target& /*target*/) const override {
@@ -149,7 +154,7 @@ class ChunksKernel final : public CudaKernel {
     return {};
   }
 
-  static Status accepts_tensor(const Problem& problem, const Layout& layout, std::size_t tensor) {
+  Status accepts_tensor(const Problem& problem, const Layout& layout, std::size_t tensor) const {
     const Slot slot = layout.slots[tensor];
     const Extents& strides = layout.strides[tensor];
     if (strides.back() == 0) return {};
@@ -162,13 +167,14 @@ class ChunksKernel final : public CudaKernel {
     rows.shape = layout.shape;
     const auto start = static_cast<std::uint64_t>(layout.displacements[tensor] | rows.alignment());
     rows.fake_alignment = static_cast<std::uint8_t>(1U << std::countr_zero(start));
-    const int needed = std::min(chunk_bytes, width_of(problem) * size_of(rows.dtype));
+    const int needed = std::min(full_chunk_bytes, width_of(problem) * size_of(rows.dtype));
     if (rows.row_alignment() >= needed) return {};
     return decline("{} has rows aligned to {} bytes, needs {}", problem.call().slot_name(slot),
                    rows.row_alignment(), needed);
   }
 
   LayoutOf layout_of_;
+  int chunk_bytes_;
   int thread_chunks_;
 };
 
@@ -183,7 +189,7 @@ class GeneralKernel final : public CudaKernel {
 
   [[nodiscard]] KernelSource source(const Problem& problem,
                                     const Target& /*target*/) const override {
-    return instantiate(problem, layout_of_(problem), metadata(), "map_elements");
+    return instantiate(problem, layout_of_(problem), metadata(), full_chunk_bytes, "map_elements");
   }
 
   void describe(const Problem& problem, const Target& target, LaunchList& launches) const override {
@@ -202,8 +208,10 @@ class GeneralKernel final : public CudaKernel {
 
 void add_cuda_kernels(const Op& op, LayoutOf layout_of, KernelList& kernels) {
   for (const int thread_chunks : {1, 2, 4}) {
-    kernels.push_back(std::make_unique<ChunksKernel>(op, layout_of, thread_chunks));
+    kernels.push_back(
+        std::make_unique<ChunksKernel>(op, layout_of, full_chunk_bytes, thread_chunks));
   }
+  kernels.push_back(std::make_unique<ChunksKernel>(op, layout_of, full_chunk_bytes / 2, 2));
   kernels.push_back(std::make_unique<GeneralKernel>(op, layout_of));
 }
 

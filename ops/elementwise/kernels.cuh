@@ -1,4 +1,4 @@
-// The elementwise kernels: one over 16-byte chunks, and one for any strides, alignment and size.
+// The elementwise kernels: one over aligned chunks, and one for any strides, alignment and size.
 #pragma once
 
 #include "ops/elementwise/parameters.cuh"
@@ -50,7 +50,7 @@ struct Chunk {
   tile::u32 single;  ///< In a register of its own, or the vector's load would wait for it.
 };
 
-template <class Formula, class Out, class... Operands>
+template <class Formula, int chunk_bytes, class Out, class... Operands>
 struct Kernels {
   using i64 = tile::i64;
   static constexpr int first_result = sizeof...(Operands);

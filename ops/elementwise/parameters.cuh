@@ -6,8 +6,8 @@
 namespace opkiln::elementwise {
 
 inline constexpr int block_threads = 256;
-/// Of a result. A chunk of an operand has as many elements.
-inline constexpr int chunk_bytes = 16;
+/// Of a result, unless a kernel takes half. A chunk of an operand has as many elements.
+inline constexpr int full_chunk_bytes = 16;
 inline constexpr int max_inner_axes = 7;
 inline constexpr int max_numbers = 16;
 /// The most that tile::Divisor can take apart.

@@ -63,6 +63,13 @@ def test_layouts_change_no_bits(layout):
     check_every_kernel(x, **layout)
 
 
+@pytest.mark.parametrize(
+    ("n", "name"), [(1000, "cuda_chunks_x2"), (1004, "cuda_half_chunks_x2"), (1001, "cuda_general")]
+)
+def test_the_start_of_the_value_limits_the_chunk(n, name):
+    assert opkiln.gated_activation.kernels(normal(2 * n), target="sm_90")[0].metadata.name == name
+
+
 def test_a_gate_that_is_its_own_value():
     check_every_kernel(normal(40, 1).expand(40, 32))
 
