@@ -25,6 +25,7 @@ class Case:
     dtype: Any = torch.bfloat16
     # Turns random tensors of those shapes into the contenders' arguments.
     arrange: Callable[..., Sequence[Any]] = lambda *tensors: tensors
+    is_random: bool = False
 
 
 def inductor(function: Contender) -> Contender:
@@ -108,6 +109,40 @@ def elementwise() -> Iterator[Case]:
 
     peers = {"Inductor": inductor(quick_gelu), "a copy": torch.clone}
     yield Case("x * sigmoid(s * x), 256 MB", [(8192, 16384)], scaled, peers)
+
+
+def rows() -> Iterator[Case]:
+    def swiglu(x: Any) -> Any:
+        gate, up = x.chunk(2, -1)
+        return F.silu(gate) * up
+
+    def softmax(x: Any) -> Any:
+        return x.softmax(-1)
+
+    for count, n in [(4, 128256), (1024, 128256), (16384, 4096), (1024, 50257)]:
+        peers = {"eager": softmax, "Inductor": inductor(softmax)}
+        yield Case(f"softmax {count}x{n}", [(count, n)], opkiln.softmax, peers)
+    peers = {"Inductor": inductor(swiglu)}
+    yield Case("gated_activation 2048x28672", [(2048, 28672)], opkiln.gated_activation, peers)
+
+
+def sampling() -> Iterator[Case]:
+    def by_sorting(logits: Any) -> Any:
+        p, ids = logits.softmax(-1).sort(-1, descending=True)
+        p = p * (p.cumsum(-1) - p < 0.9)
+        return ids.gather(1, (p / torch.empty_like(p).exponential_()).argmax(-1, keepdim=True))
+
+    for batch in (1, 64):
+        seeds, top_p = torch.arange(batch), torch.full((batch,), 0.9)
+        yield Case(
+            f"sample top-p 0.9, {batch}x128256, float32",
+            [(batch, 128256)],
+            partial(opkiln.sample, seeds=seeds, offsets=seeds, top_p=top_p),
+            {"sorting": by_sorting},
+            torch.float32,
+            arrange=lambda logits: [3 * logits],
+            is_random=True,
+        )
 
 
 def sdpa(backend: Any, causal: bool, q: Any, k: Any, v: Any, *_: Any) -> Any:
@@ -222,7 +257,8 @@ def decode() -> Iterator[Case]:
 
 
 FAMILIES: dict[str, Callable[[], Iterator[Case]]] = {
-    family.__name__: family for family in (norm, matmul, serving, elementwise, prefill, decode)
+    family.__name__: family
+    for family in (norm, matmul, serving, elementwise, prefill, decode, rows, sampling)
 }
 
 
@@ -237,7 +273,8 @@ def require_agreement(case: Case, inputs: Any) -> None:
 def measure(case: Case) -> float:
     """Prints a row, and returns the best peer's time over ours."""
     sets = rotating(lambda: case.arrange(*(torch.randn(s, dtype=case.dtype) for s in case.shapes)))
-    require_agreement(case, sets[0])
+    if not case.is_random:
+        require_agreement(case, sets[0])
     times = device_microseconds({**case.peers, "opkiln": case.ours}, sets)
     ours = times.pop("opkiln")
     peer = min(times, key=times.__getitem__)

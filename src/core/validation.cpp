@@ -142,6 +142,9 @@ void derive_result(Inference& inference, const Result& result, const Binders& bi
   Extents shape;
   for (const std::size_t axis : ShapePattern(op, result.shape).axes) {
     if (!binders[axis]) return;
+    if (shape.size() + inference.axes[axis].size() > max_rank) {
+      op.refuse(fmt::format("{} would have more than the limit of {} axes", result.name, max_rank));
+    }
     for (const std::int64_t extent : inference.axes[axis]) shape.push_back(extent);
   }
   const DType dtype =
