@@ -43,11 +43,11 @@ def stream_reply(tokenizer, lines):
     print()
 
 
-def main():
+def main(words):
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("folder", type=Path, help="a Hugging Face folder, with its tokenizer")
     parser.add_argument("message")
-    arguments, options = parser.parse_known_args()
+    arguments, options = parser.parse_known_args(words)
     if not arguments.folder.is_dir():
         parser.error(f"{arguments.folder} is not a folder")
 
@@ -64,6 +64,6 @@ def main():
 
 if __name__ == "__main__":
     try:
-        sys.exit(main())
+        sys.exit(main(sys.argv[1:]))
     except (OSError, ValueError) as error:
         sys.exit(f"chat.py: {error}")

@@ -7,7 +7,6 @@ import re
 import shutil
 import struct
 import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -392,7 +391,7 @@ def test_the_bundled_configs_are_read(config):
     assert_refused("expected token ids from 0 to 128255", config, "--random", "--prompt", 128256)
 
 
-def test_a_pretrained_model_says_what_transformers_does():
+def test_a_pretrained_model_says_what_transformers_does(capsys):
     name, count = "HuggingFaceTB/SmolLM2-135M-Instruct", 64
     with torch.device("cpu"), torch.no_grad():
         try:
@@ -410,6 +409,5 @@ def test_a_pretrained_model_says_what_transformers_does():
     assert len(reply) == count
     assert reply == logits.argmax(-1).tolist()
 
-    command = [sys.executable, chat.__file__, folder, message, *options, "8"]
-    said = subprocess.run(command, capture_output=True, text=True, timeout=300)
-    assert said.stdout == tokenizer.decode(reply[:8]) + "\n", said.stderr
+    assert chat.main([str(folder), message, *options, "8"]) == 0
+    assert capsys.readouterr().out == tokenizer.decode(reply[:8]) + "\n"
