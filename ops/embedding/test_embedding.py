@@ -68,7 +68,7 @@ def test_bad_arguments_are_named():
         opkiln.embedding(table[0], ids)
     with pytest.raises(opkiln.ArgumentError, match=r"\[embedding\] out"):
         opkiln.embedding(table, ids, out=table)
-    with pytest.raises(opkiln.ArgumentError, match=r"\b8\b"):
+    with pytest.raises(opkiln.ArgumentError, match=r"\[embedding\] .* limit of 8 axes"):
         opkiln.embedding(table, ids[:1].view((1,) * 8))
 
 
