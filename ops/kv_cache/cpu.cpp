@@ -24,8 +24,7 @@ namespace {
 
 using namespace cpu::HWY_NAMESPACE;  // NOLINT(google-build-using-namespace)
 
-/// A row of any floating dtype. A call mixes up to five dtypes, too many to compile each mix, and
-/// the branches on them are predicted.
+/// A row of any floating dtype. A call mixes up to five dtypes, too many to compile each mix.
 struct Row {
   std::byte* data = nullptr;
   DType dtype = DType::float32;
@@ -75,11 +74,28 @@ HWY_INLINE void write(Floats value, const Row& row, std::int64_t column, std::in
   store(value, row.at<Float16>(column));
 }
 
+/// A contiguous row of a known type, for the usual calls. The arithmetic on it is the same.
+template <class T>
+struct DenseRow {
+  T* data;
+};
+
+template <class T>
+HWY_INLINE Floats read(DenseRow<T> row, std::int64_t column, std::int64_t count) {
+  return load(row.data + column, count);
+}
+
+template <class T>
+HWY_INLINE void write(Floats value, DenseRow<T> row, std::int64_t column, std::int64_t count) {
+  store(value, row.data + column, count);
+}
+
 /// One head on its way: normalised as it is read, and divided as it is written.
+template <class R>
 struct Head {
-  Row from;
-  Row to;
-  Row weight;  ///< Without data, there is no norm.
+  R from;
+  R to;
+  R weight;  ///< Without data, there is no norm.
   float weight_offset = 0;
   float norm_scale = 1;
   float divisor = 1;
@@ -96,7 +112,8 @@ struct Head {
 };
 
 /// Float32 within a block and float64 across them, so the error does not grow with the row.
-float mean_square(const Row& row, std::int64_t width) {
+template <class R>
+HWY_INLINE float mean_square(const R& row, std::int64_t width) {
   constexpr std::int64_t block_size = 1024;
   double total = 0;
   for (std::int64_t begin = 0; begin < width; begin += block_size) {
@@ -112,7 +129,7 @@ float mean_square(const Row& row, std::int64_t width) {
 }
 
 /// Moves the columns that do not turn, as bits if nothing changes them.
-void pass(const Head& head, std::int64_t begin, std::int64_t end) {
+void pass(const Head<Row>& head, std::int64_t begin, std::int64_t end) {
   const std::int64_t size = end - begin;
   if (head.weight.data != nullptr || head.divisor != 1 || head.from.dtype != head.to.dtype) {
     return for_each_vector(size, [&](std::int64_t i, std::int64_t count) HWY_ATTR {
@@ -132,7 +149,8 @@ void pass(const Head& head, std::int64_t begin, std::int64_t end) {
 }
 
 /// Turns `count` of a head's `pairs`, from `pair` on.
-HWY_INLINE void rotate(Floats& first, Floats& second, const Row& angles, std::int64_t pairs,
+template <class Angles>
+HWY_INLINE void rotate(Floats& first, Floats& second, const Angles& angles, std::int64_t pairs,
                        std::int64_t pair, std::int64_t count) {
   const Floats cos = read(angles, pair, count);
   const Floats sin = read(angles, pairs + pair, count);
@@ -141,7 +159,8 @@ HWY_INLINE void rotate(Floats& first, Floats& second, const Row& angles, std::in
   first = turned_first;
 }
 
-void turn_halves(const Head head, const Row angles, std::int64_t pairs) {
+template <class R, class Angles>
+HWY_INLINE void turn_halves(const Head<R>& head, const Angles& angles, std::int64_t pairs) {
   for_each_vector(pairs, [&](std::int64_t pair, std::int64_t count) HWY_ATTR {
     Floats first = head.get(pair, count);
     Floats second = head.get(pairs + pair, count);
@@ -151,7 +170,8 @@ void turn_halves(const Head head, const Row angles, std::int64_t pairs) {
   });
 }
 
-void turn_neighbours(const Head head, const Row angles, std::int64_t pairs) {
+template <class R, class Angles>
+HWY_INLINE void turn_neighbours(const Head<R>& head, const Angles& angles, std::int64_t pairs) {
   for_each_vector(pairs, [&](std::int64_t pair, std::int64_t count) HWY_ATTR {
     const std::int64_t low = std::min(2 * count, lanes);
     const std::int64_t high = (2 * count) - low;
@@ -166,6 +186,53 @@ void turn_neighbours(const Head head, const Row angles, std::int64_t pairs) {
     head.put(load(features), 2 * pair, low);
     if (high > 0) head.put(load(features + lanes), (2 * pair) + lanes, high);
   });
+}
+
+/// What is the same for all heads of a part.
+struct Turn {
+  std::int64_t width;
+  std::int64_t pairs;
+  bool interleaved;
+  float eps;
+};
+
+/// Writes the features that turn, and gives the norm's scale for the rest.
+template <class R, class Angles>
+HWY_INLINE float turn_head(Head<R> head, const Angles angles, const Turn turn) {
+  if (head.weight.data != nullptr) {
+    head.norm_scale = 1 / std::sqrt(mean_square(head.from, turn.width) + turn.eps);
+  }
+  if (turn.interleaved) {
+    turn_neighbours(head, angles, turn.pairs);
+  } else {
+    turn_halves(head, angles, turn.pairs);
+  }
+  return head.norm_scale;
+}
+
+float turn_any_head(const Head<Row>& head, const Row& angles, const Turn& turn) {
+  return turn_head(head, angles, turn);
+}
+
+template <class T>
+float turn_dense_head(const Head<Row>& head, const Row& angles, const Turn& turn) {
+  const Head<DenseRow<T>> dense{.from = {head.from.at<T>(0)},
+                                .to = {head.to.at<T>(0)},
+                                .weight = {head.weight.at<T>(0)},
+                                .weight_offset = head.weight_offset,
+                                .divisor = head.divisor};
+  return turn_head(dense, DenseRow<float>{angles.at<float>(0)}, turn);
+}
+
+auto choose_turn(const Head<Row>& head, const Row& angles) {
+  const DType dtype = head.from.dtype;
+  const auto is_dense = [](const Row& row, DType of) { return row.stride == 1 && row.dtype == of; };
+  auto* chosen = &turn_any_head;
+  if (is_dense(head.from, dtype) && is_dense(head.to, dtype) && is_dense(angles, DType::float32) &&
+      (head.weight.data == nullptr || is_dense(head.weight, dtype))) {
+    with_element_type(dtype, [&]<class T>(std::type_identity<T>) { chosen = &turn_dense_head<T>; });
+  }
+  return chosen;
 }
 
 /// Carries out tokens of one call, on one thread.
@@ -231,16 +298,19 @@ class Mover {
     const bool interleaved = turned > 0 && problem_.call().get<bool>(roles_.interleaved);
     const Row from = first_row(part.rows).moved(token * rows.stride(0));
     const Row to = first_row(part.target).moved(offset);
-    Head head{.weight = first_row(part.norm), .divisor = divisor_of(part)};
+    Head<Row> head{
+        .from = from, .to = to, .weight = first_row(part.norm), .divisor = divisor_of(part)};
+    const bool is_normed = head.weight.data != nullptr;
+    if (is_normed) head.weight_offset = bindings_.number(roles_.weight_offset);
+    const Turn turn{.width = width,
+                    .pairs = turned / 2,
+                    .interleaved = interleaved,
+                    .eps = is_normed ? bindings_.number(roles_.eps) : 0};
+    const auto turn_one = choose_turn(head, angles);
     for (std::int64_t index = 0; index < rows.size(1); ++index) {
       head.from = from.moved(index * rows.stride(1));
       head.to = to.moved(index * target_stride);
-      if (head.weight.data != nullptr) {
-        head.weight_offset = bindings_.number(roles_.weight_offset);
-        head.norm_scale =
-            1 / std::sqrt(mean_square(head.from, width) + bindings_.number(roles_.eps));
-      }
-      if (turned > 0) (interleaved ? turn_neighbours : turn_halves)(head, angles, turned / 2);
+      if (turned > 0 || is_normed) head.norm_scale = turn_one(head, angles, turn);
       if (turned < width) pass(head, turned, width);
     }
   }

@@ -268,6 +268,14 @@ def test_without_norms_it_is_rope_and_append_kv_bit_for_bit():
         assert_same_bits(outcome(kernel.run, tensors), outcome(apart, tensors))
 
 
+def test_on_the_cpu_strides_change_no_bit(device):
+    if device.type != "cpu":
+        pytest.skip("a GPU's general kernel sums a norm in an order of its own")
+    tensors = tensors_for(9, d=200, r=136, normed=True) | {"interleaved": True}
+    strided = {name: relaid(tensors[name], gaps=(0, 0, 1)) for name in "qk"}
+    assert_same_bits(outcome(fused, tensors | strided), outcome(fused, tensors))
+
+
 def test_a_token_has_the_same_bits_in_any_batch():
     tensors = tensors_for(2000, pages=125, normed=True)
     y, *caches = outcome(fused, tensors)
