@@ -55,7 +55,8 @@ std::vector<opkiln::Call> Pass::calls() const {
                                             .page_table = cache_.page_table,
                                             .kv_lens = lengths,
                                             .q_offsets = q_offsets_,
-                                            .window = c.windows[index]};
+                                            .window = c.windows[index],
+                                            .constant_indices = true};
     calls.push_back(call(RmsNormArguments{x, layer.attention_norm, c.eps}, normed));
     calls.push_back(project(layer.qkv, normed, qkv_));
     calls.push_back(call(rope, q_));
