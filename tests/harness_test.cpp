@@ -187,6 +187,18 @@ TEST(Check, AllowsOneStepAndAQuarterStepOfTheRowsUsualSize) {
   EXPECT_DOUBLE_EQ(off_by(0x1p-14F, {4, 8}).worst, 1 / (8 + (std::sqrt(32.5) / 4)));
 }
 
+TEST(Check, AllowsTheOtherValuesThatAnOpAccepts) {
+  Op op = declare_doubling();
+  op.also_accepts = [](const Problem&, const Call&, std::size_t result, std::int64_t row,
+                       std::int64_t column, double value) {
+    return result == 0 && row == 3 && column == 7 && value == 99;
+  };
+  const Call call = Call(op).set("x", fake({5, 32}));
+  EXPECT_TRUE(check_with([](const Job& job) { job.y(3, 7) = 99; }, call).passed);
+  EXPECT_THAT(check_with([](const Job& job) { job.y(3, 7) = 98; }, call), FailsWith("[3, 7] is"));
+  EXPECT_THAT(check_with([](const Job& job) { job.y(3, 8) = 99; }, call), FailsWith("[3, 8] is"));
+}
+
 TEST(Check, WantsValuesThatAreNotFiniteExactly) {
   std::vector<float> x(32, 1);
   x[0] = INFINITY;

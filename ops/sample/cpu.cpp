@@ -100,9 +100,7 @@ class Row {
 
   [[nodiscard]] Bin<Id> find_bin(const Window& window, Id n) const {
     std::array<Id, bin_count> sizes{};
-    const i64 bottom = window.top - (i64{bin_count} << window.shift);
-    const Floats least =
-        hn::Set(f32, value_of(static_cast<int>(std::max<i64>(bottom, -infinite_ordinal))));
+    const Floats least = hn::Set(f32, window.least());
     const Floats most = hn::Set(f32, value_of(window.top));
     for (Id first = 0; first < vocabulary_; first += block_size) {
       const Block block = read(first);

@@ -101,6 +101,7 @@ Op declare() {
 
 void register_ops(Registry& registry) {
   const std::string name = registry.add_op(declare()).name;
+  registry.add_provider(name, provide_cuda_kernels);
   registry.add_provider(name, provide_cpu_kernels);
 }
 

@@ -68,12 +68,9 @@ struct Token {
   float logit;
   Id id;
 
-  /// The prefix of the finite logits from `least` up.
-  static TILE_PORTABLE Token after(float least, Id vocabulary) {
-    return {tile::max(least, -largest_float), vocabulary};
-  }
-  [[nodiscard]] TILE_PORTABLE bool follows(float other_logit, Id other_id) const {
-    return other_logit > logit || (other_logit == logit && other_id < id);
+  /// The prefix of the finite logits from the one with this ordinal up.
+  static TILE_PORTABLE Token after(i64 ordinal) {
+    return {value_of(static_cast<int>(tile::max<i64>(ordinal - 1, -infinite_ordinal))), 0};
   }
 };
 
@@ -100,6 +97,11 @@ struct Window {
   int top;
   int shift;
 
+  /// No logit below this is in the window.
+  [[nodiscard]] TILE_PORTABLE float least() const {
+    const i64 bottom = top - (i64{bin_count} << shift) + 1;
+    return value_of(static_cast<int>(tile::max<i64>(bottom, -infinite_ordinal)));
+  }
   /// At least bin_count outside the window. `logit` is not NaN.
   [[nodiscard]] TILE_PORTABLE u32 bin_of(float logit) const {
     const int ordinal = ordinal_of(logit);
@@ -130,10 +132,7 @@ TILE_PORTABLE Token<Id> best_tokens(Row& row, float peak, Id k) {
     k -= bin.before;
     const i64 top = window.top - (i64{bin.index} << window.shift);
     const i64 bottom = top - (i64{1} << window.shift) + 1;
-    if (k == bin.size || top <= -infinite_ordinal) {
-      const i64 least = tile::max<i64>(bottom, -infinite_ordinal);
-      return Token<Id>::after(value_of(static_cast<int>(least)), row.vocabulary());
-    }
+    if (k == bin.size || top <= -infinite_ordinal) return Token<Id>::after(bottom);
     window.top = static_cast<int>(top);
     if (window.shift == row.zero_bits()) {
       return {value_of(window.top), row.find_equal(value_of(window.top), k)};
@@ -168,7 +167,7 @@ TILE_PORTABLE void draw(Row& row, const Settings& settings) {
   if (settings.is_greedy() || !(fabsf(best.logit) <= largest_float)) return row.emit(best.id);
 
   const Weighing weighing{best.logit, 1 / settings.bounded_temperature(), row.unit()};
-  Token<Id> kept = Token<Id>::after(-largest_float, row.vocabulary());
+  Token<Id> kept{minus_infinity(), 0};
   if (settings.top_k > 0 && settings.top_k < row.vocabulary()) {
     kept = best_tokens(row, best.logit, static_cast<Id>(settings.top_k));
   }
@@ -183,7 +182,7 @@ TILE_PORTABLE void draw(Row& row, const Settings& settings) {
   }
   const float least = least_likely(best.logit, settings);
   if (least > kept.logit) {
-    kept = Token<Id>::after(least, row.vocabulary());
+    kept = Token<Id>::after(ordinal_of(least));
     mass = 0;
   }
   if (mass == 0) mass = row.weigh(weighing, kept);

@@ -49,5 +49,6 @@ std::int64_t exact_token(const Call& host, std::int64_t row);
 bool is_possible_token(const Call& host, std::int64_t row, std::int64_t token);
 
 void provide_cpu_kernels(const Op& op, const Target& target, KernelList& kernels);
+void provide_cuda_kernels(const Op& op, const Target& target, KernelList& kernels);
 
 }  // namespace opkiln::sample

@@ -1,0 +1,197 @@
+"""sample. Each test holds every kernel that supports its call."""
+
+import math
+
+import opkiln
+import pytest
+import torch
+from support import assert_same_bits, assert_waits_for_producer, compiled_kernels, normal, relaid
+
+sample = opkiln.sample
+OFF = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
+MIXED = [
+    {},
+    {"temperature": 0.0},
+    {"temperature": 0.7, "top_k": 5},
+    {"temperature": 2.0, "top_k": 700},
+    {"top_p": 0.9},
+    {"temperature": 3.0, "top_p": 0.2},
+    {"min_p": 0.02},
+    {"top_k": 40, "top_p": 0.8, "min_p": 0.05},
+    {"temperature": 1.5, "top_p": 0.6, "min_p": 0.001},
+]
+
+
+def arguments(logits, settings):
+    """Passes every setting, so that few variants are compiled. Rows take `settings` in turn."""
+    rows = [OFF | settings[row % len(settings)] for row in range(len(logits))]
+    seeds = torch.arange(len(logits)) * 0x1234567890B - 99
+    columns = (torch.tensor([row[name] for row in rows]) for name in OFF)
+    return [logits, seeds, seeds.flip(0), *columns]
+
+
+def agreed(*args):
+    """The tokens, once every kernel has drawn the same ones."""
+    kernels = compiled_kernels(sample, *args)
+    tokens = sample(*args)
+    for kernel in kernels:
+        assert_same_bits(kernel.run(*args), tokens, kernel.metadata.name)
+    return tokens
+
+
+def checked(*args):
+    tokens = agreed(*args)
+    assert {each.kernel: each.failure for each in sample.check_all(*args) if not each.passed} == {}
+    return tokens
+
+
+def draws(row, count, **settings):
+    return agreed(*arguments(row.expand(count, -1), [settings]))
+
+
+def distribution(row, temperature, top_k, top_p, min_p):
+    if temperature == 0:
+        return torch.zeros_like(row).index_fill(0, row.argmax(), 1)
+    logits, ids = row.double().sort(descending=True, stable=True)
+    shares = (logits[: top_k or None] / temperature).softmax(0)
+    count = min(int((shares.cumsum(0) < top_p).sum()) + 1, int((shares >= min_p * shares[0]).sum()))
+    kept = shares[:count] / shares[:count].sum()
+    return torch.zeros_like(logits).index_copy(0, ids[:count], kept)
+
+
+def logits_of(*shape, dtype=torch.float32):
+    return normal(*shape, dtype=dtype, deviation=3.0)
+
+
+@pytest.mark.parametrize("settings", MIXED, ids=str)
+def test_draws_follow_the_distribution(settings):
+    row, count = logits_of(801), 8000
+    expected = count * distribution(row, **OFF | settings)
+    seen = draws(row, count, **settings).bincount(minlength=len(row))
+    assert not seen[expected == 0].any()
+    assert ((seen - expected).abs() <= 5 * expected.sqrt() + 3).all()
+
+
+@pytest.mark.parametrize("vocab", [1, 2, 5, 255, 4096, 9001, 50257, 128256, 262144, 500001])
+def test_vocabularies(vocab):
+    settings = MIXED if vocab < 200000 else MIXED[-2:]
+    checked(*arguments(logits_of(len(settings), vocab), settings))
+
+
+def test_each_dtype(dtype):
+    for vocab in (32000, 20011):
+        checked(*arguments(logits_of(2 * len(MIXED), vocab, dtype=dtype), MIXED))
+
+
+@pytest.mark.parametrize(("mean", "deviation"), [(-40.0, 3.0), (1000.0, 0.001), (0.0, 1e-41)])
+def test_top_k_wherever_the_logits_lie(mean, deviation):
+    logits = normal(6, 20000, dtype=torch.float32, mean=mean, deviation=deviation)
+    settings = [{"temperature": 50.0, "top_k": k} for k in (2, 3, 100, 10000, 19999, 20000)]
+    checked(*arguments(logits, settings))
+
+
+def test_top_k_keeps_exactly_k_of_many_ties(dtype):
+    row = torch.zeros(40000, dtype=dtype)
+    row[1::2] = -0.0
+    row[:30001] = -1
+    row[35000] = 0.5
+    assert set(draws(row, 100, top_k=4).tolist()) == {35000, 30001, 30002, 30003}
+
+
+def test_top_p_keeps_the_token_that_reaches_it():
+    row = torch.zeros(8)
+    assert set(draws(row, 200, top_p=0.5).tolist()) == {0, 1, 2, 3}
+    assert set(draws(row, 200, top_p=0.51).tolist()) == {0, 1, 2, 3, 4}
+    assert set(draws(row, 200, top_k=4, top_p=0.5).tolist()) == {0, 1}
+
+
+def test_a_min_p_of_one_keeps_the_ties_of_the_best():
+    assert set(draws(torch.tensor([1.0, 2.0, 1.9999999, 2.0]), 50, min_p=1.0).tolist()) == {1, 3}
+
+
+def test_logits_that_are_not_finite():
+    logits = torch.full((5, 30000), -math.inf)
+    logits[1] = math.nan
+    logits[2:, ::3] = math.nan
+    logits[2:, 29999] = -3e38
+    logits[3, [12346, 20000]] = math.inf
+    logits[4, 7] = 3e38
+    for settings in MIXED:
+        assert agreed(*arguments(logits, [settings])).tolist() == [0, 0, 29999, 12346, 7]
+
+
+def test_settings_that_leave_only_the_best_token():
+    settings = [
+        *({"temperature": value} for value in (0.0, -1.0, math.nan, 1e-44)),
+        *({"top_p": value} for value in (0.0, -1.0, math.nan, 1e-9)),
+        *({"min_p": value} for value in (1.0, 2.0, math.nan, math.inf)),
+        {"top_k": 1},
+    ]
+    logits = logits_of(len(settings), 9000)
+    assert torch.equal(checked(*arguments(logits, settings)), logits.argmax(1))
+
+
+def test_settings_that_filter_nothing():
+    settings = [
+        *({"top_k": value} for value in (-1, -(2**63), 9000, 2**32 + 1, 2**63 - 1)),
+        *({"top_p": value} for value in (2.0, math.inf)),
+        *({"min_p": value} for value in (-1.0, -math.inf, 1e-40)),
+    ]
+    logits = logits_of(len(settings), 9000)
+    args = arguments(logits, settings)
+    assert_same_bits(checked(*args), agreed(*args[:3]))
+
+
+def test_an_infinite_temperature_is_uniform_over_finite_logits():
+    row = torch.tensor([-1e4, -math.inf, 1e4, math.nan, 0.0])
+    assert set(draws(row, 100, temperature=math.inf).tolist()) == {0, 2, 4}
+
+
+@pytest.mark.parametrize("layout", [{"offset": 1}, {"gaps": (3, 0)}, {"order": (1, 0)}], ids=str)
+def test_layout_does_not_change_a_draw(layout):
+    logits, *rest = arguments(logits_of(len(MIXED), 20000), MIXED)
+    spread = [relaid(each, gaps=(2,), padding=7) for each in rest]
+    out = torch.zeros(len(MIXED), 3, dtype=torch.int64)
+    moved = relaid(logits, **layout, padding=math.inf)
+    sample(moved, *spread, out=out[:, 1])
+    assert_same_bits((out[:, 1], agreed(moved, *spread)), (sample(logits, *rest),) * 2)
+    assert not out[:, ::2].any()
+
+
+def test_narrow_settings_mean_what_wide_ones_do():
+    logits, seeds = logits_of(20, 3000), torch.arange(-10, 10)
+    half, top_k = torch.full((20,), 0.5), torch.full((20,), 30)
+    wide = (seeds, seeds, half * 4, top_k, half, half / 8)
+    dtypes = (torch.int32, torch.int32, torch.bfloat16, torch.int32, torch.float16, torch.bfloat16)
+    narrow = [each.to(dtype) for each, dtype in zip(wide, dtypes, strict=True)]
+    assert_same_bits(sample(logits, *narrow), sample(logits, *wide))
+
+
+def test_a_draw_does_not_depend_on_its_batch():
+    args = arguments(logits_of(300, 1).add(logits_of(70000)), MIXED)
+    together = agreed(*args)
+    for row in range(len(MIXED)):
+        assert sample(*(each[row : row + 1] for each in args)) == together[row]
+
+
+@pytest.mark.parametrize("place", [1, 2], ids=["seed", "offset"])
+def test_every_bit_of_the_seed_and_the_offset_counts(place):
+    args = arguments(torch.zeros(65, 2**16), [{}])
+    args[1:3] = [torch.zeros(65, dtype=torch.int64)] * 2
+    args[place] = torch.tensor([0, -(2**63), *(2**bit for bit in range(63))])
+    tokens = agreed(*args)
+    assert tokens[0] == 0xE169  # Philox4x32-10's known answer for zeros begins so.
+    assert (tokens[1:] != tokens[0]).all()
+
+
+def test_empty_calls():
+    none = torch.zeros(0, dtype=torch.int64)
+    assert sample(torch.zeros(0, 10), none, none).shape == (0,)
+    with pytest.raises(opkiln.ArgumentError, match=r"\[sample\] logits has rows of 0 elements"):
+        sample(*arguments(torch.zeros(2, 0), [{}]))
+
+
+@pytest.mark.usefixtures("gpu")
+def test_it_waits_for_its_logits():
+    seeds = torch.arange(4)
+    assert_waits_for_producer(lambda logits: sample(logits, seeds, seeds), 4, 32000)
