@@ -48,7 +48,8 @@ std::vector<opkiln::Call> Pass::calls() const {
         .slots = slots_,
         .q_norm = layer.q_norm,
         .k_norm = layer.k_norm,
-        .eps = c.eps};
+        .eps = c.eps,
+        .constant_indices = true};
     const PagedAttentionArguments attention{.q = q_,
                                             .k_cache = cache_.keys[index],
                                             .v_cache = cache_.values[index],
