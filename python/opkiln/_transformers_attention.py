@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
-from transformers.masking_utils import sdpa_mask
+from transformers.masking_utils import causal_mask_function, sdpa_mask
 
 import opkiln
 
@@ -39,10 +39,15 @@ def make_layout(**request: Any) -> Layout:
     if isinstance(request.get("attention_mask"), Layout):  # generate() may make it in advance.
         made: Layout = request["attention_mask"]
         return made
-    mask = sdpa_mask(**request | {"allow_is_bidirectional_skip": False})
     positions = request.get("cache_position")  # Early releases give this for the next two.
     query_count = request["q_length"] if positions is None else len(positions)
     q_offset = request["q_offset"] if positions is None else positions[0]
+    if request["mask_function"] is causal_mask_function and request["attention_mask"] is None:
+        if not isinstance(q_offset, torch.Tensor):  # A static cache keeps it on the device.
+            return Layout(q_offset - request["kv_offset"] + query_count)
+        if query_count == request["kv_length"]:
+            return Layout(query_count)
+    mask = sdpa_mask(**request | {"allow_is_bidirectional_skip": False})
     if mask is None:  # Plainly causal, where several queries line up with the first keys.
         return Layout(request["kv_length"] if query_count == 1 else query_count)
     first_query = int(q_offset - request["kv_offset"])

@@ -133,10 +133,10 @@ def test_a_prompt_may_come_in_parts(name, padding):
     original, converted = both_models(name)
     ids, mask = batch(MASKS[padding]).values()
     cache = transformers.DynamicCache(config=converted.config)
-    parts = [
-        converted(ids[:, start:end], mask[:, :end], None, cache, use_cache=True).logits
-        for start, end in ((0, 2), (2, 6), (6, 9))
-    ]
+    parts = []
+    for start, end in ((0, 2), (2, 6), (6, 9)):
+        seen = None if mask.all() else mask[:, :end]
+        parts.append(converted(ids[:, start:end], seen, None, cache, use_cache=True).logits)
     real = mask.bool()
     assert_same_logits(torch.cat(parts, 1)[real], original(ids, mask).logits[real])
 
@@ -167,9 +167,9 @@ def test_other_masks_and_dropout_are_refused():
         model(ids, torch.zeros(2, 1, 9, 9))
     with pytest.raises(opkiln.ArgumentError, match=r"dropout is 0\.5"):
         model.train()(ids)
-    model.config.is_causal = False
+    embeddings = model.model.embed_tokens(ids)
     with pytest.raises(opkiln.ArgumentError, match="cannot express this attention mask"):
-        model.eval()(ids)
+        transformers.masking_utils.create_bidirectional_mask(model.config, embeddings, None)
 
 
 def test_another_family_s_attention_settings_are_not_dropped():
