@@ -2,6 +2,7 @@
 // layout and thread count goes through the same arithmetic.
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstdint>
 #include <memory>
 #include <numeric>
@@ -100,9 +101,22 @@ class Row {
 
   [[nodiscard]] Bin<Id> find_bin(const Window& window, Id n) const {
     std::array<Id, bin_count> sizes{};
-    const Floats least = hn::Set(f32, window.least());
+    const auto nth_so_far = [&] {
+      Bin<Id> bin{};
+      for (; bin.index < bin_count; ++bin.index) {
+        bin.size = sizes[bin.index];
+        if (bin.before + bin.size >= n) break;
+        bin.before += bin.size;
+      }
+      return bin;
+    };
+    Floats least = hn::Set(f32, window.least());
     const Floats most = hn::Set(f32, value_of(window.top));
     for (Id first = 0; first < vocabulary_; first += block_size) {
+      // The answer can only move to an earlier bin, so later ones need no more counting.
+      if (std::has_single_bit(static_cast<u64>(first))) {
+        least = hn::Set(f32, window.least(std::min(nth_so_far().index + 1, bin_count)));
+      }
       const Block block = read(first);
       for (Id i = 0; i < block_size; i += lanes) {
         const Floats x = load(block.values + i);
@@ -114,13 +128,7 @@ class Row {
         }
       }
     }
-    Bin<Id> bin{};
-    for (; bin.index < bin_count; ++bin.index) {
-      bin.size = sizes[bin.index];
-      if (bin.before + bin.size >= n) break;
-      bin.before += bin.size;
-    }
-    return bin;
+    return nth_so_far();
   }
 
   [[nodiscard]] Id find_equal(float logit, Id n) const {

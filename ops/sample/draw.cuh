@@ -97,9 +97,9 @@ struct Window {
   int top;
   int shift;
 
-  /// No logit below this is in the window.
-  [[nodiscard]] TILE_PORTABLE float least() const {
-    const i64 bottom = top - (i64{bin_count} << shift) + 1;
+  /// No logit below this is in the first `bins`.
+  [[nodiscard]] TILE_PORTABLE float least(int bins = bin_count) const {
+    const i64 bottom = top - (i64{bins} << shift) + 1;
     return value_of(static_cast<int>(tile::max<i64>(bottom, -infinite_ordinal)));
   }
   /// At least bin_count outside the window. `logit` is not NaN.
