@@ -44,8 +44,8 @@ class PrefillKernel : public TensorCoreKernel {
     const double longest = std::min(usual_kv_len(view), static_cast<double>(view.window) + tokens);
     const double usual =
         view.causal ? std::min(longest, std::max(usual_kv_len(view) - (q_len / 2), 0.0)) : longest;
-    const double tiles = static_cast<double>(view.batch * (view.heads / job.shape.pack())) *
-                         std::ceil(q_len / tokens);
+    const i64 packs = view.heads / job.shape.pack();
+    const double tiles = static_cast<double>(view.batch * packs) * std::ceil(q_len / tokens);
     const double blocks = std::max((longest / design.keys) + 1,
                                    tiles * ((usual / design.keys) + 1) / target.sm_count);
     const double time = 2 + std::max(blocks * block_microseconds(job.shape, design),

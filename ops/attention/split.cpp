@@ -16,6 +16,11 @@ bool has_single_queries(const Job& job) {
   return job.view.form.is_paged && !job.view.form.has_q_offsets;
 }
 
+bool has_constant_indices(const Job& job) {
+  const Call& call = job.problem.call();
+  return call.has(job.roles.constant_indices) && call.get<bool>(job.roles.constant_indices);
+}
+
 /// A warp's rows, in sixteens. Two fit in its registers unless the heads are wide.
 int slabs_of(const Job& job) {
   const bool one_is_enough = has_single_queries(job) && job.shape.group <= 16;
@@ -61,7 +66,7 @@ bool can_count(const Job& job, int most_queries) {
                                       std::int64_t{1} << team_shift(job));
   const std::int64_t keys = std::min(view.kv_rows * view.page_size, view.window + queries);
   return static_cast<double>(view.sequence_count()) * static_cast<double>(turns) *
-             static_cast<double>(start_cost + 2 + (keys / step_keys(job))) <
+             static_cast<double>(start_cost + 2 + ceil_div(keys, step_keys(job))) <
          0x1p31 - 0x1p16;
 }
 
@@ -99,17 +104,17 @@ void describe(const Job& job, const Target& target, int most_queries, LaunchList
     p.workers = tile::Divisor::of(layout.blocks * split_warps >> p.team_shift);
     p.most_queries = most_queries;
 
-    const Call& call = job.problem.call();
-    p.constant_indices =
-        call.has(job.roles.constant_indices) && call.get<bool>(job.roles.constant_indices);
-
+    p.constant_indices = has_constant_indices(job);
     launch.entry = entry;
     launch.grid.x = static_cast<std::uint32_t>(blocks);
     launch.block.x = static_cast<std::uint32_t>(threads);
     return launch;
   };
-  add(0, layout.blocks, split_warps * tile::warp_size).shared_bytes =
-      static_cast<std::size_t>(shared_bytes(job));
+  // In a model it starts as the projection before it ends, and two blocks would land on each SM
+  // that comes free first. Unless the work is short, over half an SM's memory keeps them apart.
+  const bool spreads = has_constant_indices(job) && reading_microseconds(job, target) > 8;
+  add(0, layout.blocks, split_warps * tile::warp_size).shared_bytes = static_cast<std::size_t>(
+      std::max(shared_bytes(job), spreads ? (target.shared_memory_per_block / 2) + 1024 : 0));
   add(1, layout.parts * combine_warps_per_part * tile::warp_size / combine_threads,
       combine_threads);
 }

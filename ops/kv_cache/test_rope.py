@@ -203,7 +203,8 @@ def test_eps_weight_offset_and_scales():
     ],
     ids=["int32", "int64"],
 )
-def test_wild_positions_give_nan_and_wild_slots_are_skipped(wild, constant_indices):
+def test_wild_positions_give_nan_and_wild_slots_are_skipped(wild, constant_indices, device):
+    wild = wild.to(device)
     tame = torch.arange(len(wild), dtype=wild.dtype)
     tensors = tensors_for(3 * len(wild), r=64)
     positions = torch.cat([wild, tame, TABLE_ROWS - 1 - tame])
