@@ -38,18 +38,16 @@ class PrefillKernel : public TensorCoreKernel {
   [[nodiscard]] double estimate(const Problem& problem, const Target& target) const final {
     const Job job = job_of(problem);
     const View& view = job.view;
-    const Design design = design_for(job.shape);
     const double q_len = job.usual_q_len();
-    const int tokens = rows_ / job.shape.pack();
-    const double longest = std::min(usual_kv_len(view), static_cast<double>(view.window) + tokens);
-    const double usual =
-        view.causal ? std::min(longest, std::max(usual_kv_len(view) - (q_len / 2), 0.0)) : longest;
-    const i64 packs = view.heads / job.shape.pack();
-    const double tiles = static_cast<double>(view.batch * packs) * std::ceil(q_len / tokens);
-    const double blocks = std::max((longest / design.keys) + 1,
-                                   tiles * ((usual / design.keys) + 1) / target.sm_count);
-    const double time = 2 + std::max(blocks * block_microseconds(job.shape, design),
-                                     split::reading_microseconds(job, target));
+    double working = microseconds(job, target, view.batch, q_len);
+    if (view.form.has_q_offsets) {
+      // The rows may as well be one long sequence among single queries.
+      const i64 longest = std::max<i64>(view.q_rows - view.batch + 1, 1);
+      working = std::sqrt(working * microseconds(job, target, 1, static_cast<double>(longest)));
+    }
+    // Where reading the keys takes longest, the faster kernel still wins the tie.
+    const double time =
+        2 + std::max(working, split::reading_microseconds(job, target)) + (working / 100);
     if (view.form.is_dense()) return time;
     // Among batches that look like decoding, still prefer the kernel with the better prefill.
     const double mixed =
@@ -105,6 +103,22 @@ class PrefillKernel : public TensorCoreKernel {
   virtual PrefillParameters& start(Launch& launch, const Job& job, const Design& design) const = 0;
 
  private:
+  /// Of the products and the softmax, for this many sequences of one length.
+  [[nodiscard]] double microseconds(const Job& job, const Target& target, i64 sequences,
+                                    double q_len) const {
+    const View& view = job.view;
+    const Design design = design_for(job.shape);
+    const int tokens = rows_ / job.shape.pack();
+    const double kv_len = std::max(usual_kv_len(view), view.form.is_dense() ? 0 : q_len);
+    const double longest = std::min(kv_len, static_cast<double>(view.window) + tokens);
+    const double usual = view.causal ? std::clamp(kv_len - (q_len / 2), 0.0, longest) : longest;
+    const i64 packs = view.heads / job.shape.pack();
+    const double tiles = static_cast<double>(sequences * packs) * std::ceil(q_len / tokens);
+    const double blocks = std::max((longest / design.keys) + 1,
+                                   tiles * ((usual / design.keys) + 1) / target.sm_count);
+    return blocks * block_microseconds(job.shape, design);
+  }
+
   Status accepts_job(const Job& job, const Target& target) const final {
     if (is_mixed_ && !job.view.form.has_q_offsets) return decline("needs q_offsets");
     Status status = accepts_prefill(job);
@@ -152,7 +166,7 @@ class HopperKernel final : public PrefillKernel {
     Design design{.rows = rows(),
                   .keys = shape.dv > 128 ? 80 : 128,
                   .stages = 3,
-                  .holds_q = shape.d <= 128 && rows() <= 128};
+                  .holds_q = shape.d <= 128 && shape.dv <= 192 && rows() <= 128};
     if (design.shared_bytes(shape) > shared_limit) design.stages = 2;
     return design;
   }
@@ -195,6 +209,9 @@ class HopperKernel final : public PrefillKernel {
     }
     if (rows() > 128 && d + dv > 128) {
       return decline("d is {} and dv is {}, needs 64 for three warpgroups", d, dv);
+    }
+    if (design_for(job.shape).shared_bytes(job.shape) > shared_limit) {
+      return decline("d is {} and dv is {}, too wide for {} rows", d, dv, rows());
     }
     if (rows() > 128 && design_for(job.shape).box_keys(job.shape) == 0) {
       return decline("page_size is {}, needs a multiple of 8 for three warpgroups",

@@ -271,6 +271,24 @@ def hold(batch, arguments=None, *, rows=slice(None), layouts=({}, {}), return_ls
     for_each_kernel(stage.kernels, test)
 
 
+@pytest.mark.parametrize(
+    ("tokens", "batch", "has_offsets", "chosen"),
+    [
+        (64, 1, False, "split_keys"),
+        (2048, 128, True, "wgmma_128_mixed"),
+        (2048, 1, True, "wgmma_128"),
+    ],
+)
+def test_selection_on_hopper(tokens, batch, has_offsets, chosen):
+    q, cache = (
+        opkiln.fake((tokens, 32, 128), "bfloat16"),
+        opkiln.fake((9999, 16, 8, 128), "bfloat16"),
+    )
+    table, lens, offsets = (opkiln.fake(s, "int32") for s in [(batch, 512), (batch,), (batch + 1,)])
+    arguments = (q, cache, cache, table, lens, offsets if has_offsets else None)
+    assert opkiln.paged_attention.kernels(*arguments, target="sm_90")[0].metadata.name == chosen
+
+
 # ---- Models -------------------------------------------------------------------------------------
 
 UNPAGED_MODELS = {
@@ -280,6 +298,8 @@ UNPAGED_MODELS = {
     "ratio 7": Model(14, 2),
     "ratio 2, d 256": Model(4, 2, 256, 256),
     "ratio 1, d 192 and 128": Model(2, 2, 192, 128),
+    "ratio 2, d 256 and 128": Model(4, 2, 256, 128),
+    "ratio 2, d 128 and 256": Model(4, 2, 128, 256),
     "ratio 3, d 80": Model(6, 2, 80, 80),
     "ratio 3, d 46 and 19": Model(3, 1, 46, 19),
     "ratio 3, float32": Model(6, 2, 64, 64, torch.float32),
