@@ -175,9 +175,10 @@ class HopperKernel final : public PrefillKernel {
     constexpr double cycles_per_microsecond = 1600;
     const int warpgroups = design.rows / tile::wgmma_rows;
     const double products = design.keys * (shape.d + shape.dv) / 32.0;
-    const double softmax = design.keys * 5.5;
-    // Two warpgroups take turns at best, and one can hide only half its products.
-    return std::max({warpgroups * products, warpgroups * softmax, products + (0.9 * softmax)}) /
+    const double softmax = design.keys * 4.5;
+    // The tensor cores, the exponential units, or one warpgroup's own round, whichever is longest.
+    return std::max({warpgroups * products, warpgroups * softmax,
+                     products + softmax + (100 * warpgroups)}) /
            cycles_per_microsecond;
   }
 
