@@ -190,8 +190,8 @@ def packed_case(lengths: Sequence[int]) -> Case:
     """cuDNN takes one call for each sequence, and its results are left apart."""
     offsets = torch.tensor([0, *lengths]).cumsum(0).int()
 
-    def ours(*tensors: Any) -> Any:
-        out: Any = opkiln.varlen_attention(*tensors, offsets, offsets, causal=True)
+    def ours(q: Any, k: Any, v: Any) -> Any:
+        out: Any = opkiln.varlen_attention(q, k, v, offsets, offsets, causal=True)
         return out[None].split(lengths, 1)
 
     def cudnn(*tensors: Any) -> Any:

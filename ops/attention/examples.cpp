@@ -99,6 +99,7 @@ void add_examples(Op& op) {
     add_paged(op, "llama-1b-batch-decode", llama_1b, 32, 1, 1024);
     add_paged(op, "llama-8b-single-key-pages", llama_8b, 16, 1, 1024, 1);
     add_paged(op, "qwen2-7b-speculative", qwen2_7b, 8, 4, 2048);
+    add_paged(op, "llama-1b-chunked-prefill", llama_1b, 2, 256, 512);
     add_paged(op, "llama-8b-chunked-prefill", llama_8b, 2, 256, 1024);
     op.complete_example = complete_paged;
     op.make_valid = make_valid;

@@ -237,7 +237,7 @@ class PortableKernel final : public PrefillKernel {
  private:
   [[nodiscard]] Design design_for(const Shape& shape) const override {
     // As many keys as the registers hold, and two blocks to an SM where they can be.
-    const int keys = rows() > 64 && shape.dv > 96 ? 48 : 64;
+    const int keys = rows() > 64 && shape.dv > 64 ? 48 : 64;
     return {.rows = rows(), .keys = shape.d > 192 ? 32 : keys};
   }
 
