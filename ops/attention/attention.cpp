@@ -7,12 +7,6 @@
 namespace opkiln::attention {
 namespace {
 
-Slot slot_named(const Op& op, std::string_view name, Slot otherwise = no_slot) {
-  const auto found = std::ranges::find(op.parameters, name, &Parameter::name);
-  return found != op.parameters.end() ? static_cast<Slot>(found - op.parameters.begin())
-                                      : otherwise;
-}
-
 /// An axis with one entry may have any stride, so 0 stands for them all.
 i64 stride_of(const Tensor& tensor, int axis) {
   return tensor.size(axis) > 1 ? tensor.stride(axis) : 0;

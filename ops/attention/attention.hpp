@@ -1,14 +1,12 @@
 // What attention, varlen_attention and paged_attention share on the host.
 #pragma once
 
+#include "core/slots.hpp"
 #include "opkiln/launch.hpp"
 #include "opkiln/registry.hpp"
 #include "ops/attention/view.cuh"
 
 namespace opkiln::attention {
-
-/// The slot of an argument that an op does not have. No call fills it.
-inline constexpr Slot no_slot = first_result_slot - 1;
 
 inline constexpr Slot q_slot = 0;
 inline constexpr Slot k_slot = 1;

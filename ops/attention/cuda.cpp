@@ -3,6 +3,7 @@
 
 #include "core/arithmetic.hpp"
 #include "core/fail.hpp"
+#include "cuda/general.hpp"
 #include "cuda/source.hpp"
 #include "ops/attention/cuda_support.hpp"
 
@@ -12,12 +13,7 @@ namespace {
 class GeneralKernel final : public CudaKernel {
  public:
   explicit GeneralKernel(const Op& op)
-      : CudaKernel({.name = "cuda_general",
-                    .op = op.name,
-                    .targets = {Backend::cuda, oldest_architecture},
-                    .design = {{"block_threads", general_threads}},
-                    .batch_invariant = true}),
-        roles_(op) {}
+      : CudaKernel(cuda::general_metadata(op, general_threads)), roles_(op) {}
 
   [[nodiscard]] double estimate(const Problem& problem, const Target& /*target*/) const override {
     const Cost cost = roofline(problem);

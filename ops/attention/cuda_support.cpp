@@ -36,7 +36,7 @@ Job::Job(const Problem& problem, const Roles& roles)
             .capped = problem.call().has(roles.softcap)} {}
 
 double Job::usual_q_len() const {
-  if (view.form.is_paged && !view.form.has_q_offsets) return 1;
+  if (has_single_queries()) return 1;
   const auto rows = static_cast<double>(view.q_rows);
   return view.form.is_dense() ? rows : rows / static_cast<double>(std::max<i64>(view.batch, 1));
 }

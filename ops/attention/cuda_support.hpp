@@ -14,6 +14,9 @@ inline constexpr int most_split_queries = 8;
 struct Job {
   Job(const Problem& problem, const Roles& roles);
 
+  [[nodiscard]] bool has_single_queries() const {
+    return view.form.is_paged && !view.form.has_q_offsets;
+  }
   /// The queries of a sequence, were the rows shared evenly.
   [[nodiscard]] double usual_q_len() const;
   /// Adds an entry to `source` that calls `function`, a template of the element type and the shape

@@ -12,10 +12,6 @@ namespace opkiln::attention {
 namespace split {
 namespace {
 
-bool has_single_queries(const Job& job) {
-  return job.view.form.is_paged && !job.view.form.has_q_offsets;
-}
-
 bool has_constant_indices(const Job& job) {
   const Call& call = job.problem.call();
   return call.has(job.roles.constant_indices) && call.get<bool>(job.roles.constant_indices);
@@ -23,7 +19,7 @@ bool has_constant_indices(const Job& job) {
 
 /// A warp's rows, in sixteens. Two fit in its registers unless the heads are wide.
 int slabs_of(const Job& job) {
-  const bool one_is_enough = has_single_queries(job) && job.shape.group <= 16;
+  const bool one_is_enough = job.has_single_queries() && job.shape.group <= 16;
   return one_is_enough || job.shape.d + job.shape.dv > 256 || job.shape.dv > 128 ? 1 : 2;
 }
 
@@ -61,7 +57,8 @@ struct Layout {
 /// Whether the steps number less than 2^31, whatever the offsets and lengths hold.
 bool can_count(const Job& job, int most_queries) {
   const View& view = job.view;
-  const std::int64_t queries = has_single_queries(job) ? view.q_rows - view.batch + 1 : view.q_rows;
+  const std::int64_t queries =
+      job.has_single_queries() ? view.q_rows - view.batch + 1 : view.q_rows;
   const std::int64_t turns = ceil_div(row_tiles(job, std::min<std::int64_t>(queries, most_queries)),
                                       std::int64_t{1} << team_shift(job));
   const std::int64_t keys = std::min(view.kv_rows * view.page_size, view.window + queries);

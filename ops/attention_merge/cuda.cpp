@@ -3,6 +3,7 @@
 
 #include "core/arithmetic.hpp"
 #include "core/fail.hpp"
+#include "cuda/general.hpp"
 #include "cuda/source.hpp"
 #include "opkiln/cuda_kernel.hpp"
 #include "ops/attention_merge/merge.hpp"
@@ -11,7 +12,7 @@
 namespace opkiln::attention_merge {
 namespace {
 
-constexpr std::int64_t max_grid = 0x7fffffff;
+using cuda::max_grid;
 
 KernelSource instantiate(const KernelMetadata& metadata, const Problem& problem,
                          std::string_view divisor, std::string_view body) {
@@ -124,12 +125,7 @@ class ChunksKernel final : public CudaKernel {
 
 class GeneralKernel final : public CudaKernel {
  public:
-  explicit GeneralKernel(const Op& op)
-      : CudaKernel({.name = "cuda_general",
-                    .op = op.name,
-                    .targets = {Backend::cuda, oldest_architecture},
-                    .design = {{"block_threads", block_threads}},
-                    .batch_invariant = true}) {}
+  explicit GeneralKernel(const Op& op) : CudaKernel(cuda::general_metadata(op, block_threads)) {}
 
   [[nodiscard]] double estimate(const Problem& problem, const Target& target) const override {
     return 5 + (roofline(problem).bytes / (5e3 * target.sm_count));

@@ -3,12 +3,10 @@
 
 #include <cstdint>
 
+#include "core/slots.hpp"
 #include "opkiln/registry.hpp"
 
 namespace opkiln::kv_cache {
-
-/// The slot of an argument that an op does not have. No call fills it.
-inline constexpr Slot no_slot = first_result_slot - 1;
 
 /// The keys' arguments, the values' or the queries'. Only queries go to a result, not to a cache.
 struct Part {

@@ -1,6 +1,7 @@
 // The host side of the CUDA norms: which calls each kernel takes, its source and its launch.
 #include "core/arithmetic.hpp"
 #include "core/fail.hpp"
+#include "cuda/general.hpp"
 #include "cuda/source.hpp"
 #include "opkiln/cuda_kernel.hpp"
 #include "ops/norm/norm.hpp"
@@ -10,7 +11,7 @@ namespace opkiln::norm {
 namespace {
 
 constexpr int max_cluster_blocks = 8;
-constexpr std::int64_t max_grid = 0x7fffffff;
+using cuda::max_grid;
 
 RowCut cut_of(const Problem& problem) {
   const Tensor& x = problem.tensor(Roles().x);
@@ -181,11 +182,7 @@ class RowsKernel final : public NormKernel {
 class GeneralKernel final : public NormKernel {
  public:
   explicit GeneralKernel(const Op& op)
-      : NormKernel(op, {.name = "cuda_general",
-                        .op = op.name,
-                        .targets = {Backend::cuda, oldest_architecture},
-                        .design = {{"block_threads", general_block_threads}},
-                        .batch_invariant = true}) {}
+      : NormKernel(op, cuda::general_metadata(op, general_block_threads)) {}
 
   [[nodiscard]] double estimate(const Problem& problem, const Target& /*target*/) const override {
     return 5 + (roofline(problem).bytes / 5e5);

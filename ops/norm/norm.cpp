@@ -1,17 +1,11 @@
 #include "ops/norm/norm.hpp"
 
-#include <algorithm>
-
 #include "core/collapse.hpp"
 
 namespace opkiln::norm {
 
 Roles roles_of(const Op& op) {
-  const auto slot = [&](std::string_view name) {
-    const auto found = std::ranges::find(op.parameters, name, &Parameter::name);
-    return found != op.parameters.end() ? static_cast<Slot>(found - op.parameters.begin())
-                                        : no_slot;
-  };
+  const auto slot = [&](std::string_view name) { return slot_named(op, name); };
   return {.centered = op.name == "layer_norm",
           .residual = slot("residual"),
           .weight = slot("weight"),

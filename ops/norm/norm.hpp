@@ -4,12 +4,10 @@
 #include <array>
 #include <cstdint>
 
+#include "core/slots.hpp"
 #include "opkiln/registry.hpp"
 
 namespace opkiln::norm {
-
-/// The slot of an argument that an op does not have. No call fills it.
-inline constexpr Slot no_slot = first_result_slot - 1;
 
 /// The axes that all three declare.
 inline constexpr std::size_t rows_axis = 0;

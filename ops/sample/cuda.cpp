@@ -4,6 +4,7 @@
 
 #include "core/arithmetic.hpp"
 #include "core/fail.hpp"
+#include "cuda/general.hpp"
 #include "cuda/source.hpp"
 #include "opkiln/cuda_kernel.hpp"
 #include "ops/sample/parameters.cuh"
@@ -12,7 +13,7 @@
 namespace opkiln::sample {
 namespace {
 
-constexpr std::int64_t max_grid = 0x7fffffff;
+using cuda::max_grid;
 /// As many threads of a staged kernel as an SM has registers for, with none spilled.
 constexpr int resident_threads = 768;
 
@@ -152,12 +153,7 @@ class StagedKernel final : public CudaKernel {
 
 class GeneralKernel final : public CudaKernel {
  public:
-  explicit GeneralKernel(const Op& op)
-      : CudaKernel({.name = "cuda_general",
-                    .op = op.name,
-                    .targets = {Backend::cuda, oldest_architecture},
-                    .design = {{"block_threads", threads}},
-                    .batch_invariant = true}) {}
+  explicit GeneralKernel(const Op& op) : CudaKernel(cuda::general_metadata(op, threads)) {}
 
   [[nodiscard]] double estimate(const Problem& problem, const Target& target) const override {
     const Tensor& rows = problem.tensor(logits);

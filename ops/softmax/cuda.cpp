@@ -4,6 +4,7 @@
 #include "core/arithmetic.hpp"
 #include "core/fail.hpp"
 #include "core/row_pairs.hpp"
+#include "cuda/general.hpp"
 #include "cuda/source.hpp"
 #include "opkiln/cuda_kernel.hpp"
 #include "ops/softmax/parameters.cuh"
@@ -12,7 +13,7 @@
 namespace opkiln::softmax {
 namespace {
 
-constexpr std::int64_t max_grid = 0x7fffffff;
+using cuda::max_grid;
 constexpr int least_block_threads = 128;
 
 int element_bytes(const Problem& problem) { return size_of(problem.tensor(x_slot).dtype); }
