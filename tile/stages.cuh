@@ -54,9 +54,10 @@ class StageBarriers {
   TILE_DEVICE void release(u32 stage) {
     if (threadIdx.x % warp_size == 0) free_[stage].arrive();
   }
-  TILE_DEVICE void release(u32 stage, u32 sharers) {
+  /// The sharers' ranks in the cluster start at `first_rank`.
+  TILE_DEVICE void release(u32 stage, u32 sharers, u32 first_rank = 0) {
     const u32 lane = threadIdx.x % warp_size;
-    if (lane < sharers) free_[stage].arrive_in_block(lane);
+    if (lane < sharers) free_[stage].arrive_in_block(first_rank + lane);
   }
 
  protected:
@@ -76,14 +77,14 @@ class ThreadStageBarriers : public StageBarriers<stages> {
   TILE_DEVICE void initialize(int producers, int consumer_warps, int sharers = 1) {
     StageBarriers<stages>::initialize(producers, consumer_warps * warp_size, sharers);
   }
-  TILE_DEVICE void release(u32 stage, u32 sharers) {
+  TILE_DEVICE void release(u32 stage, u32 sharers, u32 first_rank = 0) {
     const u32 lane = threadIdx.x % warp_size;
-    if (lane < sharers) this->free_[stage].arrive_in_block(lane, warp_size);
+    if (lane < sharers) this->free_[stage].arrive_in_block(first_rank + lane, warp_size);
   }
   TILE_DEVICE void release(u32 stage) {
     if (lane_index() == 0) this->free_[stage].arrive(warp_size);
   }
-  TILE_DEVICE void release(ReadStage read, u32 sharers = 1) {
+  TILE_DEVICE void release(ReadStage read, u32 sharers = 1, u32 /*first_rank*/ = 0) {
     Barrier& barrier = this->free_[read.stage];
     barrier.arrive();
     if (sharers > 1 && lane_index() == 0) barrier.arrive_in_block(cluster_rank() ^ 1, warp_size);

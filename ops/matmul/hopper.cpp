@@ -73,6 +73,14 @@ class HopperKernel : public CudaKernel {
   /// The boxes that a k-major tile of a, and of b, is loaded in.
   [[nodiscard]] virtual std::pair<int, int> box_counts(const Product& product) const = 0;
 
+  [[nodiscard]] Status accepts_product(const Problem& problem, const Product& product) const {
+    const int step_depth = design_.stage_tiles * line_depth(problem.op());
+    if (cluster_.k > 1 && ceil_div(product.k, step_depth) < cluster_.k) {
+      return decline("k is {}, too short to split {} ways", product.k, cluster_.k);
+    }
+    return accepts_tiled(problem, product, design_, cluster_.k);
+  }
+
   /// Clusters are set at launch, so kernels that differ only in theirs share an artifact.
   [[nodiscard]] KernelSource source_of(const Problem& problem, std::string_view header,
                                        std::string launch_bounds, std::string_view parameters,
@@ -196,12 +204,7 @@ class StreamKernel final : public HopperKernel {
   }
 
   Status accepts(const Problem& problem, const Target& /*target*/) const override {
-    const Product product(problem);
-    const int step_depth = design().stage_tiles * line_depth(problem.op());
-    if (cluster().k > 1 && ceil_div(product.k, step_depth) < cluster().k) {
-      return decline("k is {}, too short to split {} ways", product.k, cluster().k);
-    }
-    return accepts_tiled(problem, product, design(), cluster().k);
+    return accepts_product(problem, Product(problem));
   }
 };
 
@@ -234,8 +237,10 @@ class PersistentKernel final : public HopperKernel {
                                map_of(product, result, product.m, product.n, true, 16));
       }
     }
-    const auto clusters = static_cast<u32>(target.sm_count / cluster().blocks());
-    launch.grid.x = std::min(p.inputs.grid.count, clusters) * launch.cluster.x;
+    // A cluster that splits k makes only one tile.
+    const u32 tiles = p.inputs.grid.count;
+    const auto resident = static_cast<u32>(target.sm_count / cluster().blocks());
+    launch.grid.x = (cluster().k > 1 ? tiles : std::min(tiles, resident)) * launch.cluster.x;
     launch.block.x = static_cast<std::uint32_t>(design().persistent_threads());
     launch.shared_bytes = static_cast<std::size_t>(design(product).persistent_bytes());
   }
@@ -254,7 +259,7 @@ class PersistentKernel final : public HopperKernel {
     }
     if (design(product).boxes_per_warp() < 1)
       return decline("the scales need more shared memory than it has left");
-    return accepts_tiled(problem, product, design());
+    return accepts_product(problem, product);
   }
 };
 
@@ -269,7 +274,7 @@ void provide_hopper_kernels(const Op& op, const Target& /*target*/, KernelList& 
     }
   }
   for (const Design& design : float8 ? Designs(float8_persistent_designs) : persistent_designs) {
-    for (const Cluster cluster : {Cluster{}, Cluster{.m = 2}, Cluster{.n = 2}}) {
+    for (const Cluster cluster : {Cluster{}, Cluster{.m = 2}, Cluster{.n = 2}, Cluster{.k = 2}, Cluster{.k = 3}, Cluster{.k = 4}}) {
       kernels.push_back(std::make_unique<PersistentKernel>(op, design, cluster));
     }
   }

@@ -146,9 +146,12 @@ double streaming_microseconds(const Product& product, const Design& design, cons
 double persistent_microseconds(const Product& product, const Design& design, const Cluster& cluster,
                                const Target& target) {
   const Limits limits(product, design, cluster, target, design.tile_m, tile::wgmma_rows, 1);
-  const double finish = design.tile_m * design.tile_n * persistent_finish_per_sum;
+  const double split =
+      cluster.k > 1 ? (limits.rows_in_tile * design.tile_n * split_per_sum) + (split_per_block * cluster.k) : 0;
+  const double finish = (design.tile_m * design.tile_n * persistent_finish_per_sum) + split;
+  const double between = finish + (cluster.k > 1 ? wave_gap : 0);
   const double working =
-      overlapped({limits.sm + ((limits.rounds - 1) * finish), limits.dram, limits.chip});
+      overlapped({limits.sm + ((limits.rounds - 1) * between), limits.dram, limits.chip});
   return (working + finish + persistent_gap) * (cluster.blocks() > 1 ? pair_cost : 1);
 }
 

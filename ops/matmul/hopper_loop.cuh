@@ -112,6 +112,17 @@ struct HopperLoop {
     BTile b[design.stage_tiles];
   };
 
+  struct Depth {
+    int first_k;
+    int steps;
+  };
+  /// Of the block that takes this part of k.
+  static TILE_DEVICE Depth share_of_depth(const HopperInputs& in, u32 part) {
+    const u32 steps = tile::ceil_div(in.grid.k, step_depth);
+    const int first = steps * part / in.cluster_k;
+    return {first * step_depth, static_cast<int>(steps * (part + 1) / in.cluster_k) - first};
+  }
+
   /// Whether this lane takes part in a `fill` of tiles and their scales.
   static TILE_DEVICE bool is_producer() { return tile::elect_lane(); }
   /// The same for `produce`.

@@ -1,9 +1,11 @@
 // The Hopper kernel for many rows. One block stays on each SM and works through tiles: producer
 // threads load ahead, into the next tile too, while each warpgroup multiplies 64 rows. The two
-// blocks of a cluster take neighbouring tiles and multicast the input that they share.
+// blocks of a cluster take neighbouring tiles and multicast the input that they share. Or,
+// where tiles are too few to fill the GPU, a cluster makes one and its blocks split k.
 #pragma once
 
 #include "ops/matmul/scaled_loop.cuh"
+#include "ops/matmul/split_sums.cuh"
 
 namespace opkiln::matmul {
 
@@ -100,8 +102,12 @@ TILE_DEVICE void multiply_persistent(const PersistentParameters<E::view_count>& 
   constexpr int consumer_warps = design.persistent_consumer_warps();
   constexpr int consumers = consumer_warps * tile::warp_size;
   using Finisher = WarpFinisher<E, design>;
+  using Split = SplitSums<consumer_warps, design.tile_n / 2>;
   struct Shared {
-    typename Loop::Stage ring[Loop::design.stages];
+    union {
+      typename Loop::Stage ring[Loop::design.stages];
+      Split split;
+    };
     typename Finisher::Box boxes[Loop::design.persistent_consumer_warps()][Finisher::box_count];
     typename Loop::Pipeline pipeline;
   };
@@ -120,15 +126,17 @@ TILE_DEVICE void multiply_persistent(const PersistentParameters<E::view_count>& 
   tile::cluster_sync();
 
   // The grid counts a cluster's tiles as one.
-  const u32 first_index = blockIdx.x / sharers;
-  const u32 clusters = gridDim.x / sharers;
+  const u32 first_index = blockIdx.x / (sharers * in.cluster_k);
+  const u32 clusters = gridDim.x / (sharers * in.cluster_k);
   const auto own_tile = [&](u32 index) {
     TileGrid::Place place = in.grid.locate(index);
     place.tile_m = place.tile_m * in.cluster_m + (in.cluster_m > 1 ? tile::cluster_rank() : 0);
     place.tile_n = place.tile_n * in.cluster_n + (in.cluster_n > 1 ? tile::cluster_rank() : 0);
     return place;
   };
-  const int steps = tile::ceil_div(in.grid.k, Loop::step_depth);
+  const bool splits = in.cluster_k > 1;
+  const u32 part = splits ? tile::cluster_rank() : 0;
+  const auto [first_k, steps] = Loop::share_of_depth(in, part);
   typename Loop::Cursor at;
 
   if (warp >= consumer_warps) {
@@ -136,13 +144,15 @@ TILE_DEVICE void multiply_persistent(const PersistentParameters<E::view_count>& 
     if (Loop::produces(warp - consumer_warps)) {
 #pragma unroll 1
       for (u32 index = first_index; index < in.grid.count; index += clusters) {
-        Loop::template produce<E::accumulators, 2>(in, warp - consumer_warps, own_tile(index), 0,
+        Loop::template produce<E::accumulators, 2>(in, warp - consumer_warps, own_tile(index), first_k,
                                                    steps, index == first_index, shared.ring,
                                                    shared.pipeline, at);
       }
       // The other block's consumers signal this one's barriers, so it must outlast them.
       if (sharers > 1) shared.pipeline.drain(at);
     }
+    __syncwarp();
+    if (splits) Split::stand_by(false);
   } else {
     if constexpr (consumer_warps > 4) tile::grow_registers_to<consumer_warps == 8 ? 232 : 160>();
     tile::wait_for_predecessor();
@@ -156,7 +166,7 @@ TILE_DEVICE void multiply_persistent(const PersistentParameters<E::view_count>& 
       const int first_column = place.tile_n * Finisher::width;
       E::template prefetch<design.tile_m, Finisher::width, consumers>(p.views, sheet, first_row,
                                                                       first_column, threadIdx.x);
-      const auto release = [&](auto stage) { shared.pipeline.release(stage, sharers); };
+      const auto release = [&](auto stage) { shared.pipeline.release(stage, sharers, part); };
       // Rows past the edge would only spend power, which is what bounds the clock.
       if (first_row + warp / 4 * tile::wgmma_rows >= in.grid.m) {
 #pragma unroll 1
@@ -164,15 +174,18 @@ TILE_DEVICE void multiply_persistent(const PersistentParameters<E::view_count>& 
           shared.pipeline.wait(at);
           release(at.stage);
         }
+        if (splits) Split::stand_by(true);
         continue;
       }
       float sums[design.tile_n / 2];
       Loop::template consume<false, true>(sums, warp / 4 * tile::wgmma_rows, steps, shared.ring,
                                           shared.pipeline, at, release);
+      if (splits && !shared.split.gather(sums, warp, in.cluster_k)) break;
       finish(sums, sheet, first_row + warp * 16, first_column);
     }
     tile::wait_for_stores<0>();
   }
+  if (splits) Split::leave();
 }
 
 }  // namespace opkiln::matmul

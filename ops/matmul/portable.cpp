@@ -142,13 +142,12 @@ class GeneralKernel final : public CudaKernel {
 
 void provide_portable_kernels(const Op& op, const Target& /*target*/, KernelList& kernels) {
   if (!takes_float8(op)) {
-    kernels.push_back(std::make_unique<PortableKernel>(op, Design{16, 32, 12}, 1, 2));
-    kernels.push_back(std::make_unique<PortableKernel>(op, Design{64, 64, 4}, 2, 2));
-    kernels.push_back(std::make_unique<PortableKernel>(op, Design{128, 128, 3}, 2, 2));
+    for (const int alignment : {16, 8, 4}) {
+      kernels.push_back(std::make_unique<PortableKernel>(op, Design{16, 32, 12}, 1, 2, alignment));
+      kernels.push_back(std::make_unique<PortableKernel>(op, Design{64, 64, 4}, 2, 2, alignment));
+      kernels.push_back(std::make_unique<PortableKernel>(op, Design{128, 128, 3}, 2, 2, alignment));
+    }
     kernels.push_back(std::make_unique<PortableKernel>(op, Design{128, 256, 3}, 2, 4));
-    kernels.push_back(std::make_unique<PortableKernel>(op, Design{128, 128, 3}, 2, 2, 8));
-    kernels.push_back(std::make_unique<PortableKernel>(op, Design{128, 128, 3}, 2, 2, 4));
-    kernels.push_back(std::make_unique<PortableKernel>(op, Design{64, 64, 4}, 2, 2, 4));
   }
   kernels.push_back(std::make_unique<GeneralKernel>(op));
 }

@@ -41,16 +41,14 @@ TILE_DEVICE void multiply_streaming(const StreamParameters<E::view_count>& p) {
   const Sheet<int, tiled_batch_axes> sheet{{place.batch[0], place.batch[1]}, in.grid.m, in.grid.n};
   const int first_row = place.tile_m * design.tile_m;
   const int first_column = place.tile_n * width;
-  const int all_steps = tile::ceil_div(in.grid.k, Loop::step_depth);
-  const int first_step = all_steps * rank / in.cluster_k;
-  const int steps = all_steps * (rank + 1) / in.cluster_k - first_step;
+  const auto [first_k, steps] = Loop::share_of_depth(in, rank);
   __syncthreads();
 
   typename Loop::Cursor at;
   if (warp >= consumer_warps) {
     if (Loop::produces(warp - consumer_warps)) {
       Loop::template produce<E::accumulators, 1>(in, warp - consumer_warps, place,
-                                                 first_step * Loop::step_depth, steps, true,
+                                                 first_k, steps, true,
                                                  shared.ring, shared.pipeline, at);
     }
     __syncwarp();

@@ -1,0 +1,64 @@
+// Adding up a tile whose depth the blocks of a cluster have split, for the persistent kernel.
+//
+// Each warp's 16 rows have one owner among the blocks. The others lay their sums in their own shared
+// memory, and the owner adds them to its registers: no workspace, no atomics, a fixed order.
+#pragma once
+
+#include "tile/barrier.cuh"
+
+namespace opkiln::matmul {
+
+/// Lies over the ring, so a block that uses it makes one tile. Every warp of the cluster calls
+/// `gather` or `stand_by`, and then `leave`.
+template <int consumer_warps, int count>
+class SplitSums {
+ public:
+  /// By a consumer warp. True if it owns its rows, and then `sums` are whole.
+  TILE_DEVICE bool gather(float (&sums)[count], tile::u32 warp, tile::u32 blocks) {
+    const tile::u32 rank = tile::cluster_rank();
+    // Warps 4 apart share a scheduler, so they go to different owners.
+    const bool owns = (warp + warp / 4) % blocks == rank;
+    auto& own = quads_[warp];
+    const int lane = tile::lane_index();
+    tile::sync_threads<consumers>();
+    if (!owns) {
+#pragma unroll
+      for (int i = 0; i < count; i += 4) {
+        own[i / 4][lane] = {{sums[i], sums[i + 1], sums[i + 2], sums[i + 3]}};
+      }
+    }
+    tile::cluster_sync();
+#pragma unroll 1
+    for (tile::u32 block = 0; owns && block < blocks; ++block) {
+      if (block == rank) continue;
+#pragma unroll
+      for (int i = 0; i < count; i += 4) {
+        const auto theirs = tile::load_from_block(own[i / 4][lane].values, block);
+#pragma unroll
+        for (int e = 0; e < 4; ++e) sums[i + e] += theirs[e];
+      }
+    }
+    tile::cluster_arrive();
+    return owns;
+  }
+
+  /// By a producer warp, or a consumer whose rows are past the edge.
+  static TILE_DEVICE void stand_by(bool is_consumer) {
+    if (is_consumer) tile::sync_threads<consumers>();
+    tile::cluster_sync();
+    tile::cluster_arrive_relaxed();
+  }
+
+  /// No block may exit while another reads its sums.
+  static TILE_DEVICE void leave() { tile::cluster_wait(); }
+
+ private:
+  static constexpr int consumers = consumer_warps * tile::warp_size;
+  struct alignas(16) Quad {
+    float values[4];
+  };
+
+  Quad quads_[consumer_warps][count / 4][tile::warp_size];
+};
+
+}  // namespace opkiln::matmul
