@@ -44,6 +44,18 @@ TILE_DEVICE void cluster_sync() {
   cluster_wait();
 }
 
+/// A cluster_sync() that publishes only what this thread wrote to its own block's shared memory.
+/// The full one waits for a round trip to L2.
+TILE_DEVICE void cluster_sync_shared() {
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+  cluster_arrive_relaxed();
+#else
+  cluster_arrive();
+#endif
+  cluster_wait();
+}
+
 /// The same place in the shared memory of another block of the cluster.
 TILE_DEVICE u32 address_in_block(u32 shared, u32 rank) {
   u32 address;
@@ -51,13 +63,14 @@ TILE_DEVICE u32 address_in_block(u32 shared, u32 rank) {
   return address;
 }
 
-/// Four floats at a 16-byte boundary. That block must have started, and must not have exited.
-TILE_DEVICE Vector<float, 4> load_from_block(const float* shared, u32 rank) {
+/// Four floats from `shared[index]` on, at a 16-byte boundary. That block must have started, and
+/// must not have exited.
+TILE_DEVICE Vector<float, 4> load_from_block(const float* shared, u32 rank, u32 index = 0) {
   Vector<float, 4> vector;
   u32* w = vector.words;
   asm volatile("ld.shared::cluster.v4.b32 {%0, %1, %2, %3}, [%4];"
                : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
-               : "r"(address_in_block(shared_address(shared), rank))
+               : "r"(address_in_block(shared_address(shared), rank) + 4 * index)
                : "memory");
   return vector;
 }

@@ -143,7 +143,7 @@ class Tiles {
         }
       }
       __syncwarp();
-      if (p.cluster_k > 1) tile::cluster_sync();
+      if (p.cluster_k > 1) tile::cluster_sync_shared();
     } else {
       if constexpr (design.moves_registers()) tile::grow_registers_to<232>();
       if (rank == 0) {
@@ -168,7 +168,7 @@ class Tiles {
       }
       // A lone block's cluster barrier is its block barrier, which all must reach at one address.
       if (p.cluster_k > 1) {
-        tile::cluster_sync();
+        tile::cluster_sync_shared();
       } else {
         tile::sync_threads<consumers>();
       }

@@ -123,7 +123,7 @@ TILE_DEVICE void multiply_persistent(const PersistentParameters<E::view_count>& 
     shared.pipeline.initialize(4, consumer_warps, sharers);
   }
   __syncwarp();
-  tile::cluster_sync();
+  tile::cluster_sync_shared();
 
   // The grid counts a cluster's tiles as one.
   const u32 first_index = blockIdx.x / (sharers * in.cluster_k);

@@ -27,25 +27,25 @@ class SplitSums {
         own[i / 4][lane] = {{sums[i], sums[i + 1], sums[i + 2], sums[i + 3]}};
       }
     }
-    tile::cluster_sync();
+    tile::cluster_sync_shared();
 #pragma unroll 1
     for (tile::u32 block = 0; owns && block < blocks; ++block) {
       if (block == rank) continue;
 #pragma unroll
       for (int i = 0; i < count; i += 4) {
-        const auto theirs = tile::load_from_block(own[i / 4][lane].values, block);
+        const auto theirs = tile::load_from_block(own[0][lane].values, block, i * tile::warp_size);
 #pragma unroll
         for (int e = 0; e < 4; ++e) sums[i + e] += theirs[e];
       }
     }
-    tile::cluster_arrive();
+    tile::cluster_arrive_relaxed();
     return owns;
   }
 
   /// By a producer warp, or a consumer whose rows are past the edge.
   static TILE_DEVICE void stand_by(bool is_consumer) {
     if (is_consumer) tile::sync_threads<consumers>();
-    tile::cluster_sync();
+    tile::cluster_sync_shared();
     tile::cluster_arrive_relaxed();
   }
 

@@ -72,7 +72,7 @@ TILE_DEVICE void multiply_streaming(const StreamParameters<E::view_count>& p) {
     }
   }
 
-  tile::cluster_sync();
+  tile::cluster_sync_shared();
   if (warp < consumer_warps) {
     finish_sums<E, design.tile_m, design.tile_n, consumers, true>(
         shared.sums[0], p.views, sheet, first_row, first_column, rank * consumers + threadIdx.x,

@@ -27,7 +27,7 @@ class HopperProduct {
     tile::release_successor();
     if (warp == 0) shared.table.fill(p);
     if (p.sharers > 1) {
-      tile::cluster_sync();
+      tile::cluster_sync_shared();
     } else {
       __syncthreads();
     }
