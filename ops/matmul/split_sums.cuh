@@ -22,9 +22,11 @@ class SplitSums {
     const int lane = tile::lane_index();
     tile::sync_threads<consumers>();
     if (!owns) {
+      // Stored as they are, the sums would need registers in aligned fours, and float8's spill.
+      const float one = gridDim.z;
 #pragma unroll
       for (int i = 0; i < count; i += 4) {
-        own[i / 4][lane] = {{sums[i], sums[i + 1], sums[i + 2], sums[i + 3]}};
+        own[i / 4][lane] = {{sums[i] * one, sums[i + 1] * one, sums[i + 2] * one, sums[i + 3] * one}};
       }
     }
     tile::cluster_sync_shared();
