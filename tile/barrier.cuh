@@ -31,6 +31,11 @@ class Barrier {
   TILE_DEVICE void await_copies() {
     asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
   }
+  /// Arrives once the copy_async that this thread has started have landed.
+  TILE_DEVICE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
+                 : "memory");
+  }
   /// At this barrier's twin in another block of the cluster.
   TILE_DEVICE void arrive_in_block(u32 rank) {
     asm volatile(

@@ -18,10 +18,10 @@ constexpr int group_rows = 2048;
 
 // With one_row, thirteen. The cost model never gives one weight more than twelve of them.
 constexpr std::array stream_designs{Design{16, 64, 10, 2}, Design{32, 64, 4, 2},
-                                    Design{96, 64, 5, 2}, Design{192, 128, 5}, Design{256, 128, 4}};
+                                    Design{96, 64, 5, 2}};
 constexpr std::array persistent_designs{
     Design{64, 64, 6, 2}, Design{128, 64, 8},  Design{128, 96, 7}, Design{128, 128, 6},
-    Design{192, 128, 5},  Design{128, 224, 4}, Design{128, 256, 4}};
+    Design{128, 160, 5}, Design{192, 128, 5}, Design{128, 224, 4}, Design{128, 256, 4}, Design{192, 192, 4}};
 
 // Float8 needs registers for a second set of sums, and shared memory for scales.
 constexpr std::array float8_stream_designs{Design{16, 64, 10, 2}, Design{32, 64, 4, 2},

@@ -138,9 +138,9 @@ double streaming_microseconds(const Product& product, const Design& design, cons
                   limits.dram + (later_waves * wave_gap * dram_idle_share), limits.chip}) +
       finish + stream_gap + (alone ? 0 : crowding);
   // A narrow weight's small blocks pile onto the first SMs that the previous kernel leaves, and a
-  // wide weight has no need to split the tallest tile. So no weight uses both.
+  // wide weight has no need of the tallest tile. So no weight uses both.
   const bool is_wide = product.b_rows() > std::int64_t{tile::wgmma_rows} * target.sm_count;
-  return (is_wide ? design.tile_m > 192 : !alone) ? 2 * time : time;
+  return (is_wide ? design.tile_m > 64 : !alone) ? 2 * time : time;
 }
 
 double persistent_microseconds(const Product& product, const Design& design, const Cluster& cluster,

@@ -88,13 +88,6 @@ class Feed {
   u32 bytes_ = 0;
 };
 
-/// In the place of a ScaleFeed, for a producer that is one thread and loads only tiles.
-struct NoScales {
-  static TILE_DEVICE bool leads() { return true; }
-  template <class Pipeline, class Cursor>
-  TILE_DEVICE void load(Pipeline&, const Cursor&, int, bool) const {}
-};
-
 template <class T_, Design design_, bool a_k_major, int a_box_rows, bool b_k_major, int b_box_rows>
 struct HopperLoop {
   using T = T_;
@@ -123,25 +116,22 @@ struct HopperLoop {
     return {first * step_depth, static_cast<int>(steps * (part + 1) / in.cluster_k) - first};
   }
 
-  /// Whether this lane takes part in a `fill` of tiles and their scales.
-  static TILE_DEVICE bool is_producer() { return tile::elect_lane(); }
-  /// The same for `produce`.
+  /// Those that `produce` makes at each stage.
+  static TILE_DEVICE constexpr int arrivals(int feeders) { return 2 * feeders; }
+  /// Whether this lane takes part in `produce`.
   static TILE_DEVICE bool produces(int /*warp*/) { return tile::elect_lane(); }
 
   /// Loads `steps` stages of one input, from depth `k`, into the member `tiles` of each.
-  template <class TileFeed, class ScaleFeed, class Tiles>
-  static TILE_DEVICE void fill(const TileFeed& feed, const ScaleFeed& scales, Tiles tiles, int k,
+  template <class TileFeed, class Tiles>
+  static TILE_DEVICE void fill(const TileFeed& feed, Tiles tiles, int k,
                                int steps, Stage* ring, Pipeline& pipeline, Cursor& at) {
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, at.advance(), k += step_depth) {
-      scales.load(pipeline, at, k, step + 1 == steps);
-      if (scales.leads()) {
         pipeline.acquire(at, design.stage_tiles * feed.bytes());
 #pragma unroll
         for (int i = 0; i < design.stage_tiles; ++i) {
           feed.load((ring[at.stage].*tiles)[i], k + i * line_depth, pipeline.full(at.stage));
         }
-      }
     }
   }
 
@@ -161,7 +151,7 @@ struct HopperLoop {
         for (int k = 0; k < early; k += line_depth) b.prefetch(first_k + k);
         tile::wait_for_predecessor();
       }
-      fill(b, NoScales{}, &Stage::b, first_k, steps, ring, pipeline, at);
+      fill(b, &Stage::b, first_k, steps, ring, pipeline, at);
     } else {
       const Feed<ATile, a_box_rows, 1, feeders, may_multicast> a(
           in.a, place, place.tile_m * design.tile_m, in.grid.m, warp - feeders);
@@ -169,7 +159,7 @@ struct HopperLoop {
         a.prefetch_descriptor();
         tile::wait_for_predecessor();
       }
-      fill(a, NoScales{}, &Stage::a, first_k, steps, ring, pipeline, at);
+      fill(a, &Stage::a, first_k, steps, ring, pipeline, at);
     }
   }
 

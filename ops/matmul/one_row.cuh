@@ -47,7 +47,7 @@ class OneRow {
   struct Shared {
     alignas(128) T ring[design.stages][design.stage_rows][design.k];
     alignas(16) float sums[E::accumulators][pass_columns][warps];
-    tile::StageBarriers<design.stages> pipeline;
+    tile::ThreadStageBarriers<design.stages> pipeline;
     typename Sums::Table table;
   };
   static_assert(sizeof(Shared) <= design.shared_bytes());
@@ -128,8 +128,7 @@ class OneRow {
         float sums[design.stage_rows];
         a.multiply(sums, shared.ring[at.stage], shared.table, part, part * p.n + first,
                    part * p.n + row);
-        __syncwarp();
-        shared.pipeline.release(at.stage);
+        shared.pipeline.release(tile::ReadStage{at.stage});
 #pragma unroll
         for (int i = 0; i < design.stage_rows; ++i) {
           if (tile::lane_index() == 0 && i < count) {

@@ -120,7 +120,7 @@ TILE_DEVICE void multiply_persistent(const PersistentParameters<E::view_count>& 
   tile::release_successor();
   if (warp == consumer_warps && tile::elect_lane()) {
     tile::prefetch_descriptor(in.b.whole);
-    shared.pipeline.initialize(4, consumer_warps, sharers);
+    shared.pipeline.initialize(Loop::arrivals(2), consumer_warps, sharers);
   }
   __syncwarp();
   tile::cluster_sync_shared();

@@ -46,17 +46,11 @@ class ScaleFeed {
     }
   }
 
-  static TILE_DEVICE bool leads() { return tile::elect_lane(); }
-
-  /// By the whole warp, before its leader acquires the stage at depth `k`.
-  template <class Pipeline, class Cursor>
-  TILE_DEVICE void load(Pipeline& pipeline, const Cursor& at, int k, bool is_last) const {
-    pipeline.wait_until_free(at);
+  /// By the whole warp, into a free stage at depth `k`. Each lane then arrives after its copies.
+  TILE_DEVICE void load(u32 stage, int k, bool is_last) const {
     if (each_step || is_last) {
-      each_step ? load_blocks(at.stage, static_cast<u32>(k) / scale_block) : load_only_block();
-      if (Staged::count >= lanes || first_ < Staged::count) pipeline.full(at.stage).await_copies();
+      each_step ? load_blocks(stage, static_cast<u32>(k) / scale_block) : load_only_block();
     }
-    __syncwarp();
   }
 
  private:
@@ -121,7 +115,8 @@ struct ScaledLoop : HopperLoop<tile::float8_e4m3fn, design_, true, a_box_rows, t
     BScales b;
   };
 
-  static TILE_DEVICE bool is_producer() { return true; }
+  /// Two threads that load tiles, and every lane that copies scales.
+  static TILE_DEVICE constexpr int arrivals(int /*feeders*/) { return 2 + (2 * tile::warp_size); }
   /// The first two warps load tiles, by one thread each. The other two copy scales.
   static TILE_DEVICE bool produces(int warp) { return warp >= 2 || tile::elect_lane(); }
 
@@ -134,8 +129,9 @@ struct ScaledLoop : HopperLoop<tile::float8_e4m3fn, design_, true, a_box_rows, t
       int k = first_k;
 #pragma unroll 1
       for (int left = steps; left > 0; --left, at.advance(), k += Base::step_depth) {
-        scales.load(pipeline, at, k, left == 1);
-        if (tile::lane_index() == 0) pipeline.full(at.stage).arrive();
+        pipeline.wait_until_free(at);
+        scales.load(at.stage, k, left == 1);
+        pipeline.full(at.stage).arrive_after_copies();
       }
     };
     if (warp < 2) {

@@ -32,7 +32,7 @@ TILE_DEVICE void multiply_streaming(const StreamParameters<E::view_count>& p) {
   tile::release_successor();
   if (warp == consumer_warps && tile::elect_lane()) {
     tile::prefetch_descriptor(in.b.whole);
-    shared.pipeline.initialize(2 + design.scale_warps, consumer_warps);
+    shared.pipeline.initialize(Loop::arrivals(1), consumer_warps);
   }
 
   // Find the tile, and this block's share of its depth.

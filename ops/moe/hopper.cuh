@@ -20,7 +20,7 @@ class HopperProduct {
     const int warp = tile::warp_index();
     if (warp == consumer_warps && tile::elect_lane()) {
       tile::prefetch_descriptor(p.b.whole);
-      shared.pipeline.initialize(producer_warps, consumer_warps, p.sharers);
+      shared.pipeline.initialize(arrivals, consumer_warps, p.sharers);
     }
     __syncwarp();
     if (!p.starts_early) tile::wait_for_predecessor();
@@ -50,8 +50,10 @@ class HopperProduct {
   static constexpr int tile_columns = design.tile_n / parts;
   static constexpr int staged_rows = design.staged_rows();
   static constexpr int consumer_warps = design.consumers / tile::warp_size;
-  static constexpr int producer_warps = 4;
   static constexpr int b_warps = is_scaled ? 1 : 2;
+  /// A thread arrives for the boxes that it loads, or after the numbers or rows that it copies.
+  static constexpr int arrivals =
+      gathers ? b_warps + tile::warpgroup_size : (is_scaled ? 3 + tile::warp_size : 4);
   /// Narrower products wait for their weights anyway, and each width takes time to compile.
   static constexpr int least_width = tile::clamp(tile_rows / 2, 16, is_scaled ? 32 : 96);
   static constexpr bool is_wide = tile_rows > (is_scaled ? 96 : 128);
@@ -144,7 +146,7 @@ class HopperProduct {
   static TILE_DEVICE void load(const HopperParameters& p, Shared& shared, const GroupTile& own,
                                int warp, Cursor at) {
     const auto fill = [&](const auto& feed, auto tiles) {
-      Loop::fill(feed, matmul::NoScales{}, tiles, 0, steps_of(p), shared.ring, shared.pipeline, at);
+      Loop::fill(feed, tiles, 0, steps_of(p), shared.ring, shared.pipeline, at);
     };
     if (warp < b_warps) {
       fill(weight_feed(p, own, warp), &Loop::Stage::b);
@@ -166,11 +168,10 @@ class HopperProduct {
     const int steps = steps_of(p);
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, at.advance()) {
-      // A feed with nothing to copy need not wait, but the arrival has to.
       shared.pipeline.wait_until_free(at);
-      a.load(shared.pipeline, at, step * Loop::step_depth, step + 1 == steps);
-      b.load(shared.pipeline, at, step * Loop::step_depth, step + 1 == steps);
-      if (tile::lane_index() == 0) shared.pipeline.full(at.stage).arrive();
+      a.load(at.stage, step * Loop::step_depth, step + 1 == steps);
+      b.load(at.stage, step * Loop::step_depth, step + 1 == steps);
+      shared.pipeline.full(at.stage).arrive_after_copies();
     }
   }
 
@@ -197,6 +198,7 @@ class HopperProduct {
       tile::Barrier& full = shared.pipeline.full(at.stage);
       shared.pipeline.wait_until_free(at);
       if (warp < b_warps && tile::elect_lane()) {
+        full.arrive_expecting(design.loop.stage_tiles * weights.bytes());
 #pragma unroll
         for (int i = 0; i < design.loop.stage_tiles; ++i)
           weights.load(stage.b[i], k + i * depth, full);
@@ -217,11 +219,7 @@ class HopperProduct {
               inside ? 16 : 0);
         }
       }
-      full.await_copies();
-      __syncwarp();
-      if (tile::elect_lane()) {
-        full.arrive_expecting(warp < b_warps ? design.loop.stage_tiles * weights.bytes() : 0);
-      }
+      full.arrive_after_copies();
     }
   }
 
