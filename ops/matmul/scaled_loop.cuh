@@ -230,6 +230,9 @@ struct ScaledLoop : HopperLoop<tile::float8_e4m3fn, design_, true, a_box_rows, t
     constexpr int piece = count / pieces;
     constexpr int units = lines * pieces;
     constexpr int in_flight = units > 1 && count + 2 * piece <= 192 ? 2 : 1;
+    // With one set, all that lies between two steps idles the tensor cores. So the wait for the
+    // next stage is made while the last piece is multiplied.
+    constexpr bool waits_ahead = units > 1 && in_flight == 1;
     // The shuffle changes nothing, but keeps ptxas from working this out again in each step.
     const int own_row = __shfl_sync(
         tile::all_lanes,
@@ -240,9 +243,12 @@ struct ScaledLoop : HopperLoop<tile::float8_e4m3fn, design_, true, a_box_rows, t
 
     const u32 zero = gridDim.z - 1;  // One that ptxas cannot see through.
     u32 last_stage = 0;
+    if (waits_ahead) pipeline.wait(at);
 #pragma unroll 1
     for (int left_steps = steps; left_steps > 0; --left_steps, at.advance()) {
-      pipeline.wait(at);
+      if (!waits_ahead) pipeline.wait(at);
+      Cursor next = at;
+      next.advance();
       const Stage& stage = ring[at.stage];
       const auto finish_stage = [&] {
         __syncwarp();
@@ -272,6 +278,7 @@ struct ScaledLoop : HopperLoop<tile::float8_e4m3fn, design_, true, a_box_rows, t
       }
 #pragma unroll
       for (int unit = 0; unit < units; ++unit) {
+        if (waits_ahead && unit + 1 == units && left_steps > 1) pipeline.wait(next);
         unit + 1 < units ? tile::wgmma_wait<in_flight - 1>() : tile::wgmma_wait<0>();
         if (!StepFactors::reads_late && unit + 1 == units) finish_stage();
         tile::pin_registers(partial[unit % in_flight]);
