@@ -16,12 +16,14 @@ constexpr TargetRange hopper{Backend::cuda, 90, 90};
 /// The rows of a that stay in L2 while the columns of b pass.
 constexpr int group_rows = 2048;
 
-// With one_row, thirteen. The cost model never gives one weight more than twelve of them.
+// With one_row, these are thirteen artifacts. The cost model never gives one weight more than
+// twelve.
 constexpr std::array stream_designs{Design{16, 64, 10, 2}, Design{32, 64, 4, 2},
                                     Design{96, 64, 5, 2}};
 constexpr std::array persistent_designs{
-    Design{64, 64, 6, 2}, Design{128, 64, 8},  Design{128, 96, 7}, Design{128, 128, 6},
-    Design{128, 160, 5}, Design{192, 128, 5}, Design{128, 224, 4}, Design{128, 256, 4}, Design{192, 192, 4}};
+    Design{64, 64, 6, 2}, Design{128, 64, 8},  Design{128, 96, 7},
+    Design{128, 128, 6},  Design{128, 160, 5}, Design{192, 128, 5},
+    Design{128, 224, 4},  Design{128, 256, 4}, Design{192, 192, 4}};
 
 // Float8 needs registers for a second set of sums, and shared memory for scales.
 constexpr std::array float8_stream_designs{Design{16, 64, 10, 2}, Design{32, 64, 4, 2},
@@ -274,7 +276,8 @@ void provide_hopper_kernels(const Op& op, const Target& /*target*/, KernelList& 
     }
   }
   for (const Design& design : float8 ? Designs(float8_persistent_designs) : persistent_designs) {
-    for (const Cluster cluster : {Cluster{}, Cluster{.m = 2}, Cluster{.n = 2}, Cluster{.k = 2}, Cluster{.k = 3}, Cluster{.k = 4}}) {
+    for (const Cluster cluster : {Cluster{}, Cluster{.m = 2}, Cluster{.n = 2}, Cluster{.k = 2},
+                                  Cluster{.k = 3}, Cluster{.k = 4}}) {
       kernels.push_back(std::make_unique<PersistentKernel>(op, design, cluster));
     }
   }

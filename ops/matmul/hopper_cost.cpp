@@ -9,40 +9,43 @@
 namespace opkiln::matmul {
 namespace {
 
-// Fitted to 134 shapes on an H100 SXM. In bytes and microseconds.
+// Fitted to 884 products on an H100 SXM. In bytes and microseconds.
 constexpr double dram_rate = 3.06e6;
-constexpr double shared_weight = 1.05;  // Several tiles of rows read the same part of b.
-constexpr double sm_load_rate = 1.26e5;
-constexpr double sm_operand_rate = 4.12e5;  // From shared memory into wgmma.
-constexpr double sm_multiply_add_rate = 3.5e6;
-constexpr double load_latency = 1.61;
-// The whole chip is held back by power and by L2, which both favour large tiles.
-constexpr double chip_multiply_add_rate = 1.34e9;
-constexpr double chip_line_cost = 177;  // Of an element loaded, in multiply-adds.
+constexpr double shared_weight = 1.11;  // Several clusters read the same part of b.
+constexpr double l2_rate = 1e7;
+constexpr double l2_share_of_a = 0.61;
+constexpr double sm_load_rate = 1.15e5;
+constexpr double sm_multiply_add_rate = 3.57e6;
+constexpr double load_latency = 1.46;
+constexpr double chip_multiply_add_rate = 5.12e8;  // Power holds the whole chip back.
 
 // A warpgroup waits for each line's float8 sums, and adds them up, before it starts the next.
-constexpr double promotion_latency = 0.14;
-constexpr double promotion_per_column = 7.5e-4;
+constexpr double promotion_latency = 0.145;
+constexpr double promotion_per_column = 7.3e-4;
+
+// Adding up the parts of a split k.
+constexpr double split_per_sum = 9.6e-5;
+constexpr double stream_split_per_block = 0.174;
+constexpr double persistent_split_per_block = 0.4;
 
 // The streaming kernel.
 constexpr double stream_gap = 1.66;
 constexpr double crowding = 0.29;  // Two small blocks of one kernel may land on one SM.
 constexpr double stream_finish_per_sum = 1.98e-4;
-constexpr double split_per_sum = 9.3e-5;
-constexpr double split_per_block = 0.174;
-constexpr double wave_gap = 3.5;         // An SM waits this long between two whole-SM blocks,
+constexpr double wave_gap = 3.8;         // An SM waits this long between two whole-SM blocks,
 constexpr double dram_idle_share = 0.4;  // and DRAM this share of it.
 
 // The persistent kernel.
-constexpr double persistent_gap = 2.33;
-constexpr double persistent_finish_per_sum = 4.7e-5;
-constexpr double pair_cost = 1.01;  // The GPU already merges neighbours' requests to L2.
+constexpr double persistent_gap = 2;
+constexpr double persistent_finish_per_sum = 8.9e-5;
+constexpr double pair_gap = 0.54;
+constexpr double pair_cost = 1.02;  // Each block of a pair is held to the pace of the slower.
 
 double real(std::int64_t count) { return static_cast<double>(count); }
 
 /// Limits that overlap, but not perfectly.
 double overlapped(std::initializer_list<double> times) {
-  constexpr double sharpness = 8;
+  constexpr double sharpness = 5;
   double sum = 0;
   for (const double time : times) sum += std::pow(time, sharpness);
   return std::pow(sum, 1 / sharpness);
@@ -60,24 +63,26 @@ struct Limits {
     const std::int64_t depth = ceil_div(product.k * size_of(product.a.dtype), 2);
     const double k = real(depth);
     const double sums = design.tile_m * design.tile_n;
-    const std::int64_t clusters =
-        product.batch_count() * ceil_div(product.m, std::int64_t{design.tile_m} * cluster.m) *
-        ceil_div(product.b_rows(), std::int64_t{design.tile_n} * cluster.n);
+    const std::int64_t down = ceil_div(product.m, std::int64_t{design.tile_m} * cluster.m);
+    const std::int64_t across = ceil_div(product.b_rows(), std::int64_t{design.tile_n} * cluster.n);
+    const std::int64_t clusters = product.batch_count() * down * across;
     const std::int64_t at_once = resident_clusters(target, cluster.blocks());
     rounds = real(ceil_div(clusters, at_once));
-    rows_in_tile = m / real(ceil_div(product.m, design.tile_m));
+    last_round_share = 1 - ((rounds - 1) * real(at_once) / real(clusters));
+    const double rows_in_tile = m / real(ceil_div(product.m, design.tile_m));
+    sums_in_tile = rows_in_tile * design.tile_n;
 
     const double promotion =
         product.is_scaled() ? promotion_latency + (promotion_per_column * sums / narrow_side) : 0;
     const double step = overlapped(
         {sums * tile::tile_depth / sm_multiply_add_rate,
-         ((sums / tile::wgmma_rows) + narrow_side) * tile::line_bytes / sm_operand_rate,
-         (rows_in_tile + design.tile_n) * tile::line_bytes / sm_load_rate, promotion / rings_per_sm,
+         (rows_in_tile + (real(design.tile_n) / cluster.m)) * tile::line_bytes / sm_load_rate,
+         promotion / rings_per_sm,
          load_latency / (design.stages * design.stage_tiles * rings_per_sm)});
     const double steps = real(ceil_div(depth, std::int64_t{tile::tile_depth} * cluster.k));
-    sm = rounds * step * steps;
+    one_tile = step * steps;
     dram = 2 * batches * (((m + n) * k) + (m * real(product.n))) / dram_rate *
-           (product.m > design.tile_m ? shared_weight : 1);
+           (down > 1 ? shared_weight : 1);
     // A thin last wave has too few loads in flight to keep DRAM busy, and splitting k is no cure.
     const std::int64_t wave = std::int64_t{target.sm_count} * rings_per_sm;
     if (rings_per_sm > 1 && clusters > wave && clusters % wave != 0) {
@@ -85,16 +90,22 @@ struct Limits {
           steps * cluster.k * load_latency / (design.stages * design.stage_tiles);
       dram += std::max(waiting - (dram * real(clusters % wave) / real(clusters)), 0.0);
     }
-    chip = batches * real(round_up(product.m, row_unit)) * n * k / chip_multiply_add_rate *
-           (1 + (chip_line_cost * (design.tile_m + design.tile_n) / sums));
+    l2 = 2 * batches * k * ((n * real(down)) + (l2_share_of_a * m * real(across))) / l2_rate;
+    chip = batches * real(round_up(product.m, row_unit)) * n * k / chip_multiply_add_rate;
   }
 
   double rounds;
-  double rows_in_tile;
-  double sm;
+  double last_round_share;
+  double sums_in_tile;  ///< Those within the result, on average.
+  double one_tile;      ///< On its SM, if nothing else held it up.
   double dram;
+  double l2;
   double chip;
 };
+
+double adding_parts(const Limits& limits, const Cluster& cluster, double per_block) {
+  return cluster.k > 1 ? (limits.sums_in_tile * split_per_sum) + (per_block * cluster.k) : 0;
+}
 
 }  // namespace
 
@@ -129,13 +140,13 @@ double streaming_microseconds(const Product& product, const Design& design, cons
   const Limits limits(product, design, cluster, target, design.tile_n, design.tile_m,
                       blocks_per_sm(design));
   const bool alone = blocks_per_sm(design) == 1;
-  const double finish = (limits.rows_in_tile * design.tile_n *
-                         (stream_finish_per_sum + (cluster.k > 1 ? split_per_sum : 0))) +
-                        (split_per_block * cluster.k);
+  const double finish = (limits.sums_in_tile * stream_finish_per_sum) +
+                        adding_parts(limits, cluster, stream_split_per_block);
   const double later_waves = alone ? limits.rounds - 1 : 0;
   const double time =
-      overlapped({limits.sm + (later_waves * (finish + wave_gap)),
-                  limits.dram + (later_waves * wave_gap * dram_idle_share), limits.chip}) +
+      overlapped({(limits.rounds * limits.one_tile) + (later_waves * (finish + wave_gap)),
+                  limits.dram + (later_waves * wave_gap * dram_idle_share), limits.l2,
+                  limits.chip}) +
       finish + stream_gap + (alone ? 0 : crowding);
   // A narrow weight's small blocks pile onto the first SMs that the previous kernel leaves, and a
   // wide weight has no need of the tallest tile. So no weight uses both.
@@ -146,13 +157,17 @@ double streaming_microseconds(const Product& product, const Design& design, cons
 double persistent_microseconds(const Product& product, const Design& design, const Cluster& cluster,
                                const Target& target) {
   const Limits limits(product, design, cluster, target, design.tile_m, tile::wgmma_rows, 1);
-  const double split =
-      cluster.k > 1 ? (limits.rows_in_tile * design.tile_n * split_per_sum) + (split_per_block * cluster.k) : 0;
-  const double finish = (design.tile_m * design.tile_n * persistent_finish_per_sum) + split;
+  const double finish = (design.tile_m * design.tile_n * persistent_finish_per_sum) +
+                        adding_parts(limits, cluster, persistent_split_per_block);
+  // A block that splits k ends with its tile.
   const double between = finish + (cluster.k > 1 ? wave_gap : 0);
-  const double working =
-      overlapped({limits.sm + ((limits.rounds - 1) * between), limits.dram, limits.chip});
-  return (working + finish + persistent_gap) * (cluster.blocks() > 1 ? pair_cost : 1);
+  // A thin last round cannot make up for time that the others spent waiting for memory.
+  const double whole_gpu = overlapped({limits.dram, limits.l2, limits.chip});
+  const double time = overlapped({(limits.rounds - 1) * (limits.one_tile + between),
+                                  whole_gpu * (1 - limits.last_round_share)}) +
+                      overlapped({limits.one_tile, whole_gpu * limits.last_round_share}) + finish +
+                      persistent_gap;
+  return cluster.m * cluster.n > 1 ? (time + pair_gap) * pair_cost : time;
 }
 
 }  // namespace opkiln::matmul

@@ -123,15 +123,15 @@ struct HopperLoop {
 
   /// Loads `steps` stages of one input, from depth `k`, into the member `tiles` of each.
   template <class TileFeed, class Tiles>
-  static TILE_DEVICE void fill(const TileFeed& feed, Tiles tiles, int k,
-                               int steps, Stage* ring, Pipeline& pipeline, Cursor& at) {
+  static TILE_DEVICE void fill(const TileFeed& feed, Tiles tiles, int k, int steps, Stage* ring,
+                               Pipeline& pipeline, Cursor& at) {
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, at.advance(), k += step_depth) {
-        pipeline.acquire(at, design.stage_tiles * feed.bytes());
+      pipeline.acquire(at, design.stage_tiles * feed.bytes());
 #pragma unroll
-        for (int i = 0; i < design.stage_tiles; ++i) {
-          feed.load((ring[at.stage].*tiles)[i], k + i * line_depth, pipeline.full(at.stage));
-        }
+      for (int i = 0; i < design.stage_tiles; ++i) {
+        feed.load((ring[at.stage].*tiles)[i], k + i * line_depth, pipeline.full(at.stage));
+      }
     }
   }
 

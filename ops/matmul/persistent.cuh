@@ -144,9 +144,9 @@ TILE_DEVICE void multiply_persistent(const PersistentParameters<E::view_count>& 
     if (Loop::produces(warp - consumer_warps)) {
 #pragma unroll 1
       for (u32 index = first_index; index < in.grid.count; index += clusters) {
-        Loop::template produce<E::accumulators, 2>(in, warp - consumer_warps, own_tile(index), first_k,
-                                                   steps, index == first_index, shared.ring,
-                                                   shared.pipeline, at);
+        Loop::template produce<E::accumulators, 2>(in, warp - consumer_warps, own_tile(index),
+                                                   first_k, steps, index == first_index,
+                                                   shared.ring, shared.pipeline, at);
       }
       // The other block's consumers signal this one's barriers, so it must outlast them.
       if (sharers > 1) shared.pipeline.drain(at);

@@ -1,7 +1,7 @@
 // Adding up a tile whose depth the blocks of a cluster have split, for the persistent kernel.
 //
-// Each warp's 16 rows have one owner among the blocks. The others lay their sums in their own shared
-// memory, and the owner adds them to its registers: no workspace, no atomics, a fixed order.
+// Each warp's 16 rows have one owner among the blocks. The others lay their sums in their own
+// shared memory, and the owner adds them to its registers: no workspace, no atomics, a fixed order.
 #pragma once
 
 #include "tile/barrier.cuh"
@@ -26,7 +26,8 @@ class SplitSums {
       const float one = gridDim.z;
 #pragma unroll
       for (int i = 0; i < count; i += 4) {
-        own[i / 4][lane] = {{sums[i] * one, sums[i + 1] * one, sums[i + 2] * one, sums[i + 3] * one}};
+        own[i / 4][lane] = {
+            {sums[i] * one, sums[i + 1] * one, sums[i + 2] * one, sums[i + 3] * one}};
       }
     }
     tile::cluster_sync_shared();

@@ -47,9 +47,8 @@ TILE_DEVICE void multiply_streaming(const StreamParameters<E::view_count>& p) {
   typename Loop::Cursor at;
   if (warp >= consumer_warps) {
     if (Loop::produces(warp - consumer_warps)) {
-      Loop::template produce<E::accumulators, 1>(in, warp - consumer_warps, place,
-                                                 first_k, steps, true,
-                                                 shared.ring, shared.pipeline, at);
+      Loop::template produce<E::accumulators, 1>(in, warp - consumer_warps, place, first_k, steps,
+                                                 true, shared.ring, shared.pipeline, at);
     }
     __syncwarp();
   } else {

@@ -162,10 +162,12 @@ def test_long_sums_stay_accurate_in_float32_and_repeat():
 
 @pytest.mark.parametrize(("k", "alignment"), [(428, 8), (426, 4)])
 def test_rows_that_are_not_aligned_to_16_bytes_still_reach_the_tensor_cores(k, alignment):
-    fakes = opkiln.fake((4000, k), "bfloat16"), opkiln.fake((1280, k), "bfloat16")
-    for target in ("sm_80", "sm_90"):
+    for (m, tile), target in itertools.product(
+        [(3, "16x32"), (4000, "128x128")], ["sm_80", "sm_90"]
+    ):
+        fakes = opkiln.fake((m, k), "bfloat16"), opkiln.fake((1280, k), "bfloat16")
         best = opkiln.linear.kernels(*fakes, target=target)[0]
-        assert best.metadata.name == f"mma_128x128_a{alignment}"
+        assert best.metadata.name == f"mma_{tile}_a{alignment}"
     x, weight = normal(150, k), weights(k - 100, k)
     for a, b in [(x, weight.T), (x.T.contiguous().T, weight.T.contiguous())]:
         for kernel in compiled_kernels(opkiln.matmul, a, b):
@@ -340,6 +342,13 @@ def test_selection_does_not_count_on_forty_clusters_of_three(n, k):
         design = best_on_hopper(m, n, k)
         tiles = math.ceil(m / design["tile_m"]) * math.ceil(n / design["tile_n"])
         assert (tiles, design["cluster_k"]) != (40, 3), m
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(128, 2560, 9728), (200, 1536, 8960), (256, 2048, 8192)])
+def test_selection_splits_k_where_tall_tiles_are_too_few_to_fill_the_gpu(m, n, k):
+    design = best_on_hopper(m, n, k)
+    assert design["tile_m"] >= 128
+    assert design["cluster_k"] > 1
 
 
 def test_selection_avoids_a_thin_last_wave_of_half_sm_blocks():
