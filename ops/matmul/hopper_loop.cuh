@@ -28,10 +28,12 @@ class Feed {
 #pragma unroll
     for (int i = 0; i < count; ++i) {
       const int row = first_box_row_ + i * feeders * box_rows;
-      const int left = row < Tile::rows ? tile::max(part_rows - first_row - row % run, 0) : 0;
+      const int part = parts > 1 ? row / run : 0;
+      const int row_in_part = first_row + row - part * run;
+      const int left = row < Tile::rows ? tile::max(part_rows - row_in_part, 0) : 0;
       const int lines = Tile::k_major || left == 0 ? tile::min(left, box_rows) : box_rows;
-      boxes_[i] = {lines == box_rows ? &input.whole : &input.edge,
-                   row / run * part_rows + first_row + row % run, lines > 0};
+      boxes_[i] = {lines == box_rows ? &input.whole : &input.edge, part * part_rows + row_in_part,
+                   lines > 0};
       if (may_multicast && feeders == 1 && mode_ == LoadMode::multicast) {
         boxes_[i].is_live &= i % 2 == tile::cluster_rank();
       }
