@@ -213,7 +213,7 @@ Op declare_grouped() {
       .results = {{.name = "c",
                    .shape = "m, n",
                    .dtype_of = "a",
-                   .doc = "The products, in bfloat16 if a is float8."}},
+                   .doc = "The products. A float8 a gives bfloat16 instead of its own dtype."}},
       .token_axis = "m",
       .refine = refine_grouped,
       .cost = [](const Problem& problem) { return cost_of(problem, {grouped_product(problem)}); },
