@@ -39,20 +39,21 @@ std::string entry_for(const KernelMetadata& metadata, const Problem& problem,
 
 /// `header` is in this folder, and `body` is a function there.
 KernelSource instantiate(const std::string& entry, std::string_view header,
-                         std::string_view definitions, int threads, std::string_view parameters,
-                         std::string_view body) {
+                         std::string_view definitions, std::string_view launch_bounds,
+                         std::string_view parameters, std::string_view body) {
   return {fmt::format("#include \"ops/kv_cache/{}\"\n"
                       "using namespace opkiln::kv_cache;\n{}"
                       "extern \"C\" __global__ void __launch_bounds__({})\n"
                       "{}(const __grid_constant__ {} p) {{ {}(p); }}\n",
-                      header, definitions, threads, entry, parameters, body),
+                      header, definitions, launch_bounds, entry, parameters, body),
           {entry}};
 }
 
 KernelSource append_source(const KernelMetadata& metadata, const Problem& problem,
                            std::string_view parameters, std::string_view body) {
   const auto type = [&](Slot slot) { return type_at(problem, slot); };
-  return instantiate(entry_for(metadata, problem), "append.cuh", "", block_threads, parameters,
+  return instantiate(entry_for(metadata, problem), "append.cuh", "", std::to_string(block_threads),
+                     parameters,
                      fmt::format("{}<{}, {}, {}, {}, {}>", body, type(keys.rows), type(keys.target),
                                  type(append_roles.places), type(keys.scale), type(values.scale)));
 }
@@ -216,12 +217,14 @@ class HeadsKernel final : public CudaKernel {
     return is_one_wave == (count_ == 1) ? time : 1.1 * time;
   }
 
-  [[nodiscard]] KernelSource source(const Problem& problem,
-                                    const Target& /*target*/) const override {
+  [[nodiscard]] KernelSource source(const Problem& problem, const Target& target) const override {
     const Roles& roles = roles_of(problem.op());
+    // Left to choose before Hopper, ptxas spills to fit one more block on an SM.
+    const std::string launch_bounds =
+        fmt::format("{}{}", heads_block_threads, target.architecture < 90 ? ", 1" : "");
     return instantiate(
         entry_for(metadata(), problem, size_at(problem, roles.queries.rows, 2)), "rope.cuh",
-        define_form(problem), heads_block_threads, "HeadsParameters",
+        define_form(problem), launch_bounds, "HeadsParameters",
         fmt::format("turn_heads<Form, HeadsShape{{{}, {}, {}, {}, {}}}>",
                     size_at(problem, roles.queries.rows, 2), size_at(problem, roles.table, 1),
                     size_at(problem, roles.values.rows, 2), count_,
@@ -321,7 +324,7 @@ class GeneralKernel final : public CudaKernel {
       return append_source(metadata(), problem, "GeneralParameters", "append_any");
     }
     return instantiate(entry_for(metadata(), problem), "rope.cuh", define_form(problem),
-                       block_threads, "GeneralTurnParameters", "turn_any<Form>");
+                       std::to_string(block_threads), "GeneralTurnParameters", "turn_any<Form>");
   }
 
   void describe(const Problem& problem, const Target& /*target*/,

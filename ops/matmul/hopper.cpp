@@ -261,6 +261,8 @@ class PersistentKernel final : public HopperKernel {
     }
     if (design(product).boxes_per_warp() < 1)
       return decline("the scales need more shared memory than it has left");
+    if (design().tile_m > 128 && design().tile_n > 128 && product.results.size() > 1)
+      return decline("its sums leave registers for only one result");
     return accepts_product(problem, product);
   }
 };

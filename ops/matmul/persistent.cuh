@@ -101,6 +101,9 @@ TILE_DEVICE void multiply_persistent(const PersistentParameters<E::view_count>& 
   constexpr Design design = Loop::design;
   constexpr int consumer_warps = design.persistent_consumer_warps();
   constexpr int consumers = consumer_warps * tile::warp_size;
+  // A narrow tile has registers to spare for the warps that copy a scale for each of its rows.
+  constexpr int producer_registers = consumer_warps > 8 ? 32 : design.tile_n < 128 ? 56 : 40;
+  constexpr int consumer_registers = consumer_warps > 8 ? 160 : design.tile_n < 128 ? 224 : 232;
   using Finisher = WarpFinisher<E, design>;
   using Split = SplitSums<consumer_warps, design.tile_n / 2>;
   struct Shared {
@@ -140,7 +143,7 @@ TILE_DEVICE void multiply_persistent(const PersistentParameters<E::view_count>& 
   typename Loop::Cursor at;
 
   if (warp >= consumer_warps) {
-    if constexpr (consumer_warps > 4) tile::shrink_registers_to<consumer_warps == 8 ? 40 : 32>();
+    if constexpr (consumer_warps > 4) tile::shrink_registers_to<producer_registers>();
     if (Loop::produces(warp - consumer_warps)) {
 #pragma unroll 1
       for (u32 index = first_index; index < in.grid.count; index += clusters) {
@@ -154,7 +157,7 @@ TILE_DEVICE void multiply_persistent(const PersistentParameters<E::view_count>& 
     __syncwarp();
     if (splits) Split::stand_by(false);
   } else {
-    if constexpr (consumer_warps > 4) tile::grow_registers_to<consumer_warps == 8 ? 232 : 160>();
+    if constexpr (consumer_warps > 4) tile::grow_registers_to<consumer_registers>();
     tile::wait_for_predecessor();
     Finisher finish(p, shared.boxes[warp]);
 #pragma unroll 1
