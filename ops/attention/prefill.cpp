@@ -109,11 +109,17 @@ class PrefillKernel : public TensorCoreKernel {
     const int tokens = rows_ / job.shape.pack();
     const double kv_len = std::max(usual_kv_len(view), view.form.is_dense() ? 0 : q_len);
     const double longest = std::min(kv_len, static_cast<double>(view.window) + tokens);
-    const double usual = view.causal ? std::clamp(kv_len - (q_len / 2), 0.0, longest) : longest;
+    const auto seen_before = [&](double later_queries) {
+      return view.causal ? std::clamp(kv_len - later_queries, 0.0, longest) : longest;
+    };
+    const double usual = seen_before(q_len / 2);
+    const double shortest = seen_before(q_len);
     const i64 packs = view.heads / job.shape.pack();
     const double tiles = static_cast<double>(sequences * packs) * std::ceil(q_len / tokens);
-    const double blocks = std::max((longest / design.keys) + 1,
-                                   tiles * ((usual / design.keys) + 1) / target.sm_count);
+    const auto blocks_of = [&](double keys) { return (keys / design.keys) + 1; };
+    // Short causal tiles fill the gaps in a last round, but tiles of like length leave them open.
+    const double blocks = std::max({blocks_of(longest), tiles * blocks_of(usual) / target.sm_count,
+                                    std::ceil(tiles / target.sm_count) * blocks_of(shortest)});
     return blocks * block_microseconds(job.shape, design);
   }
 

@@ -300,6 +300,13 @@ def test_selection_on_hopper(tokens, batch, has_offsets, chosen):
     assert opkiln.paged_attention.kernels(*arguments, target="sm_90")[0].metadata.name == chosen
 
 
+@pytest.mark.parametrize(("queries", "chosen"), [(1536, "wgmma_192"), (1664, "wgmma_128")])
+def test_selection_counts_whole_rounds_of_long_tiles(queries, chosen):
+    """On 132 SMs, 128 tiles of 192 rows take one round, and 144 take two."""
+    q, k = (opkiln.fake((1, length, 16, 64), "bfloat16") for length in (queries, 8192))
+    assert opkiln.attention.kernels(q, k, k, causal=True, target="sm_90")[0].metadata.name == chosen
+
+
 # ---- Models -------------------------------------------------------------------------------------
 
 UNPAGED_MODELS = {
