@@ -53,7 +53,7 @@ UNCHARTED = "The tutorial's kernels"
 HEADLINES = [
     ("A decode step of Llama-3.1-8B, batch 1", "A decode step", "Llama-3.1-8B, 1"),
     ("Causal attention, 4 × 4096, 32/8 heads of 128", "Attention", "4 × 4096"),
-    ("Linear 1 × 6144 × 4096", "Matmul and elementwise", "`linear` 1 × 6144 × 4096"),
+    ("Linear 16 × 6144 × 4096", "Matmul and elementwise", "`linear` 16 × 6144 × 4096"),
     ("Linear 4096 × 4096 × 4096", "Matmul and elementwise", "`linear` 4096 × 4096 × 4096"),
 ]
 
