@@ -27,6 +27,26 @@ TILE_DEVICE int uniform(int value) { return __shfl_sync(all_lanes, value, 0); }
 TILE_DEVICE int warp_index() { return uniform(threadIdx.x / warp_size); }
 TILE_DEVICE int lane_index() { return threadIdx.x % warp_size; }
 
+/// Read anew at each use. ptxas would work out what follows from threadIdx before the warpgroups
+/// part, and then spill it.
+TILE_DEVICE u32 fresh_lane_index() {
+  u32 lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  return lane;
+}
+
+/// By a whole warp: combines each lane's value with those of the lanes before it.
+template <class Value, class Combine>
+TILE_DEVICE Value scan_lanes(Value value, Combine combine) {
+  const int lane = fresh_lane_index();
+#pragma unroll
+  for (int step = 1; step < warp_size; step *= 2) {
+    const Value before = __shfl_up_sync(all_lanes, value, step);
+    if (lane >= step) value = combine(value, before);
+  }
+  return value;
+}
+
 TILE_DEVICE u32 cluster_rank() {
   u32 rank;
   asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
@@ -47,7 +67,7 @@ TILE_DEVICE void cluster_sync() {
 /// A cluster_sync() that publishes only what this thread wrote to its own block's shared memory.
 /// The full one waits for a round trip to L2.
 TILE_DEVICE void cluster_sync_shared() {
-#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+#if TILE_COMPILER_VERSION >= 1208
   asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
   cluster_arrive_relaxed();
 #else

@@ -15,6 +15,11 @@ struct float8_e4m3fn {
   u8 bits;
 };
 
+// The one spelling that every NVRTC takes as a constant.
+#pragma nv_diag_suppress 39, 222
+inline constexpr float infinity = 1.0F / 0.0F;
+#pragma nv_diag_default 39, 222
+
 template <class T>
 struct WithoutConst {
   using Type = T;

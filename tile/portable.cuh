@@ -2,6 +2,7 @@
 #pragma once
 
 #ifdef __CUDACC__
+#define TILE_COMPILER_VERSION (__CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__)
 #define TILE_DEVICE __device__ __forceinline__
 #define TILE_PORTABLE __host__ __device__ __forceinline__
 #else
@@ -29,6 +30,19 @@ inline constexpr int tile_depth = 64;
 struct alignas(64) TensorMap {
   u64 opaque[16];
 };
+
+/// NVRTC has __builtin_bit_cast only from 12.3 on.
+template <class To, class From>
+TILE_PORTABLE To bit_cast(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+#ifdef __CUDACC__
+  memcpy(&to, &from, sizeof to);
+#else
+  __builtin_memcpy(&to, &from, sizeof to);
+#endif
+  return to;
+}
 
 template <class T>
 TILE_PORTABLE constexpr T ceil_div(T value, T divisor) {

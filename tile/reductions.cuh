@@ -109,8 +109,6 @@ TILE_DEVICE auto reduce_columns(const Registers<Rows, Columns>& tile, float iden
   return result;
 }
 
-inline constexpr float infinity = __builtin_bit_cast(float, 0x7f800000U);
-
 #define TILE_REDUCTIONS(name, identity, combined)                                     \
   template <class Tile>                                                               \
   TILE_DEVICE auto row_##name(const Tile& tile) {                                     \

@@ -31,6 +31,20 @@ TILE_DEVICE void pin_registers(Fragment& fragment) {
   for (u32& block : fragment.blocks) asm volatile("" : "+r"(block)::"memory");
 }
 
+/// For operands whose first values go unused, as when the first product replaces the sums. Before
+/// 12.9, ptxas serialises the wgmma of registers that may have no value yet.
+template <class T, int count>
+TILE_DEVICE void define_registers([[maybe_unused]] T (&operands)[count]) {
+#if TILE_COMPILER_VERSION < 1209
+#pragma unroll
+  for (int i = 0; i < count; ++i) {
+    operands[i] = {};
+    if constexpr (is_same<T, Fragment>) pin_registers(operands[i]);
+  }
+  if constexpr (is_same<T, float>) pin_registers(operands);
+#endif
+}
+
 /// Moves registers between the warpgroups of a block. Each calls one of these, all its threads
 /// together.
 template <int count>

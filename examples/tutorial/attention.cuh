@@ -35,8 +35,9 @@ TILE_DEVICE void kernel(const Arguments& p, Shared& shared) {
   Consumer k(shared.k);
   Consumer v(shared.v);
   const float factor = fn::log2_e / sqrtf(d);
+  // Rounded as the peak was. Fused, the highest of huge scores could overflow its own weight.
   const auto weight = [&](float score, float peak) {
-    return fn::quick_exp2(fmaf(score, factor, -peak));
+    return fn::quick_exp2(score * factor - peak);
   };
   for (const RowsOf job : jobs(p)) {
     Output out(0);

@@ -20,8 +20,8 @@ TILE_DEVICE void combine_parts(const SplitParameters& p) {
 
   tile::release_successor();
   tile::wait_for_predecessor();
-  const auto part = __builtin_bit_cast(
-      Part, tile::load_vector<sizeof(Part) / 4>(reinterpret_cast<const u32*>(p.parts + slot)));
+  const auto part = tile::bit_cast<Part>(
+      tile::load_vector<sizeof(Part) / 4>(reinterpret_cast<const u32*>(p.parts + slot)));
   const float v_scale = read(p.view.v_scale);
 
   // This warp's run of quads. Its lanes take `width` at once, and the rest share their parts.

@@ -211,8 +211,9 @@ class CpuAttention final : public CpuKernel {
     std::size_t room = memory.bytes() + cache_line;
     Scheduler scheduler(view, problem.tensor(q_slot).dtype, memory,
                         static_cast<float*>(std::align(cache_line, memory.bytes(), start, room)));
+    Floors<i64> floors;
     for (i64 index = 0; index < view.sequence_count(); ++index) {
-      const Sequence<i64> sequence = view.sequence(index);
+      const Sequence<i64> sequence = view.next_sequence(index, floors);
       if (sequence.q_len > 0) scheduler.add(Cut(view, method_, sequence));
     }
     scheduler.flush();

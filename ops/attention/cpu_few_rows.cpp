@@ -281,7 +281,7 @@ class Stream {
       const auto place_of = [&](i64 key) {
         return own + std::clamp<i64>(key - block.keys.begin, 0, count);
       };
-      cap_scores(own, count, view_.softcap);
+      cap_scores(own, count, view_);
       std::fill(own, place_of(seen_[row].begin), hidden_score);
       std::fill(place_of(seen_[row].end), own + block_keys, hidden_score);
       kept[row] = weigh(own, peak(first + row), totals(first + row));

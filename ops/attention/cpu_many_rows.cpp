@@ -222,7 +222,7 @@ class Tile {
                           .depth = view_.d,
                           .result = scores},
                          keys.size(), between);
-    cap_scores(scores, keys.size() * panel_rows, view_.softcap);
+    cap_scores(scores, keys.size() * panel_rows, view_);
     hide_unseen(panel, keys, scores);
     HWY_ALIGN float kept[panel_rows];
     weigh(scores, keys.size(), in_panels(at_.peaks, 1, panel.begin),

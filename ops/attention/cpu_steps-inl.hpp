@@ -43,9 +43,9 @@ HWY_INLINE Floats base_of(Floats peak) {
 }
 
 /// Works on whole vectors.
-HWY_INLINE void cap_scores(float* scores, i64 count, float softcap) {
-  if (softcap == 0) return;
-  const Floats cap = all(softcap);
+HWY_INLINE void cap_scores(float* scores, i64 count, const View& view) {
+  if (!view.caps_scores()) return;
+  const Floats cap = all(view.softcap);
   for (i64 i = 0; i < count; i += lanes) {
     store(hn::Mul(cap, fn::tanh(hn::Div(load(scores + i), cap))), scores + i);
   }

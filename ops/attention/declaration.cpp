@@ -57,7 +57,8 @@ void refine(const Call& call, const Roles& roles) {
     op.refuse(fmt::format("q has {} heads, expected a multiple of the {} in {}", heads, kv_heads,
                           call.slot_name(k_slot)));
   }
-  if (call.has(roles.window) && !call.get<bool>(roles.causal)) op.refuse("window needs causal");
+  const bool has_window = call.has(roles.window) && call.get<std::int64_t>(roles.window) > 0;
+  if (has_window && !call.get<bool>(roles.causal)) op.refuse("window needs causal");
   const Tensor* lens = call.find_tensor(roles.kv_lens);
   for (const Slot slot : {roles.q_offsets, roles.kv_offsets}) {
     const Tensor* offsets = call.find_tensor(slot);
@@ -182,13 +183,13 @@ void add(Registry& registry, const Form& form) {
         .optional = true,
         .keyword_only = true,
         .minimum = 0,
-        .doc = "How many keys a query sees, its own included; 0 is all. Needs causal."},
+        .doc = "How many keys a query sees, its own included. 0 is all; any other needs causal."},
        {.name = "softcap",
         .kind = ParameterKind::number,
         .optional = true,
         .keyword_only = true,
         .minimum = 0,
-        .doc = "Unless 0, scaled scores become softcap * tanh(score / softcap)."},
+        .doc = "Unless 0 or infinite, scaled scores become softcap * tanh(score / softcap)."},
        flag("return_lse", false, "Return the log-sum-exp as well.")});
   op.parameters.insert(op.parameters.end(), form.settings.begin(), form.settings.end());
   op.results = {{.name = "output",
@@ -226,7 +227,8 @@ void register_ops(Registry& registry) {
   add(registry,
       {.name = "varlen_attention",
        .doc = "Attention over sequences of any lengths, packed along the first axis.\n"
-              "Queries outside every sequence see no key.",
+              "Each offset is held between the one before it and the end of its axis, so\n"
+              "spare ones may be 0 or -1. Queries outside every sequence see no key.",
        .axes = {tokens, {"keys", true, "The keys of all sequences."}, bounds},
        .q_rows = "tokens",
        .kv_rows = "keys",
@@ -254,7 +256,8 @@ void register_ops(Registry& registry) {
                    indices("kv_lens", "batch", false, "Each sequence's number of keys."),
                    indices("q_offsets", "bounds", true,
                            "Sequence i has the queries from entry i up to entry i + 1. "
-                           "By default each has one."),
+                           "Each entry is held between the one before it and tokens. "
+                           "By default each sequence has one query."),
                    indices("page_offsets", "bounds", true,
                            "Where each sequence starts in a flat page_table.")},
        .settings = {cache_scale("k_scale", "k_one...", "Multiplies the cached keys."),

@@ -7,10 +7,11 @@
 
 namespace opkiln::attention {
 
-inline constexpr float infinity = __builtin_bit_cast(float, 0x7f800000U);
+using tile::infinity;
+using tile::fn::largest;
 
 /// The peak before any key. Being finite, it needs no special case where all keys are masked.
-inline constexpr float no_peak = -tile::fn::largest;
+inline constexpr float no_peak = -largest;
 
 TILE_DEVICE float read(const Numbers& numbers, i64 index = 0) {
   using Kind = Numbers::Kind;
@@ -26,31 +27,26 @@ TILE_DEVICE float read(const Numbers& numbers, i64 index = 0) {
 /// so that it keeps the order of scores and a masked one stays -inf; q takes the sign.
 template <bool capped>
 struct Scaling {
-  TILE_DEVICE explicit Scaling(const View& view) : v_scale(read(view.v_scale)) {
+  TILE_DEVICE explicit Scaling(const View& view) {
     const float scale = view.scale * read(view.k_scale);
     negates_q = scale < 0;
     factor = tile::fn::maximum(fabsf(scale), 0x1P-100F);
     if constexpr (capped) {
-      // Under a cap this high, tanh changes no score.
-      const float cap = view.softcap == 0 ? 0x1P60F : fminf(view.softcap, 0x1P60F);
-      slope = tile::fn::divide(factor, cap);
-      factor = cap;
+      slope = view.caps_scores() ? fminf(tile::fn::divide(factor, view.softcap), largest) : 0;
+      if (slope != 0) factor = view.softcap;
     }
     factor *= tile::fn::log2_e;
   }
 
-  TILE_DEVICE float cap(float product) const {
-    return capped ? tile::fn::tanh(product * slope) : product;
-  }
   template <int count>
   TILE_DEVICE void cap(float (&products)[count]) const {
+    if (!capped || slope == 0) return;
 #pragma unroll
-    for (float& product : products) product = cap(product);
+    for (float& product : products) product = tile::fn::tanh(product * slope);
   }
 
-  float v_scale;
   float factor;
-  float slope;
+  float slope;  ///< 0 if the cap changes no score.
   bool negates_q;
 };
 

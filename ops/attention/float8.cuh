@@ -104,11 +104,12 @@ TILE_DEVICE void widen_in_place(tile::SharedTile<T, rows, columns>& to, int firs
 /// of row `first_row + lane / 4` must be multiplied by.
 template <bool reorders, class T, int rows, int d>
 TILE_DEVICE float match_float8_keys(tile::SharedTile<T, rows, d>& q, int first_row) {
-  const int row = first_row + tile::lane_index() / 4;
-  const int quad_lane = tile::lane_index() % 4;
+  const int lane = tile::fresh_lane_index();
+  const int row = first_row + lane / 4;
+  const int quad_lane = lane % 4;
   const auto four_from = [&](int column) {
     const auto bits = *reinterpret_cast<const tile::u64*>(&q.at(row, column + 4 * quad_lane));
-    return __builtin_bit_cast(tile::Vector<T, 4>, bits);
+    return tile::bit_cast<tile::Vector<T, 4>>(bits);
   };
   // The widest heads leave no registers for more.
   constexpr int unrolling = d > 128 ? 1 : 8;

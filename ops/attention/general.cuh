@@ -37,7 +37,9 @@ TILE_DEVICE void attend_row(const View& view, const Sequence<i64>& sequence, i64
         product = fmaf(tile::to_float(q[i * view.q.column]), tile::to_float(k[i * view.k.column]),
                        product);
       }
-      score = scaling.cap(scaling.negates_q ? -product : product) * scaling.factor;
+      float products[] = {scaling.negates_q ? -product : product};
+      scaling.cap(products);
+      score = products[0] * scaling.factor;
     }
     float peak = fmaxf(mass.peak, score);
 #pragma unroll
@@ -69,7 +71,7 @@ TILE_DEVICE void attend_row(const View& view, const Sequence<i64>& sequence, i64
   for (int step = 1; step < tile::warp_size; step *= 2) {
     mass.sum += __shfl_xor_sync(tile::all_lanes, mass.sum, step);
   }
-  const float factor = scaling.v_scale * row.finish(view, mass, column_of(0) == 0);
+  const float factor = read(view.v_scale) * row.finish(view, mass, column_of(0) == 0);
 #pragma unroll
   for (int i = 0; i < lane_columns; ++i) {
     if (column_of(i) >= view.dv) break;

@@ -18,11 +18,14 @@ class Consumer {
   using Shared = HopperShared<T, shape, design>;
   static constexpr int warpgroups = design.rows / tile::wgmma_rows;
 
-  TILE_DEVICE Consumer(const View& view, Shared& shared, int warp)
-      : view_(view), shared_(shared), scaling_(view), warp_(warp) {}
+  TILE_DEVICE Consumer(const View& view, Shared& shared, int warp, TotalMemory<shape.dv / 2>& total)
+      : view_(view), shared_(shared), scaling_(view), warp_(warp), total_(total) {}
 
   TILE_DEVICE void run() {
     if (warpgroup() == warpgroups - 1) pass_turn();
+    tile::define_registers(scores_);
+    tile::define_registers(weights_);
+    tile::define_registers(sums_);
     tile::Cursor<work_stages> work_at;
     int unstored = -1;  // The stage of the tile whose last weights are waiting for their values.
     for (;; work_at.advance()) {
@@ -39,16 +42,22 @@ class Consumer {
       finish_values(unstored >= 0);
       if (unstored >= 0) store(unstored);
       softmax_ = fresh;
-      softmax_.template weigh<Operand<T, shape>, true>(weights_, scores_, scaling_.factor, sums_);
+      softmax_.template weigh<Operand<T, shape>>(weights_, scores_, scaling_.factor);
       adds_ = false;
       unstored = work_at.stage;
 #pragma unroll 1
       while (left > 0) {
-        key -= design.keys;
-        take_turn(false, true, --left == 0, mask, key);
-        finish_values();
-        softmax_.template weigh<Operand<T, shape>>(weights_, scores_, scaling_.factor, sums_);
-        adds_ = true;
+        const int pause = tile::max(left - blocks_to_restart<T, design.keys>(key), 0);
+#pragma unroll 1
+        do {
+          key -= design.keys;
+          take_turn(false, true, --left == 0, mask, key);
+          finish_values();
+          softmax_.template weigh<Operand<T, shape>>(weights_, scores_, scaling_.factor, sums_,
+                                                     total_);
+          adds_ = true;
+        } while (left > pause);
+        if (left > 0) total_.take(sums_);
       }
     }
     if (unstored < 0) return;
@@ -67,6 +76,8 @@ class Consumer {
   static constexpr int first_own_barrier = first_turn_barrier + warpgroups;
 
   TILE_DEVICE int warpgroup() const { return warp_ / 4; }
+  /// Added to a row, it keeps the compiler from holding every step's address in registers.
+  TILE_DEVICE int unknown_zero() const { return k_at_.stage / 4 * 8; }
   TILE_DEVICE void wait_for_turn() const {
     if constexpr (warpgroups > 1) {
       tile::wait_at<2 * tile::warpgroup_size>(first_turn_barrier + warpgroup());
@@ -96,7 +107,8 @@ class Consumer {
     if constexpr (design.holds_q) {
 #pragma unroll
       for (int step = 0; step < depth_steps; ++step) {
-        q_[step] = shared_.q.fragment(tile::Side::left, 16 * warp_, step * tile::wgmma_depth);
+        q_[step] = shared_.q.fragment(tile::Side::left, 16 * warp_ + unknown_zero(),
+                                      step * tile::wgmma_depth);
       }
     }
   }
@@ -130,8 +142,7 @@ class Consumer {
 
   TILE_DEVICE void start_scores() {
     const auto& k = shared_.k[k_at_.stage];
-    // The last term is 0. Unknown, it keeps every step's descriptor from being held in registers.
-    const int q_row = warpgroup() * tile::wgmma_rows + k_at_.stage / 4 * 8;
+    const int q_row = warpgroup() * tile::wgmma_rows + unknown_zero();
     tile::wgmma_begin();
     if constexpr (design.holds_q) {
       tile::multiply_by_warpgroup(scores_, q_, k, false);
@@ -158,8 +169,9 @@ class Consumer {
 
   TILE_DEVICE void store(int work_stage) {
     const QueryTile& work = shared_.work[work_stage];
+    total_.give_back(sums_);
     store_rows<T, shape.dv>(view_, work.sequence, Tiles::rows_of(work, 16 * warp_), softmax_,
-                            scaling_.v_scale, sums_);
+                            sums_);
     __syncwarp();
     shared_.work_ring.release(work_stage);
   }
@@ -178,6 +190,7 @@ class Consumer {
   float scores_[design.keys / 2];
   tile::Fragment weights_[design.keys / tile::wgmma_depth];
   float sums_[shape.dv / 2];
+  Total<shape.dv / 2> total_;
 };
 
 template <class T, Shape shape, Design design>
@@ -211,7 +224,8 @@ TILE_DEVICE void prefill_on_hopper(const HopperParameters& p) {
   } else {
     if constexpr (warpgroups > 1) tile::grow_registers_to<warpgroups == 2 ? 224 : 160>();
     tile::wait_for_predecessor();
-    Consumer<T, shape, design>(p.prefill.view, shared, warp).run();
+    TotalMemory<shape.dv / 2> total;
+    Consumer<T, shape, design>(p.prefill.view, shared, warp, total).run();
   }
 }
 

@@ -76,7 +76,7 @@ class LatentScorer {
         shared_.corrections[at_.stage][own_row(h)] = h == 0 ? corrections[0] : corrections[1];
       }
       tile::Fragment weights[keys / tile::wgmma_depth];
-      softmax.weigh<T, true>(weights, scores, scaling_.factor, corrections);
+      softmax.weigh<T>(weights, scores, scaling_.factor);
 
       sync();  // Every warp has read the keys.
       Stage& stage = shared_.stages[at_.stage];
@@ -213,19 +213,10 @@ class LatentAdder {
     for (u32 index = 0;; ++index) {
       const int count = tile::uniform(shared_.work(index).blocks) << loader_.has_own_values;
       if (count == 0) return;
-      float sums[width / 2] = {};
-      // The first stage holds the queries.
-#pragma unroll 1
-      for (int i = 0; i <= count; ++i, at_.advance()) {
-        shared_.weighed[at_.stage].wait(at_.lap);
-        if (i > 0 && (!loader_.has_own_values || i % 2 == 0)) add(sums);
-        loader_.look_up();
-        tile::wgmma_wait<0>();
-        tile::pin_registers(sums);
-        if (i == count) store(shared_.work(index), sums);
-        refill();
-        loader_.widen(ahead);
-        ahead.advance();
+      if (count < blocks_per_sum<T, Shared::keys>) {
+        add_stint<false>(index, count, ahead);
+      } else {
+        add_stint<true>(index, count, ahead);
       }
     }
   }
@@ -237,12 +228,35 @@ class LatentAdder {
   TILE_DEVICE int warpgroup() const { return warp_ / 4; }
   TILE_DEVICE int own_row(int h) const { return warp_ % 4 * 16 + tile::lane_index() / 4 + 8 * h; }
 
-  TILE_DEVICE void add(float (&sums)[width / 2]) const {
+  /// A short stint has a loop of its own, since a total costs registers even where it stays empty.
+  template <bool is_long>
+  TILE_DEVICE void add_stint(u32 index, int count, tile::Cursor<latent_stages>& ahead) {
+    float sums[width / 2] = {};
+    TotalMemory<width / 2> memory;
+    Total total(memory);
+    // The first stage holds the queries.
+#pragma unroll 1
+    for (int i = 0; i <= count; ++i, at_.advance()) {
+      shared_.weighed[at_.stage].wait(at_.lap);
+      if (i > 0 && (!loader_.has_own_values || i % 2 == 0)) add(sums, total);
+      loader_.look_up();
+      if (i == count) {
+        total.give_back(sums);
+        store(shared_.work(index), sums);
+      } else if (is_long && restarts_sums<T, Shared::keys>((i + 1) * Shared::keys)) {
+        total.take(sums);
+      }
+      refill();
+      loader_.widen(ahead);
+      ahead.advance();
+    }
+  }
+
+  TILE_DEVICE void add(float (&sums)[width / 2], const Total<width / 2>& total) const {
     const float corrections[2] = {shared_.corrections[at_.stage][own_row(0)],
                                   shared_.corrections[at_.stage][own_row(1)]};
     if (__any_sync(tile::all_lanes, corrections[0] != 1 || corrections[1] != 1)) {
-#pragma unroll
-      for (int i = 0; i < width / 2; ++i) sums[i] *= corrections[i / 2 % 2];
+      total.rescale(sums, corrections);
     }
     const auto& stage = shared_.stages[at_.stage];
     const auto* halves = reinterpret_cast<const tile::SharedTile<T, Shared::keys, width>*>(&stage);
@@ -250,6 +264,8 @@ class LatentAdder {
     tile::wgmma_begin();
     tile::multiply_by_warpgroup(sums, stage.tail, 0, transposed(halves[warpgroup()]), true);
     tile::wgmma_commit();
+    tile::wgmma_wait<0>();
+    tile::pin_registers(sums);
   }
 
   /// It waits even with nothing left to load, so that no block leaves before its sharer's signal.

@@ -31,7 +31,6 @@ TILE_DEVICE void prefill_portably(const PrefillParameters& p) {
   if (warp == 0) shared.windows[threadIdx.x] = {};
   tile::wait_for_predecessor();
   tile::release_successor();
-  const Scaling<shape.capped> scaling(view);
   for (u32 round = 0;; ++round, __syncthreads()) {
     if (warp == 0) {
       const QueryTile next = Tiles::at(p, round, shared.windows[threadIdx.x]);
@@ -51,9 +50,11 @@ TILE_DEVICE void prefill_portably(const PrefillParameters& p) {
       tile::commit_copies();
     };
     copy(shared.k, view.k, work.last_key);
+    const Scaling<shape.capped> scaling(view);
     if (scaling.negates_q) Attention::negate_queries(shared.q, first_row);
 
-    Attention attention(view, work.sequence, rows);
+    typename Attention::Totals totals;
+    Attention attention(view, work.sequence, rows, totals);
     attention.template match_queries<0>(shared.q, first_row);
 #pragma unroll 1
     for (int left = work.blocks, key = work.last_key; left > 0; --left, key -= design.keys) {
@@ -65,8 +66,10 @@ TILE_DEVICE void prefill_portably(const PrefillParameters& p) {
       __syncthreads();
       if (left > 1) copy(shared.k, view.k, key - design.keys);
       attention.add_values(shared.v);
+      if (left > 1 && restarts_sums<T, design.keys>(key)) attention.restart_sums();
     }
-    attention.store(view, work.sequence, Tiles::rows_of(work, first_row), scaling.v_scale);
+    attention.complete_sums();
+    attention.store(view, work.sequence, Tiles::rows_of(work, first_row));
   }
 }
 

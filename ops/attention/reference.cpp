@@ -28,11 +28,12 @@ struct Query {
     kv_head = head / (view.heads / view.kv_heads);
     i64 token = row / view.heads;
     if (view.form.is_dense()) {
-      sequence = view.sequence(token / view.q_rows);
+      sequence = view.given_sequence(token / view.q_rows, view.form);
       token %= view.q_rows;
     }
+    Floors<i64> floors;
     for (i64 index = 0; !holds(token) && index < view.sequence_count(); ++index) {
-      sequence = view.sequence(index);
+      sequence = view.next_sequence(index, floors);
     }
     token -= sequence.q_begin;
     keys = view.seen_by(sequence, token, token);
@@ -49,7 +50,7 @@ struct Query {
         offset += view.k.column;
       }
       score *= scale;
-      shares.push_back(view.softcap != 0 ? view.softcap * std::tanh(score / view.softcap) : score);
+      shares.push_back(view.caps_scores() ? view.softcap * std::tanh(score / view.softcap) : score);
       peak = std::max(peak, shares.back());
     }
     if (std::isinf(peak) && peak < 0) peak = 0;

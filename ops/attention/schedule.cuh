@@ -46,8 +46,6 @@ class Schedule {
     u32 offset;
     if (!walk.seek(round * gridDim.x + place, work.sequence, offset)) return work;
     const Sequence<int>& sequence = work.sequence;
-    // Only offsets that run backward can make the count wrap around.
-    if (offset >= count_tiles(sequence)) return work;
 
     const u32 tiles = tile::ceil_div<u32>(sequence.q_len, tokens);
     const u32 held_keys = tile::max(tile::min(sequence.kv_len, static_cast<int>(view.window)), 1);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "ops/attention/finish.cuh"
+#include "ops/attention/long_sums.cuh"
 #include "tile/mma.cuh"
 
 namespace opkiln::attention {
@@ -78,25 +79,36 @@ class Softmax {
   TILE_DEVICE Softmax(const float (&scores)[count], float factor)
       : masses_{{top(scores, factor, 0), 0}, {top(scores, factor, 1), 0}} {}
 
-  /// Makes a block's weights, as the left operand of their product with the values.
-  template <class T, bool has_own_peaks = false, int count, int sum_count>
-  TILE_DEVICE void weigh(tile::Fragment (&weights)[count / 8], const float (&scores)[count],
-                         float factor, float (&sums)[sum_count]) {
+  /// Makes a block's weights, as the left operand of their product with the values. The scores are
+  /// used up.
+  template <class T, int count, int sum_count>
+  TILE_DEVICE void weigh(tile::Fragment (&weights)[count / 8], float (&scores)[count], float factor,
+                         float (&sums)[sum_count], const Total<sum_count>& total) {
     float added[2];
-    exponentiate<T>(weights, added, scores, factor);
-    if (!has_own_peaks && __any_sync(tile::all_lanes, fmaxf(added[0], added[1]) > heaviest)) {
+    exponentiate<T>(weights, added, scores, {factor, factor});
+    if (__any_sync(tile::all_lanes, fmaxf(added[0], added[1]) > retry_above_)) {
       float corrections[2];
 #pragma unroll
       for (int h = 0; h < 2; ++h) {
         const u32 own_quad = 0xfU << (tile::lane_index() / 4 * 4);
-        const bool moves = (__ballot_sync(tile::all_lanes, added[h] > heaviest) & own_quad) != 0;
-        const float highest = top(scores, factor, h);
+        const bool fails = added[h] > heaviest || is_huge(h);
+        const bool moves = (__ballot_sync(tile::all_lanes, fails) & own_quad) != 0;
+        const float highest = fmaxf(top(scores, factor, h), masses_[h].peak);
         corrections[h] = raise(masses_[h], moves ? highest : masses_[h].peak);
       }
-#pragma unroll
-      for (int i = 0; i < sum_count; ++i) sums[i] *= corrections[i / 2 % 2];
-      exponentiate<T>(weights, added, scores, factor);
+      total.rescale(sums, corrections);
+      exponentiate_any<T>(weights, added, scores, factor);
     }
+    masses_[0].sum += added[0];
+    masses_[1].sum += added[1];
+  }
+
+  /// The same, where the peaks have been set for this very block.
+  template <class T, int count>
+  TILE_DEVICE void weigh(tile::Fragment (&weights)[count / 8], float (&scores)[count],
+                         float factor) {
+    float added[2];
+    exponentiate_any<T>(weights, added, scores, factor);
     masses_[0].sum += added[0];
     masses_[1].sum += added[1];
   }
@@ -126,6 +138,12 @@ class Softmax {
   /// The most that a lane's weights of one block may add up to. float16 holds that much.
   static constexpr float heaviest = 0x1P14F;
 
+  /// A peak is a rounded product, and a fused multiply-add takes it from the exact one. Past 2^24
+  /// what is left of the highest score can overflow its weight, or leave it none.
+  TILE_DEVICE bool is_huge(int h) const {
+    return fabsf(masses_[h].peak) > 0x1P24F && masses_[h].peak != no_peak;
+  }
+
   template <int count>
   static TILE_DEVICE float top(const float (&scores)[count], float factor, int h) {
     float pair[2] = {scores[2 * h], scores[2 * h + 1]};
@@ -139,20 +157,33 @@ class Softmax {
     return fmaxf(highest, __shfl_xor_sync(tile::all_lanes, highest, 2));
   }
 
+  /// In a row with a huge peak, the scores are first rounded as the peak was.
+  template <class T, int count>
+  TILE_DEVICE void exponentiate_any(tile::Fragment (&weights)[count / 8], float (&added)[2],
+                                    float (&scores)[count], float factor) {
+    retry_above_ = is_huge(0) || is_huge(1) ? -1 : heaviest;
+    if (__any_sync(tile::all_lanes, retry_above_ < 0)) {
+#pragma unroll
+      for (int i = 0; i < count; ++i) scores[i] *= is_huge(i / 2 % 2) ? factor : 1;
+    }
+    exponentiate<T>(weights, added, scores, {is_huge(0) ? 1 : factor, is_huge(1) ? 1 : factor});
+  }
+
   template <class T, int count>
   TILE_DEVICE void exponentiate(tile::Fragment (&weights)[count / 8], float (&added)[2],
-                                const float (&scores)[count], float factor) const {
+                                const float (&scores)[count], const float (&factors)[2]) const {
 #pragma unroll
     for (int i = 0; i < count; i += 2) {
       const int h = i / 2 % 2;
-      const float first = tile::fn::quick_exp2(fmaf(scores[i], factor, -masses_[h].peak));
-      const float second = tile::fn::quick_exp2(fmaf(scores[i + 1], factor, -masses_[h].peak));
+      const float first = tile::fn::quick_exp2(fmaf(scores[i], factors[h], -masses_[h].peak));
+      const float second = tile::fn::quick_exp2(fmaf(scores[i + 1], factors[h], -masses_[h].peak));
       added[h] = i < 4 ? first + second : added[h] + first + second;
       weights[i / 8].blocks[i / 2 % 4] = tile::pack_pair<T>(first, second);
     }
   }
 
   Mass masses_[2] = {{no_peak, 0}, {no_peak, 0}};
+  float retry_above_ = heaviest;  ///< Negative with a huge peak, whose first try is never kept.
 };
 
 /// A lane's columns of a row of sums: as mma leaves them, or four neighbours in each 16.
@@ -195,8 +226,9 @@ TILE_DEVICE void store_row(T* out, bool is_live, float factor, const float (&sum
 /// Finishes and stores a warp's rows.
 template <class T, int dv, ColumnOrder order = ColumnOrder::pairs, int pack, int count>
 TILE_DEVICE void store_rows(const View& view, const Sequence<int>& sequence,
-                            const RowMap<pack>& rows, const Softmax& softmax, float v_scale,
+                            const RowMap<pack>& rows, const Softmax& softmax,
                             const float (&sums)[count]) {
+  const float v_scale = read(view.v_scale);
   const int quad_lane = tile::lane_index() % 4;
   // The even lanes finish the first row while the odd ones finish the second.
   const int own = quad_lane % 2;

@@ -54,7 +54,7 @@ def exact_attention(
     groups = q.double().unflatten(-2, (kv_heads, heads // kv_heads))
     logits = torch.einsum("...qngd,...knd->...qngk", groups, k.double()).flatten(-3, -2)
     logits *= float(k_scale) * (1 / math.sqrt(d) if scale is None else scale)
-    if softcap:
+    if softcap and softcap < math.inf:
         logits = (logits / softcap).tanh() * softcap
     visible = torch.ones(sq, sk, dtype=torch.bool)
     if causal:
@@ -62,10 +62,10 @@ def exact_attention(
     if window:
         visible = visible.triu(sk - sq - min(window, sk) + 1)
     logits.masked_fill_(~visible[:, None], -math.inf)
+    sink = torch.tensor(-math.inf) if sinks is None else sinks
+    logits = torch.cat([logits, sink.double().expand(logits.shape[:-1])[..., None]], -1)
     lse = logits.logsumexp(-1)
-    if sinks is not None:
-        lse = lse.logaddexp(sinks.double())
-    weights = (logits - lse.masked_fill(lse.isneginf(), 0)[..., None]).exp()
+    weights = logits.softmax(-1)[..., :-1].masked_fill(lse.isneginf()[..., None], 0)
     live = v.double().masked_fill(~visible.any(0)[:, None, None], 0)
     output = torch.einsum(
         "...qngk,...knd->...qngd", weights.unflatten(-2, groups.shape[-3:-1]), live
@@ -591,6 +591,11 @@ def test_a_window_of_zero_or_past_every_length_hides_nothing(batch, window):
     hold(batch, causal=True, window=window)
 
 
+@scenes("paged mixed", "dense decode")
+def test_a_window_of_zero_needs_no_causal_mask(batch):
+    hold(batch, causal=False, window=0)
+
+
 @scenes()
 @pytest.mark.parametrize("scale", [0.0, -0.15, 1.0])
 def test_scales(batch, scale):
@@ -601,6 +606,12 @@ def test_scales(batch, scale):
 @pytest.mark.parametrize(("softcap", "scale"), [(3.0, 0.2), (50.0, None), (2.0, -0.3), (0.0, 0.2)])
 def test_softcap(batch, softcap, scale):
     hold(batch, causal=True, softcap=softcap, scale=scale)
+
+
+@scenes()
+@pytest.mark.parametrize("softcap", [1e-30, 1e20, 3e38, math.inf])
+def test_softcaps_at_the_ends_of_the_range(batch, softcap):
+    hold(batch, causal=True, softcap=softcap, return_lse=softcap > 1)
 
 
 @scenes()
@@ -677,6 +688,97 @@ def test_a_hidden_key_with_a_towering_score_takes_nothing_from_the_others(batch)
 def test_scores_whose_exponentials_all_underflow(batch):
     add_to_scores(batch, lambda position: torch.full(position.shape, -300.0))
     hold(batch, causal=True)
+
+
+def with_whole_scores(batch, sign):
+    """Products that are small whole numbers, which no order of summing rounds. Many of them tie."""
+    batch.q.zero_()[..., 0] = 1.375 * sign
+    batch.k[..., 0] = torch.randint(1, 14, batch.k.shape[:-1])
+    return batch
+
+
+@pytest.mark.parametrize("scene", SCENES)
+@pytest.mark.parametrize("precision", ["float16", "bfloat16"])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_huge_scores_pick_the_highest_keys(scene, precision, sign):
+    batch = Batch(*SCENES[scene], USUAL._replace(dtype=getattr(torch, precision)))
+    for scale in (3e6, 1.1e9, 1e10, 1e20, 1e36):
+        hold(with_whole_scores(batch, sign), causal=True, scale=scale)
+    hold(batch, causal=True, scale=1e10, sinks=normal(USUAL.heads), window=37)
+
+
+@scenes("paged mixed", "dense decode")
+@pytest.mark.parametrize("softcap", [0.0, math.inf])
+def test_huge_scores_under_a_cap_that_is_none(batch, softcap):
+    hold(with_whole_scores(batch, 1), causal=True, scale=1e20, softcap=softcap)
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize("latent", [False, True])
+def test_huge_scores_over_other_caches(latent, fp8):
+    model = Model(16, 1, 576, 512, page_size=64, latent=True) if latent else USUAL
+    hold(with_whole_scores(Batch("paged", *MIXED, model._replace(fp8=fp8)), 1), scale=1e10)
+
+
+@scenes("dense")
+def test_a_huge_row_changes_no_bit_of_the_rows_beside_it(batch):
+    plain = Stage(batch.op, batch.arguments() | {"causal": True})
+    queries = batch.arguments()["q"].clone()
+    queries[:, ::2] *= 2.0**40
+    mixed = Stage(batch.op, batch.arguments() | {"q": queries, "causal": True})
+
+    def test(kernel):
+        plain.prepare(kernel)()
+        mixed.prepare(kernel)()
+        (expected,), (result,) = plain.collect(), mixed.collect()
+        assert result.isfinite().all()
+        assert_same_bits(result[:, 1::2], expected[:, 1::2])
+
+    for_each_kernel(plain.kernels, test)
+
+
+LONG_SUMS = {
+    "float16": Model(4, 1, dtype=torch.float16),
+    "bfloat16": Model(4, 1),
+    "wide": Model(2, 1, 256, 256, torch.float16),
+    "latent": Model(16, 1, 576, 512, torch.float16, page_size=64, latent=True),
+}
+
+
+@pytest.mark.parametrize("name", LONG_SUMS)
+@pytest.mark.parametrize("slope", [0, 4e-5, -4e-5])
+def test_a_long_sum_of_one_sign_does_not_drift(gpu, name, slope):
+    """On two SMs, the kernels that share out the keys sum very many too. A slope moves the peaks."""
+    batch = Batch("paged", [1, 20], [700, 2**20 + 99], LONG_SUMS[name])
+    batch.q *= 0.1
+    batch.v += 3
+    add_to_scores(batch, lambda position: slope * position)
+    arguments, (answer, _) = batch.arguments(), batch.exact()
+    step = torch.finfo(batch.model.dtype).eps
+
+    def test(kernel):
+        result = kernel.run(**arguments)
+        assert_near(result, answer, SLACK)
+        assert abs((result[1:, :, 1:] / answer[1:, :, 1:]).mean() - 1) < step / 2
+
+    kernels = compiled_kernels(batch.op, **arguments)
+    for sm_limit in (0, 2):
+        with opkiln.options(sm_limit=sm_limit):
+            for_each_kernel([k for k in kernels if k.metadata.name != "cuda_general"], test)
+
+
+@pytest.mark.parametrize("model", ["float16", "wide"])
+def test_restarting_the_sums_keeps_a_query_batch_invariant(gpu, model):
+    """Each length is a little past a key at which some kernel's sums start again."""
+    for length in (2**16 + 40, 80 * 2**9 + 40):
+        whole = Batch("dense", [300], [length], LONG_SUMS[model]).arguments()
+        with opkiln.options(batch_invariant=True):
+            expected = opkiln.attention(**whole, causal=True)
+            for later in (0, 39, 40, 41, 170, 299):
+                seen = {name: whole[name][:, : length - later] for name in "kv"}
+                row = slice(299 - later, 300 - later)
+                result = opkiln.attention(whole["q"][:, row], **seen, causal=True)
+                assert_same_bits(result, expected[:, row], f"{later} before {length}")
 
 
 @pytest.mark.parametrize("form", ["dense", "paged"])
@@ -879,22 +981,35 @@ def test_wild_pages_and_lengths_harm_only_their_sequences(batch, wild):
     hold(batch, flat, rows=batch.rows_outside(0, 1, 4))
 
 
-@scenes("packed")
-@each_wild_value
-def test_wild_key_offsets_harm_only_their_sequences(batch, wild):
-    arguments = spoiled(batch.arguments(), "kv_offsets", [1, -1], wild)
-    hold(batch, arguments, rows=batch.rows_outside(0, 1, len(batch.q_lens) - 1), causal=True)
-
-
 @scenes("packed", "paged mixed", "paged speculative")
 @each_wild_value
-def test_wild_query_offsets_touch_nothing_outside_the_results(batch, wild):
-    end = len(batch.q_lens) - 1 if wild > 0 else 0
-    in_order = spoiled(batch.arguments(), "q_offsets", -1 if wild > 0 else 0, wild)
-    hold(batch, in_order, rows=batch.rows_outside(end), causal=True)
-    # Out of order, several sequences claim the same rows, so no row has one right answer.
-    for places in (slice(1, None, 2), slice(0, None, 3)):
-        hold(batch, spoiled(in_order, "q_offsets", places, wild), rows=slice(0), causal=True)
+def test_each_offset_is_held_between_the_one_before_it_and_the_end(batch, wild):
+    given = batch.arguments() | {"causal": True, "return_lse": True}
+    ends = {"q_offsets": len(batch.q), "kv_offsets": len(batch.k)}
+    for name, places in itertools.product(ends.keys() & given, (0, -1, 2, slice(1, None, 2))):
+        arguments = spoiled(given, name, places, wild)
+        in_order = arguments[name].clamp(0, ends[name]).cummax(0).values.to(arguments[name].dtype)
+        stages = Stage(batch.op, arguments), Stage(batch.op, given | {name: in_order})
+
+        def test(kernel, stages=stages):
+            for stage in stages:
+                stage.prepare(kernel)()
+            assert_same_bits(*(stage.collect() for stage in stages))
+
+        for_each_kernel(stages[0].kernels, test)
+
+
+@pytest.mark.parametrize("form", ["packed", "paged"])
+@pytest.mark.parametrize("spare", [-1, 0])
+@pytest.mark.parametrize("real", [3, 31, 45])
+def test_offsets_padded_to_a_captured_batch(form, spare, real):
+    """The spare entries reach over several of the windows of 32 in which a warp reads them."""
+    q_lens, kv_lens = ([*itertools.islice(itertools.cycle(each), real)] for each in MIXED)
+    batch = Batch(form, q_lens + [0] * 70, kv_lens + [0] * 70, padding=(0, 5))
+    arguments = batch.arguments()
+    for name in arguments.keys() & {"q_offsets", "kv_offsets"}:
+        arguments[name][real + 1 :] = spare
+    hold(batch, arguments, causal=True)
 
 
 # ---- Plans, graphs and ordering -----------------------------------------------------------------

@@ -69,6 +69,13 @@ struct Sequence {
   Int kv_len;
 };
 
+/// The highest offsets up to a sequence's first, its own included.
+template <class Int>
+struct Floors {
+  Int q = 0;
+  Int kv = 0;
+};
+
 /// Keys [begin, end), which may be empty or inverted.
 template <class Int>
 struct Keys {
@@ -84,6 +91,9 @@ struct Form {
 
   [[nodiscard]] TILE_PORTABLE constexpr bool is_dense() const {
     return !has_q_offsets && !is_paged;
+  }
+  [[nodiscard]] TILE_PORTABLE constexpr bool has_packed_keys() const {
+    return has_kv_offsets && !is_paged;
   }
 };
 
@@ -102,7 +112,7 @@ struct View {
   Numbers k_scale;
   Numbers v_scale;
   float scale;
-  float softcap;  ///< 0 if there is none.
+  float softcap;  ///< See caps_scores().
 
   i64 batch;
   i64 q_rows;   ///< Of one sequence if dense, and otherwise of all.
@@ -119,17 +129,43 @@ struct View {
   bool has_lse;
   bool has_float8_cache;  ///< Otherwise the keys and values have the dtype of q.
 
+  /// 0 is no cap. Nor is one near the end of float32's range, infinity included.
+  [[nodiscard]] TILE_PORTABLE bool caps_scores() const {
+    return softcap != 0 && softcap < 0x1P100F;
+  }
+
   /// Packed rows after the last sequence, and before the first, count as two more with no keys.
   [[nodiscard]] TILE_PORTABLE i64 sequence_count() const {
     return form.is_dense() ? batch : batch + 2;
   }
 
-  [[nodiscard]] TILE_PORTABLE Sequence<i64> sequence(i64 index) const {
-    return sequence(index, form);
+  /// For a walk through the sequences in order, from `floors` of zero.
+  [[nodiscard]] TILE_PORTABLE Sequence<i64> next_sequence(i64 index, Floors<i64>& floors) const {
+    const Sequence<i64> given = given_sequence(index, form);
+    floors = {tile::max(floors.q, given.q_begin), tile::max(floors.kv, given.kv_begin)};
+    return held_to(floors, given, form);
   }
-  /// For kernels that know the form as they compile, and may know that ints are enough.
+
+  /// Holds a sequence's offsets to those before it, so that no two sequences share a row. Only
+  /// the starts in a flat page table may come in any order.
   template <class Int>
-  [[nodiscard]] TILE_PORTABLE Sequence<Int> sequence(Int index, Form known) const {
+  [[nodiscard]] TILE_PORTABLE Sequence<Int> held_to(Floors<Int> floors, Sequence<Int> sequence,
+                                                    Form known) const {
+    const auto hold = [](Int floor, Int& begin, Int& length) {
+      length = tile::max<Int>(begin + length - floor, 0);
+      begin = floor;
+    };
+    if (known.has_q_offsets && sequence.index <= static_cast<Int>(batch)) {
+      hold(floors.q, sequence.q_begin, sequence.q_len);
+    }
+    if (known.has_packed_keys()) hold(floors.kv, sequence.kv_begin, sequence.kv_len);
+    return sequence;
+  }
+
+  /// By its own offsets alone. A kernel knows the form as it compiles, and may know that ints are
+  /// enough.
+  template <class Int>
+  [[nodiscard]] TILE_PORTABLE Sequence<Int> given_sequence(Int index, Form known) const {
     const auto count = static_cast<Int>(batch);
     const auto queries = static_cast<Int>(q_rows);
     const auto keys = static_cast<Int>(kv_rows);

@@ -7,12 +7,13 @@
 
 namespace opkiln::attention {
 
-/// One lane's part of how far a walk has come: to 32 sequences, one to a lane.
+/// The 32 sequences that a walk has reached. Each lane holds one of them.
 template <class Int, class Position>
 struct Window {
   Position start = 0;
   Position end = 0;  ///< Of this lane's sequence.
   Int first = -tile::warp_size;
+  Floors<Int> floors;  ///< Of this lane's sequence.
 };
 
 /// A whole warp uses it together. `weigh(sequence)` gives a Position.
@@ -28,14 +29,15 @@ class Walk {
 
   /// Only before the first seek, and for 32-bit positions.
   TILE_DEVICE Position total() {
-    if (form_.is_dense()) return count_ * weight_of(0);
+    if (form_.is_dense()) return count_ * dense_weight();
     advance();
     Position sum = end_at(tile::warp_size - 1);
     if (count_ <= tile::warp_size) return sum;
     Position rest = 0;
+    Floors<Int> floors = window_.floors;
 #pragma unroll 2
-    for (Int i = tile::warp_size + tile::lane_index(); i < count_; i += tile::warp_size) {
-      rest += weight_of(i);
+    for (Int first = tile::warp_size; first < count_; first += tile::warp_size) {
+      rest += own_weight(first, floors);
     }
     return sum + __reduce_add_sync(tile::all_lanes, rest);
   }
@@ -44,8 +46,9 @@ class Walk {
   /// Positions must not decrease from call to call.
   TILE_DEVICE bool seek(Position position, Sequence<Int>& sequence, Position& offset) {
     Int index;
+    Floors<Int> floors;
     if (form_.is_dense()) {
-      const Position weight = weight_of(0);
+      const Position weight = dense_weight();
       if (position >= count_ * weight) return false;
       index = position / weight;
       offset = position - index * weight;
@@ -58,28 +61,39 @@ class Walk {
       const Position before = end_at(lane - 1);
       index = window_.first + lane;
       offset = position - (lane == 0 ? window_.start : before);
+      floors = floors_at(window_.floors, lane);
     }
-    sequence = view_.sequence(index, form_);
+    sequence = view_.held_to(floors, view_.given_sequence(index, form_), form_);
     return true;
   }
 
  private:
-  TILE_DEVICE Position weight_of(Int index) const { return weigh_(view_.sequence(index, form_)); }
+  TILE_DEVICE Position dense_weight() const { return weigh_(view_.given_sequence(Int{0}, form_)); }
   TILE_DEVICE Position end_at(int lane) const {
     return __shfl_sync(tile::all_lanes, window_.end, lane);
   }
+  TILE_DEVICE Floors<Int> floors_at(Floors<Int> own, int lane) const {
+    return {form_.has_q_offsets ? __shfl_sync(tile::all_lanes, own.q, lane) : 0,
+            form_.has_packed_keys() ? __shfl_sync(tile::all_lanes, own.kv, lane) : 0};
+  }
+
+  /// Of this lane's sequence among the 32 from `first` on. `floors` moves on from the 32 before.
+  TILE_DEVICE Position own_weight(Int first, Floors<Int>& floors) const {
+    const Int index = first + tile::fresh_lane_index();
+    const Sequence<Int> given = view_.given_sequence(tile::min(index, count_ - 1), form_);
+    const Floors<Int> last = floors_at(floors, tile::warp_size - 1);
+    const auto higher = [](Int a, Int b) { return tile::max(a, b); };
+    if (form_.has_q_offsets) floors.q = higher(tile::scan_lanes(given.q_begin, higher), last.q);
+    if (form_.has_packed_keys())
+      floors.kv = higher(tile::scan_lanes(given.kv_begin, higher), last.kv);
+    return index < count_ ? weigh_(view_.held_to(floors, given, form_)) : 0;
+  }
 
   TILE_DEVICE void advance() {
-    const int lane = tile::lane_index();
     window_.start = end_at(tile::warp_size - 1);
     window_.first += tile::warp_size;
-    Position end = window_.first + lane < count_ ? weight_of(window_.first + lane) : 0;
-#pragma unroll
-    for (int step = 1; step < tile::warp_size; step *= 2) {
-      const Position before = __shfl_up_sync(tile::all_lanes, end, step);
-      if (lane >= step) end += before;
-    }
-    window_.end = window_.start + end;
+    window_.end = window_.start + tile::scan_lanes(own_weight(window_.first, window_.floors),
+                                                   [](Position a, Position b) { return a + b; });
   }
 
   const View& view_;

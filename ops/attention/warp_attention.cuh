@@ -16,6 +16,7 @@ class WarpAttention {
   static constexpr ColumnOrder order = is_float8 ? ColumnOrder::fours : ColumnOrder::pairs;
   using KeyTile = typename Cache<T, is_float8>::template Tile<keys, shape.d>;
   using ValueTile = typename Cache<T, is_float8>::template Tile<keys, shape.dv>;
+  using Totals = TotalMemory<8 * value_steps>[slabs];
 
   /// Starts copying the warp's queries to the rows of `q` from `q_row` on.
   template <class Tile>
@@ -38,8 +39,11 @@ class WarpAttention {
   }
 
   TILE_DEVICE WarpAttention(const View& view, const Sequence<int>& sequence,
-                            const RowMap<pack>& rows, int live_slabs = slabs)
-      : mask_(view, sequence, rows), live_slabs_(live_slabs) {}
+                            const RowMap<pack>& rows, Totals& totals, int live_slabs = slabs)
+      : mask_(view, sequence, rows), live_slabs_(live_slabs) {
+#pragma unroll
+    for (int s = 0; s < slabs; ++s) totals_[s] = Total(totals[s]);
+  }
 
   /// Before the first block. `pending` groups of copies were committed after that of the queries.
   template <int pending, class Tile>
@@ -71,7 +75,8 @@ class WarpAttention {
       }
       scaling.cap(scores[s]);
       mask_.apply(scores[s], first_key, s);
-      softmax[s].template weigh<Operand<T, shape>>(weights_[s], scores[s], scaling.factor, sums[s]);
+      softmax[s].template weigh<Operand<T, shape>>(weights_[s], scores[s], scaling.factor, sums[s],
+                                                   totals_[s]);
     }
   }
 
@@ -81,12 +86,20 @@ class WarpAttention {
         [&](int s) { return is_live(s); });
   }
 
-  TILE_DEVICE void store(const View& view, const Sequence<int>& sequence, RowMap<pack> rows,
-                         float v_scale) const {
+  TILE_DEVICE void restart_sums() {
+#pragma unroll
+    for (int s = 0; s < slabs; ++s) totals_[s].take(sums[s]);
+  }
+  /// After the last block.
+  TILE_DEVICE void complete_sums() {
+#pragma unroll
+    for (int s = 0; s < slabs; ++s) totals_[s].give_back(sums[s]);
+  }
+
+  TILE_DEVICE void store(const View& view, const Sequence<int>& sequence, RowMap<pack> rows) const {
 #pragma unroll
     for (int s = 0; s < slabs; ++s, rows.first_row += 16) {
-      if (is_live(s))
-        store_rows<T, shape.dv, order>(view, sequence, rows, softmax[s], v_scale, sums[s]);
+      if (is_live(s)) store_rows<T, shape.dv, order>(view, sequence, rows, softmax[s], sums[s]);
     }
   }
 
@@ -97,6 +110,7 @@ class WarpAttention {
   TILE_DEVICE bool is_live(int slab) const { return slab == 0 || slab < live_slabs_; }
 
   RowMask<pack> mask_;
+  Total<8 * value_steps> totals_[slabs];
   tile::Fragment weights_[slabs][keys / 16];
   int live_slabs_;
   float row_scales_[2 * slabs];  ///< Of this lane's rows, with an fp8 cache.

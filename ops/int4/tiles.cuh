@@ -254,6 +254,7 @@ class Tiles {
     Decoder<T> four;
     Cursor at;
     u32 previous = 0;
+    tile::define_registers(sums);
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, at.advance()) {
       const int first_lane = step * step_groups % 4;

@@ -172,6 +172,7 @@ struct HopperLoop {
   static TILE_DEVICE void consume(float (&sums)[count], int row, int steps, const Stage* ring,
                                   Barriers& pipeline, Cursor& at, Release release) {
     u32 previous = 0;
+    tile::define_registers(sums);
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, at.advance()) {
       pipeline.wait(at);

@@ -268,7 +268,7 @@ class HopperProduct {
     using Vector = tile::Vector<Out, vector_width>;
     constexpr int line_threads = tile_columns / vector_width;
     constexpr int pass_rows = design.consumers / line_threads;
-    const u32 thread = warp * tile::warp_size + fresh_lane_index();
+    const u32 thread = warp * tile::warp_size + tile::fresh_lane_index();
     const int own_row = thread / line_threads;
     const int own_column = thread % line_threads * vector_width;
     const int skipped = own.column + own_column < p.n ? own.first_row - begin : width;
@@ -308,7 +308,7 @@ class HopperProduct {
 #pragma unroll 1
     for (int row = begin + blockIdx.x; row < end; row += gridDim.x) {
 #pragma unroll 1
-      for (int i = (warp * tile::warp_size + fresh_lane_index()) * vector_width; i < p.n;
+      for (int i = (warp * tile::warp_size + tile::fresh_lane_index()) * vector_width; i < p.n;
            i += design.consumers * vector_width) {
         tile::store_vector(p.out.at<Out>(0, row, i), tile::Vector<Out, vector_width>{});
       }

@@ -6,14 +6,6 @@
 
 namespace opkiln::moe {
 
-/// Read anew at each use. ptxas would work out what follows from threadIdx before the warpgroups
-/// part, and then spill it.
-TILE_DEVICE u32 fresh_lane_index() {
-  u32 lane;
-  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
-  return lane;
-}
-
 /// Some rows of one group, and one place across b.
 struct GroupTile {
   int group;
@@ -33,12 +25,7 @@ class GroupTable {
     constexpr int run = capacity / tile::warp_size;
     const int lane = tile::lane_index();
     const auto before_lane = [&](int value, auto combine) {
-#pragma unroll
-      for (int step = 1; step < tile::warp_size; step *= 2) {
-        const int other = __shfl_up_sync(tile::all_lanes, value, step);
-        if (lane >= step) value = combine(value, other);
-      }
-      value = __shfl_up_sync(tile::all_lanes, value, 1);
+      value = __shfl_up_sync(tile::all_lanes, tile::scan_lanes(value, combine), 1);
       return lane == 0 ? 0 : value;
     };
     int starts[run + 1];
@@ -74,7 +61,7 @@ class GroupTable {
   /// By a whole warp. A group's tiles are neighbours, so its rows and weights come from DRAM once.
   TILE_DEVICE GroupTile locate(u32 index, u32 columns) const {
     constexpr u32 band_rows = 2048;
-    const int lane = fresh_lane_index();
+    const int lane = tile::fresh_lane_index();
     int passed = 0;
 #pragma unroll
     for (int i = 1; i <= capacity; i += tile::warp_size) {

@@ -30,26 +30,15 @@ struct Parameters {
   bool renormalize;
 };
 
-template <class To, class From>
-TILE_PORTABLE To bits_as(From from) {
-  To to;
-#ifdef __CUDACC__
-  memcpy(&to, &from, sizeof to);
-#else
-  __builtin_memcpy(&to, &from, sizeof to);
-#endif
-  return to;
-}
-
 /// Orders as floats do, with NaN above them all. It is never zero.
 TILE_PORTABLE tile::u32 key_of(float value) {
   if (value != value) return ~0U;  // NOLINT(misc-redundant-expression)
-  const auto bits = bits_as<tile::u32>(value + 0.0F);
+  const auto bits = tile::bit_cast<tile::u32>(value + 0.0F);
   return (bits >> 31U) != 0 ? ~bits : bits | 0x80000000U;
 }
 
 TILE_PORTABLE float value_of(tile::u32 key) {
-  return bits_as<float>((key >> 31U) != 0 ? key & 0x7fffffffU : ~key);
+  return tile::bit_cast<float>((key >> 31U) != 0 ? key & 0x7fffffffU : ~key);
 }
 
 /// The key of an expert whose group is not among the best, as that of minus infinity.
