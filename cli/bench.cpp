@@ -45,7 +45,7 @@ Report bench_command(const Request& request) {
 
   Report& report = batch.report;
   std::optional<OutputFile> trace_file;
-  if (!request.trace.empty()) trace_file.emplace("trace", request.trace, request, request.html);
+  if (!request.trace.empty()) trace_file.emplace("trace", request.trace, request.html);
   std::string trace;
 
   Progress progress(batch.cases.size());

@@ -2,9 +2,9 @@
 
 #include <fmt/core.h>
 #include <fmt/ranges.h>
-#include <sys/stat.h>
 
 #include <charconv>
+#include <filesystem>
 #include <optional>
 
 #include "call_files.hpp"
@@ -12,6 +12,7 @@
 #include "opkiln/device.hpp"
 #include "opkiln/error.hpp"
 #include "opkiln/registry.hpp"
+#include "output_file.hpp"
 #include "progress.hpp"
 
 namespace opkiln::cli {
@@ -35,16 +36,10 @@ TokenRange parse_tokens(std::string_view text) {
   return {number(text.substr(0, colon)), number(text.substr(colon + 1))};
 }
 
-std::optional<struct stat> status_of(const std::string& path) {
-  struct stat status{};
-  return stat(path.c_str(), &status) == 0 ? std::optional(status) : std::nullopt;
-}
-
 Report summarize(const Bundle& bundle, const std::string& path) {
   const auto count = [](const auto& items) { return static_cast<std::int64_t>(items.size()); };
-  const auto status = status_of(path);
   return {.facts = {{{"bundle"}, path},
-                    {{"bytes"}, std::int64_t{status ? status->st_size : 0}},
+                    {{"bytes"}, static_cast<std::int64_t>(std::filesystem::file_size(path))},
                     {{"release"}, bundle.release},
                     {{"targets"}, fmt::format("{}", fmt::join(bundle.targets, ", "))},
                     {{"tokens"}, fmt::format("{}:{}", bundle.tokens.least, bundle.tokens.most)},
@@ -85,6 +80,7 @@ Report list(const std::string& path) {
 
 Report build(const std::vector<RecordedCall>& calls, BundleOptions options, const Request& request,
              const std::string& path) {
+  const OutputFile can_be_written("bundle", path);
   if (!request.targets.empty()) options.targets.clear();
   for (const std::string& target : request.targets) options.targets.push_back(parse_target(target));
   if (!request.tokens.empty()) options.tokens = parse_tokens(request.tokens);
@@ -132,14 +128,9 @@ Report bundle_command(const Request& request) {
   }
   if (request.targets.empty()) refuse("--target is missing, expected one such as sm_90");
   if (request.output.empty()) refuse("-o is missing, expected the bundle to write");
-  const auto output = status_of(request.output);
   std::vector<RecordedCall> calls;
   for (const std::string& file : request.words) {
-    const auto input = status_of(file);
-    if (input && output && input->st_dev == output->st_dev && input->st_ino == output->st_ino) {
-      refuse(fmt::format("-o is {}, which would replace the calls", file));
-    }
-    std::vector<RecordedCall> more = calls_in_file(file, request.definition);
+    std::vector<RecordedCall> more = read_call_file(file, request).calls;
     // A call takes kilobytes, so the longer list stays where it is.
     if (more.size() > calls.size()) calls.swap(more);
     calls.insert(calls.end(), more.begin(), more.end());

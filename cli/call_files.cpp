@@ -2,12 +2,14 @@
 
 #include "opkiln/error.hpp"
 #include "opkiln/internal/call_identity.hpp"
+#include "output_file.hpp"
 
 namespace opkiln::cli {
 
-CallFile read_call_file(const std::string& path, const std::string& definition) {
+CallFile read_call_file(const std::string& path, const Request& request) {
+  require_not_written(request, path);
   CallFile file;
-  flashinfer::WorkloadReader workloads(path, definition);
+  flashinfer::WorkloadReader workloads(path, request.definition);
   file.calls = read_calls(path, [&](std::string_view line) {
     if (line == "{") {
       throw Error(ErrorCode::invalid_argument,
@@ -19,6 +21,9 @@ CallFile read_call_file(const std::string& path, const std::string& definition) 
     file.origins[identity_of(workload->call)].push_back(std::move(workload->origin));
     return std::move(workload->call);
   });
+  for (const std::string& definition : workloads.definitions_read()) {
+    require_not_written(request, definition);
+  }
   if (file.calls.empty()) throw Error(ErrorCode::invalid_argument, path + " holds no calls");
   return file;
 }

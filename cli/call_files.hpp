@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "commands.hpp"
 #include "flashinfer.hpp"
 #include "opkiln/recorded_call.hpp"
 
@@ -17,12 +18,8 @@ struct CallFile {
 };
 
 /// The distinct calls of a file, at least one: recorded calls, or a FlashInfer-Bench Workload file.
-/// An empty `definition` stands for the Definition beside it. An error names the file and the line.
-CallFile read_call_file(const std::string& path, const std::string& definition);
-
-inline std::vector<RecordedCall> calls_in_file(const std::string& path,
-                                               const std::string& definition) {
-  return read_call_file(path, definition).calls;
-}
+/// It refuses a request that would write the file or a Definition. An error names the file and
+/// line.
+CallFile read_call_file(const std::string& path, const Request& request);
 
 }  // namespace opkiln::cli

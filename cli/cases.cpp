@@ -243,7 +243,7 @@ std::vector<Case> cases_of_files(const Request& request) {
   std::vector<Case> cases;
   std::map<std::string, std::size_t> place_of;
   for (const std::string& path : request.words) {
-    CallFile file = read_call_file(path, request.definition);
+    CallFile file = read_call_file(path, request);
     for (const RecordedCall& call : file.calls) {
       const auto [place, is_new] = place_of.emplace(identity_of(call), cases.size());
       if (is_new) cases.push_back(recorded_case(call, path));

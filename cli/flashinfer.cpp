@@ -291,6 +291,7 @@ const Definition& WorkloadReader::definition_named(const std::string& name) {
   if (definition) return *definition;
   const std::string path =
       definition_path_.empty() ? find_definition(path_, name) : definition_path_;
+  read_.push_back(path);
   try {
     definition = std::make_shared<const Definition>(parse(read_definition(path)));
     if (!name.empty() && definition->name() != name) {

@@ -6,6 +6,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "opkiln/harness.hpp"
 #include "opkiln/recorded_call.hpp"
@@ -34,6 +35,8 @@ class WorkloadReader {
 
   /// Nothing if the line is no Workload record. Throws Error if it is one that cannot run.
   std::optional<WorkloadCall> read(std::string_view line);
+  /// Their paths.
+  [[nodiscard]] const std::vector<std::string>& definitions_read() const { return read_; }
 
  private:
   const Definition& definition_named(const std::string& name);
@@ -41,6 +44,7 @@ class WorkloadReader {
   std::string path_;
   std::string definition_path_;
   std::map<std::string, std::shared_ptr<const Definition>> definitions_;
+  std::vector<std::string> read_;
 };
 
 struct Evaluation {

@@ -169,7 +169,7 @@ std::string to_html(const Report& report, const std::string& subject) {
 }  // namespace
 
 BenchPage::BenchPage(const Request& request)
-    : file_("page", request.html, request, request.trace), subject_("opkiln bench") {
+    : file_("page", request.html, request.trace), subject_("opkiln bench") {
   for (const std::string& word : request.words) subject_ += ' ' + word;
 }
 

@@ -4,20 +4,19 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <cstdlib>
 #include <filesystem>
 #include <fstream>
+#include <iomanip>
+
+#include "opkiln/internal/replacement.hpp"
 
 namespace opkiln::cli {
 namespace {
 
 namespace fs = std::filesystem;
 
-/// Through links, so that replacing the file keeps them.
-fs::path resolved(const std::string& path) {
-  std::error_code error;
-  const fs::path real = fs::weakly_canonical(fs::absolute(path), error);
-  return error ? fs::path(path) : real;
-}
+constexpr ErrorCode bad_input = ErrorCode::invalid_argument;
 
 /// A pipe or a device, which must be written to and not replaced.
 bool is_stream(const std::string& path) {
@@ -25,56 +24,77 @@ bool is_stream(const std::string& path) {
   return fs::is_other(path, error);
 }
 
-fs::path draft_of(const std::string& path) {
-  return resolved(path).replace_filename(fmt::format(".opkiln-output.{}.tmp", getpid()));
+/// Such as "bundle"; empty unless it is one of opkiln's binary files.
+std::string stored_kind(const std::string& path) {
+  std::string start;
+  std::string kind;
+  int version = 0;
+  std::ifstream(path) >> std::setw(8) >> start >> std::setw(16) >> kind >> version;
+  return start == "opkiln" && version > 0 ? kind : "";
 }
 
 std::string last_error() { return std::generic_category().message(errno); }
 
 }  // namespace
 
-OutputFile::OutputFile(std::string noun, std::string path, const Request& request,
-                       const std::string& other_output)
+void require_not_written(const Request& request, const std::string& input) {
+  for (const auto& [flag, path] :
+       {std::pair("--trace", request.trace), std::pair("--html", request.html),
+        std::pair("-o", request.output)}) {
+    if (!is_same_file(path, input) || is_stream(path)) continue;
+    throw Error(bad_input,
+                fmt::format("{} would replace {}, and the command uses that file as an input", flag,
+                            input));
+  }
+}
+
+OutputFile::OutputFile(std::string noun, std::string path, const std::string& other_output)
     : noun_(std::move(noun)), path_(std::move(path)) {
-  constexpr ErrorCode bad_input = ErrorCode::invalid_argument;
-  std::error_code error;
-  std::vector<std::string> others{request.definition, other_output};
-  for (const std::string& word : request.words) {
-    if (!fs::is_regular_file(word, error)) continue;
-    others.push_back(word);
-    // The Definition beside a FlashInfer-Bench Workload file.
-    const fs::path beside = fs::path(word).replace_extension(".json");
-    if (fs::is_regular_file(beside, error)) others.push_back(beside);
-  }
-  for (const std::string& other : others) {
-    if (!other.empty() && resolved(other) == resolved(path_)) {
-      refuse(bad_input, "the command uses that file for something else");
-    }
-  }
-  if (path_.ends_with('/') || fs::is_directory(path_, error))
+  std::error_code ignored;
+  if (path_.ends_with('/') || fs::is_directory(path_, ignored))
     refuse(bad_input, "it names a folder");
   if (access(path_.c_str(), W_OK) != 0 && errno != ENOENT) refuse(bad_input, last_error());
   if (is_stream(path_)) return;
-  const fs::path draft = draft_of(path_);
-  if (!std::ofstream(draft)) refuse(bad_input, last_error());
-  fs::remove(draft, error);
+  if (is_same_file(path_, other_output)) {
+    refuse(bad_input, "the command uses that file for something else");
+  }
+  const char* recording =
+      std::getenv("OPKILN_RECORD");  // NOLINT(concurrency-mt-unsafe): none is set
+  if (recording != nullptr && is_same_file(path_, recording)) {
+    refuse(bad_input, "OPKILN_RECORD names that file");
+  }
+  try {
+    const Replacement trial(path_);
+  } catch (const Error& error) {
+    refuse(bad_input, error);
+  }
+  if (const std::string kind = stored_kind(path_); !kind.empty() && kind != noun_) {
+    refuse(bad_input, fmt::format("it holds an opkiln {}. Remove it, or name another file", kind));
+  }
 }
 
 void OutputFile::write(std::string_view text) const {
-  const bool in_place = is_stream(path_);
-  const fs::path written = in_place ? fs::path(path_) : draft_of(path_);
-  std::ofstream file(written, std::ios::binary);
-  file << text;
-  file.close();
-  if (file && (in_place || std::rename(written.c_str(), resolved(path_).c_str()) == 0)) return;
-  const std::string cause = last_error();
-  std::error_code ignored;
-  if (!in_place) fs::remove(written, ignored);
-  refuse(ErrorCode::io, cause);
+  if (is_stream(path_)) {
+    if (!(std::ofstream(path_, std::ios::binary) << text << std::flush))
+      refuse(ErrorCode::io, last_error());
+    return;
+  }
+  try {
+    Replacement file(path_);
+    file.write(text);
+    file.commit();
+  } catch (const Error& error) {
+    refuse(ErrorCode::io, error);
+  }
 }
 
-void OutputFile::refuse(ErrorCode code, const std::string& cause) const {
+void OutputFile::refuse(ErrorCode code, std::string_view cause) const {
   throw Error(code, fmt::format("cannot write the {} {}: {}", noun_, path_, cause));
+}
+
+void OutputFile::refuse(ErrorCode code, const Error& error) const {
+  const std::string_view message = error.what();
+  refuse(code, message.substr(message.rfind(": ") + 2));
 }
 
 }  // namespace opkiln::cli

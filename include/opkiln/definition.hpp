@@ -122,7 +122,4 @@ OPKILN_API void add_kernel(const Op& op, const KernelDefinition& definition);
 OPKILN_API OpDefinition parse_op_definition(std::string_view json);
 OPKILN_API KernelDefinition parse_kernel_definition(std::string_view json);
 
-/// Takes the warnings that would go to standard error. Any thread may call it.
-OPKILN_API void set_warning_handler(std::function<void(const std::string&)> handler);
-
 }  // namespace opkiln

@@ -13,7 +13,7 @@ struct Finding {
   std::string subject;  ///< "cpu", "driver", "cuda:0", "nvrtc", "cache".
   bool ok = true;
   std::string state;
-  std::string cure;  ///< What to do, where it is not ok.
+  std::string cure;  ///< What to do, where it is not ok or could be better.
 };
 
 /// What this machine has and lacks. Never throws for a missing part.

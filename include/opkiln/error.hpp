@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <stdexcept>
 #include <string>
 #include <utility>
@@ -30,6 +31,9 @@ class OPKILN_API Error : public std::runtime_error {
  private:
   ErrorCode code_;
 };
+
+/// Takes the warnings that would go to standard error or the log. Any thread may call it.
+OPKILN_API void set_warning_handler(std::function<void(const std::string&)> handler);
 
 /// Yes, or no with a reason. A yes allocates nothing.
 class [[nodiscard]] Status {

@@ -91,6 +91,11 @@ struct Cost {
 /// result's dtype and `usual` is the root mean square of its row.
 struct Tolerance {
   double slack = 0.25;
+  /// For an op whose tuned GPU kernels may quantise what they multiply: the root mean square of the
+  /// error that this leaves, as a share of `usual`. They are judged by that of rows and of the
+  /// whole.
+  double noise = 0;
+  double noise_spread = 0;  ///< By how many times `noise` one row's error may exceed it.
 };
 
 /// A named model shape.

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "cpu/thread_pool.hpp"
+#include "opkiln/internal/interruption.hpp"
 #include "ops/attention/cpu_task.hpp"
 
 namespace opkiln::attention {
@@ -167,6 +168,7 @@ class Scheduler {
           float* const scratch = workspace_ + (worker * memory_.scratch_floats);
           const Entry* entry = entries_;
           for (i64 index = next++; index < tasks_; index = next++) {
+            Interruption::poll();
             while (index >= entry->first_task + entry->cut.tasks) ++entry;
             float* const partials = workspace_ + memory_.partials_start() +
                                     (entry->first_partial * memory_.floats_per_partial);

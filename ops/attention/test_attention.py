@@ -748,7 +748,7 @@ LONG_SUMS = {
 @pytest.mark.parametrize("name", LONG_SUMS)
 @pytest.mark.parametrize("slope", [0, 4e-5, -4e-5])
 def test_a_long_sum_of_one_sign_does_not_drift(gpu, name, slope):
-    """On two SMs, the kernels that share out the keys sum very many too. A slope moves the peaks."""
+    """On two SMs, even kernels that share out the keys sum many. A slope moves the peaks."""
     batch = Batch("paged", [1, 20], [700, 2**20 + 99], LONG_SUMS[name])
     batch.q *= 0.1
     batch.v += 3

@@ -99,10 +99,12 @@ Cost cost_of(const Problem& problem, std::initializer_list<GroupedProduct> produ
 }
 
 Tolerance layer_tolerance(const Problem& problem) {
-  const DType dtype = problem.tensor(layer_slots::x).dtype;
-  if (!problem.call().has(layer_slots::down_scale) || dtype == DType::float32) return {.slack = 4};
-  // Twice through fp8 leaves an error of about 5% of a row's usual size, whatever x's dtype.
-  return {.slack = dtype == DType::bfloat16 ? 48.0 : 384.0};
+  if (!problem.call().has(layer_slots::down_scale)) return {.slack = 4};
+  // Twice through fp8. The error of a row varies more, the fewer terms its sums have.
+  const Tensor& down = problem.tensor(layer_slots::down);
+  const auto terms =
+      static_cast<double>(std::max<std::int64_t>(std::min(down.size(2), 2 * down.size(1)), 1));
+  return {.slack = 4, .noise = 0.045, .noise_spread = (10 / std::sqrt(terms)) + (60 / terms)};
 }
 
 void store(const Tensor& tensor, std::int64_t index, double value) {

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <string>
 
+#include "interpreter.hpp"
+
 namespace opkiln::python {
 namespace {
 
@@ -51,7 +53,9 @@ DType dtype_from(nb::handle value) {
   return parse_dtype(text.substr(text.starts_with("torch.") ? text.find('.') + 1 : 0));
 }
 
-BoundCall::BoundCall(const Op& op, const PythonArguments& arguments, const Plan* plan) : call_(op) {
+BoundCall::BoundCall(const Op& op, const PythonArguments& arguments, const Plan* plan,
+                     MayIntercept may_intercept)
+    : call_(op), arguments_(arguments), may_intercept_(may_intercept) {
   if (plan != nullptr) {
     const Call& planned = plan->problem().call();
     for (const std::string_view name : planned.operand_names) call_.add_operand(name, {});
@@ -67,18 +71,8 @@ BoundCall::BoundCall(const Op& op, const PythonArguments& arguments, const Plan*
     }
     bind_parameter(slot, arguments.positional[slot]);
   }
-  if (PyObject* keywords = arguments.keywords; keywords != nullptr && PyTuple_Check(keywords)) {
-    PyObject* const* values = arguments.positional.data() + positional;
-    for (Py_ssize_t at = 0; at < PyTuple_GET_SIZE(keywords); ++at) {
-      bind_keyword(text_of(PyTuple_GET_ITEM(keywords, at)), values[at], positional);
-    }
-  } else if (keywords != nullptr) {
-    PyObject* key = nullptr;
-    PyObject* value = nullptr;
-    for (Py_ssize_t at = 0; PyDict_Next(keywords, &at, &key, &value) != 0;) {
-      bind_keyword(text_of(key), value, positional);
-    }
-  }
+  arguments.for_each_keyword(
+      [&](nb::handle name, nb::handle value) { bind_keyword(text_of(name), value, positional); });
   if (out_.is_valid()) bind_outputs(out_);
 }
 
@@ -86,8 +80,7 @@ void BoundCall::bind_keyword(std::string_view name, nb::handle value, std::size_
   if (name == "out") {
     if (!value.is_none()) out_ = value;
   } else if (name == "stream") {
-    if (value.is_none()) return;
-    stream_ = nb::module_::import_("opkiln._frameworks").attr("stream_handle")(value);
+    bind_stream(value);
   } else if (name == "workspace") {
     if (value.is_none()) return;
     Tensor& given = workspace_.emplace();
@@ -100,6 +93,11 @@ void BoundCall::bind_keyword(std::string_view name, nb::handle value, std::size_
     if (slot < positional) call_.op->refuse(name_of(slot) + " is given twice");
     bind_parameter(slot, value);
   }
+}
+
+void BoundCall::bind_stream(nb::handle value) {
+  if (value.is_none() || !stream_.is_none()) return;
+  stream_ = nb::module_::import_("opkiln._frameworks").attr("stream_handle")(value);
 }
 
 void BoundCall::bind_parameter(Slot slot, nb::handle value) {
@@ -196,9 +194,19 @@ Argument BoundCall::setting_from(Slot slot, ParameterKind kind, nb::handle value
 bool BoundCall::read_tensor(Slot slot, nb::handle value, bool written, Tensor& tensor) {
   const Framework* framework = Framework::of(value);
   if (framework == nullptr) return nb::try_cast(value, tensor, false);
+  if (framework != framework_ && may_intercept_ == MayIntercept::yes &&
+      framework->is_intercepted() && Recording::current() == nullptr) {
+    throw Intercepted();
+  }
+  if (framework->takes_stream()) {
+    arguments_.for_each_keyword([&](nb::handle name, nb::handle given) {
+      if (text_of(name) == "stream") bind_stream(given);
+    });
+  }
   try {
-    Loan loan = framework->import(value, tensor);
+    Loan loan = framework->import(value, tensor, framework->takes_stream() ? stream() : nullptr);
     if (written && loan.read_only) throw Error(ErrorCode::invalid_argument, "is read-only");
+    if (written) written_.push_back({framework, value.ptr()});
     if (loan.owner.is_valid()) owners_.push_back(std::move(loan.owner));
     if (framework_ == nullptr) {
       framework_ = framework;
@@ -280,8 +288,9 @@ nb::object BoundCall::run_now(const Plan& plan) {
     owners_.push_back(allocate(Tensor::fake({size}, DType::uint8), workspace_.emplace()));
   }
   const RunOptions options = workspace_options(plan.device());
+  for (const auto& [framework, object] : written_) framework->note_write(object);
   {
-    const nb::gil_scoped_release unlocked;
+    const Unlocked unlocked;
     if (own_workspace) plan.initialize_workspace(options);
     plan.run(call_, options);
   }
@@ -293,7 +302,7 @@ nb::object BoundCall::run_now() {
   const Plan* found = find_remembered_plan(call_);
   if (found == nullptr) {
     StreamHandle current = stream();
-    const nb::gil_scoped_release unlocked;
+    const Unlocked unlocked;
     found = &remembered_plan(call_, current);
   }
   // A copy: allocating runs Python code, which may call an op and so move the table's entries.

@@ -8,6 +8,7 @@
 #include <algorithm>
 
 #include "bound_call.hpp"
+#include "interpreter.hpp"
 #include "module.hpp"
 #include "opkiln/definition.hpp"
 #include "opkiln/harness.hpp"
@@ -44,17 +45,19 @@ struct HeldCall {
   /// Runs `work(stream)` without the GIL, since it may compile or wait for the device.
   template <class Work>
   [[nodiscard]] auto unlocked(Work work) const {
+    const Visit visit;
     StreamHandle stream = bound.stream();
-    const nb::gil_scoped_release released;
+    const Unlocked released;
     return work(stream);
   }
 
   template <class Result>
   Result harness(Result (*function)(const Call&, const HarnessOptions&), const Kernel* kernel,
                  const MaybeTarget& given) const {
+    const Visit visit;
     HarnessOptions options{.kernel = kernel, .stream = bound.stream()};
     if (given) options.device = device_for(problem, given);
-    const nb::gil_scoped_release released;
+    const Interruptible released;
     return function(bound.call(), options);
   }
 
@@ -67,6 +70,7 @@ struct HeldCall {
 // Calling an op or a plan is the hot path, so both fill the type's slot directly.
 template <class Run>
 PyObject* guarded(PyObject* self, Run run) noexcept {
+  const Visit visit;
   try {
     if (!nb::inst_ready(self)) throw Error(ErrorCode::internal, "the object is not initialised");
     return run().release().ptr();
@@ -76,16 +80,25 @@ PyObject* guarded(PyObject* self, Run run) noexcept {
   }
 }
 
+nb::object run_op(nb::handle self, const PythonArguments& arguments) try {
+  const Op& op = *nb::inst_ptr<OpHandle>(self)->op;
+  return BoundCall(op, arguments, nullptr, BoundCall::MayIntercept::yes).run();
+} catch (const BoundCall::Intercepted&) {
+  nb::list args;
+  for (PyObject* value : arguments.positional) args.append(nb::handle(value));
+  const nb::dict kwargs;
+  arguments.for_each_keyword([&](nb::handle name, nb::handle value) { kwargs[name] = value; });
+  return nb::module_::import_("opkiln._torch_modes")
+      .attr("dispatch")(self, nb::tuple(args), kwargs);
+}
+
 PyObject* call_op(PyObject* self, PyObject* args, PyObject* kwargs) noexcept {
-  return guarded(
-      self, [&] { return BoundCall(*nb::inst_ptr<OpHandle>(self)->op, {args, kwargs}).run(); });
+  return guarded(self, [&] { return run_op(self, {args, kwargs}); });
 }
 
 PyObject* vectorcall_op(PyObject* self, PyObject* const* values, std::size_t count,
                         PyObject* names) noexcept {
-  return guarded(self, [&] {
-    return BoundCall(*nb::inst_ptr<OpHandle>(self)->op, {values, count, names}).run();
-  });
+  return guarded(self, [&] { return run_op(self, {values, count, names}); });
 }
 
 PyObject* call_plan(PyObject* self, PyObject* args, PyObject* kwargs) noexcept {
@@ -176,6 +189,12 @@ void define_op(nb::module_& module) {
            [](OpHandle* self, std::string_view name) { new (self) OpHandle{&registry().op(name)}; })
       .def_prop_ro("name", [](const OpHandle& self) { return self.op->name; })
       .def_prop_ro("dynamic_axes", dynamic_axes, "The axes whose sizes are never compiled in.")
+      .def(
+          "_run_directly",
+          [](const OpHandle& self, const nb::tuple& args, const nb::dict& kwargs) {
+            return BoundCall(*self.op, {args, kwargs}).run();
+          },
+          nb::call_guard<Visit>())
       .def("_doc", [](const OpHandle& self) { return self.op->doc; })
       .def("_parameters", describe_parameters)
       .def("_results", describe_results)
@@ -230,9 +249,12 @@ void define_plan(nb::module_& module) {
           "artifact"_a = nb::none(), "assume_supported"_a = false)
       .def_prop_ro("workspace_size", &Plan::workspace_size)
       .def("_kernel", &Plan::kernel, nb::rv_policy::reference)
-      .def("_run", [](const Plan& self, HeldCall& call) { return call.bound.run(self); })
+      .def(
+          "_run", [](const Plan& self, HeldCall& call) { return call.bound.run(self); },
+          nb::call_guard<Visit>())
       .def("_initialize_workspace",
            [](const Plan& self, const nb::dict& keywords) {
+             const Visit visit;
              const nb::tuple none;
              const BoundCall bound(self.problem().op(), {none, keywords});
              self.initialize_workspace(bound.workspace_options(self.device()));
@@ -244,7 +266,7 @@ void define_call(nb::module_& module) {
   const auto kernel = "kernel"_a.none();
   const auto target = "target"_a.none();
   nb::class_<HeldCall>(module, "Call")
-      .def(nb::init<const OpHandle&, nb::tuple, nb::dict>())
+      .def(nb::init<const OpHandle&, nb::tuple, nb::dict>(), nb::call_guard<Visit>())
       .def("target", &HeldCall::target, target)
       .def("results",
            [](const HeldCall& self) {
@@ -274,6 +296,7 @@ void define_call(nb::module_& module) {
            })
       .def("record_without_running",
            [](HeldCall& self, const Kernel& chosen) -> nb::object {
+             const Visit visit;
              Recording* recorder = Recording::current();
              if (recorder == nullptr || recorder->runs_calls()) return nb::not_implemented();
              return self.bound.record(*recorder, nullptr, &chosen);

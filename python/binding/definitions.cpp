@@ -81,11 +81,6 @@ void define_definitions(nb::module_& module) {
     const std::string text = read_source({path.c_str(), path.size()}).text;
     return nb::bytes(text.data(), text.size());
   });
-  set_warning_handler([](const std::string& message) {
-    if (!nb::is_alive()) return;
-    const nb::gil_scoped_acquire locked;
-    if (PyErr_WarnEx(PyExc_RuntimeWarning, message.c_str(), 1) != 0) throw nb::python_error();
-  });
 }
 
 }  // namespace opkiln::python

@@ -104,21 +104,8 @@ Framework::Framework(nb::handle type, nb::object adapter)
       adapter_(std::move(adapter)),
       empty_on_current_gpu_(adapter_.attr("empty_on_current_gpu")),
       exchange_(exchange_api_of(type)),
-      has_autograd_(nb::cast<bool>(adapter_.attr("has_autograd"))),
-      is_wrapper_(has_autograd_ && nb::cast<bool>(adapter_.attr("is_wrapper")(type))) {
-  const nb::object readers = has_autograd_ ? adapter_.attr("flag_readers")(type) : nb::none();
-  if (!readers.is_none()) {
-    const auto reader = [&](const char* name) {
-      return reinterpret_cast<FlagReader>(PyLong_AsVoidPtr(readers.attr(name).ptr()));
-    };
-    impl_offset_ = nb::cast<std::size_t>(readers.attr("impl_offset"));
-    requires_grad_ = reader("requires_grad");
-    is_neg_ = reader("is_neg");
-    if (exchange_ != nullptr) {
-      describe_ =
-          reinterpret_cast<decltype(describe_)>(PyLong_AsVoidPtr(readers.attr("describe").ptr()));
-    }
-  }
+      takes_stream_(exchange_ == nullptr && nb::cast<bool>(adapter_.attr("takes_stream"))) {
+  if (nb::cast<bool>(adapter_.attr("is_torch"))) torch_.emplace(type, adapter_);
   if (empty_on_current_gpu_.is_none()) return;
   for (int dtype = 0; dtype <= static_cast<int>(DType::uint8); ++dtype) {
     dtypes_.append(adapter_.attr("dtype")(to_string(static_cast<DType>(dtype))));
@@ -137,49 +124,29 @@ const Framework* Framework::of(nb::handle object) {
   return &known->emplace_back(Framework(type, std::move(adapter)));
 }
 
-const void* const* Framework::impl_of(nb::handle object) const {
-  return reinterpret_cast<const void* const*>(reinterpret_cast<const std::byte*>(object.ptr()) +
-                                              impl_offset_);
+Loan Framework::import(nb::handle object, Tensor& view, StreamHandle stream) const {
+  if (torch_) torch_->check_flags(object);
+  return locate(object, view, stream);
 }
 
-/// DLPack passes each of these cases without a word.
-void Framework::guard(nb::handle object) const {
-  if (is_wrapper_) {
-    refuse(std::string("is a ") + nb::str(type_.attr("__name__")).c_str() +
-           ", which has its own __torch_dispatch__, expected a tensor with plain memory");
-  }
-  const void* const* impl = impl_of(object);
-  const bool requires_grad =
-      requires_grad_ != nullptr ? requires_grad_(*impl) : object.attr("requires_grad").is(Py_True);
-  if (requires_grad && adapter_.attr("grad_enabled")().is(Py_True)) {
-    refuse(
-        "requires grad, and opkiln is for inference only. Call it under torch.inference_mode() or "
-        "torch.no_grad(), or detach the tensor");
-  }
-  if (is_neg_ != nullptr ? is_neg_(static_cast<const void*>(impl))
-                         : object.attr("is_neg")().is(Py_True)) {
-    refuse("is a lazily negated view. Call resolve_neg() on it first");
-  }
+Loan Framework::locate(nb::handle object, Tensor& view, StreamHandle stream) const {
+  Loan loan = share(object, view, stream);
+  if (torch_) torch_->check_storage(object, view);
+  return loan;
 }
 
-Loan Framework::import(nb::handle object, Tensor& view) const {
-  if (has_autograd_) guard(object);
-  return share(object, view);
+void Framework::refuse_tracing(const char* what) const {
+  if (is_intercepted()) nb::module_::import_("opkiln._torch_modes").attr("refuse_tracing")(what);
 }
 
-Loan Framework::share(nb::handle object, Tensor& view) const {
+Loan Framework::share(nb::handle object, Tensor& view, StreamHandle stream) const {
   try {
-    if (exchange_ == nullptr) return from_capsule(adapter_.attr("export")(object), view);
+    if (exchange_ == nullptr) {
+      return from_capsule(adapter_.attr("export")(object, reinterpret_cast<std::uintptr_t>(stream)),
+                          view);
+    }
     DLTensor source;
-    const auto described_directly = [&] {
-      try {
-        describe_(static_cast<const void*>(impl_of(object)), &source);
-        return true;
-      } catch (const std::exception&) {
-        return false;  // The exchange API then says why.
-      }
-    };
-    if ((describe_ == nullptr || !described_directly()) &&
+    if (!(torch_ && torch_->describe(object, source)) &&
         exchange_->dltensor_from_py_object_no_sync(object.ptr(), &source) != 0) {
       throw nb::python_error();
     }

@@ -4,12 +4,13 @@
 #include <dlpack/dlpack.h>
 #include <nanobind/nanobind.h>
 
+#include <optional>
+
 #include "opkiln/call.hpp"
 #include "opkiln/device.hpp"
+#include "torch_rules.hpp"
 
 namespace opkiln::python {
-
-namespace nb = nanobind;
 
 /// The terms on which a library lends a tensor's memory.
 struct Loan {
@@ -22,8 +23,19 @@ class Framework {
   /// Null for an object that is no tensor.
   static const Framework* of(nb::handle object);
 
-  /// Throws Error with a reason that completes a sentence about the argument.
-  [[nodiscard]] Loan import(nb::handle object, Tensor& view) const;
+  /// Throws Error with a reason that completes a sentence about the argument. `stream` is the one
+  /// that will use the tensor, where the library `takes_stream`.
+  [[nodiscard]] Loan import(nb::handle object, Tensor& view, StreamHandle stream = nullptr) const;
+  /// The same for a tensor that was imported before, when only its memory matters.
+  [[nodiscard]] Loan locate(nb::handle object, Tensor& view, StreamHandle stream = nullptr) const;
+  [[nodiscard]] bool takes_stream() const noexcept { return takes_stream_; }
+  /// Whether a call should go through PyTorch's dispatcher.
+  [[nodiscard]] bool is_intercepted() const { return torch_ && torch_->is_intercepted(); }
+  /// For `what`, which cannot go there.
+  void refuse_tracing(const char* what) const;
+  void note_write(nb::handle object) const {
+    if (torch_) torch_->note_write(object);
+  }
   [[nodiscard]] StreamHandle current_stream(Device device) const;
   /// A contiguous tensor beside `like`, which is on `device`, and its view. `stream` is the handle
   /// that the caller named, or None.
@@ -32,23 +44,15 @@ class Framework {
 
  private:
   Framework(nb::handle type, nb::object adapter);
-  void guard(nb::handle object) const;
-  Loan share(nb::handle object, Tensor& view) const;
-  [[nodiscard]] const void* const* impl_of(nb::handle object) const;
+  Loan share(nb::handle object, Tensor& view, StreamHandle stream = nullptr) const;
 
   nb::object type_;
   nb::object adapter_;
   nb::object empty_on_current_gpu_;
   nb::list dtypes_;  ///< The framework's own, by DType.
   const DLPackExchangeAPI* exchange_ = nullptr;
-  bool has_autograd_;
-  bool is_wrapper_;
-  // From _torch_flags.py; null where Python has to be asked.
-  using FlagReader = bool (*)(const void*);
-  std::size_t impl_offset_ = 0;
-  FlagReader requires_grad_ = nullptr;
-  FlagReader is_neg_ = nullptr;
-  void (*describe_)(const void*, DLTensor*) = nullptr;
+  bool takes_stream_;
+  std::optional<TorchRules> torch_;
 };
 
 nb::tuple to_tuple(const Extents& extents);

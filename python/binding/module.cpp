@@ -4,6 +4,7 @@
 
 #include <cstring>
 
+#include "interpreter.hpp"
 #include "opkiln/doctor.hpp"
 #include "opkiln/error.hpp"
 #include "opkiln/rope.hpp"
@@ -15,6 +16,7 @@ namespace {
 
 PyObject* argument_error = nullptr;
 PyObject* runtime_error = nullptr;
+PyObject* performance_warning = nullptr;
 
 void raise(const Error& error) {
   const bool bad_argument =
@@ -42,12 +44,24 @@ void define_errors(nb::module_& module) {
   });
 }
 
+void define_warnings(nb::module_& module) {
+  performance_warning = PyErr_NewExceptionWithDoc(
+      "opkiln.PerformanceWarning", "A call that is right, but far slower than it could be.",
+      PyExc_RuntimeWarning, nullptr);
+  module.attr("PerformanceWarning") = nb::handle(performance_warning);
+  set_warning_handler([](const std::string& message) {
+    if (!nb::is_alive()) return;
+    const nb::gil_scoped_acquire locked;
+    if (PyErr_WarnEx(performance_warning, message.c_str(), 1) != 0) throw nb::python_error();
+  });
+}
+
 /// The float32 elements, in memory that a tensor of any library can take over.
 nb::bytearray rope_table_bytes(std::int64_t positions, std::int64_t width, double base,
                                const std::string& scaling) {
   std::vector<float> table;
   {
-    const nb::gil_scoped_release unlocked;
+    const Unlocked unlocked;
     table = rope_table(positions, width, base, parse_rope_scaling(scaling));
   }
   return nb::bytearray(table.data(), table.size() * sizeof(float));
@@ -75,6 +89,8 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   // The ops and the framework adapters stay until the process ends.
   nb::set_leak_warnings(false);
   opkiln::python::define_errors(module);
+  opkiln::python::define_warnings(module);
+  opkiln::python::await_calls_at_exit();
   opkiln::python::define_values(module);
   opkiln::python::define_definitions(module);
   opkiln::python::define_calls(module);

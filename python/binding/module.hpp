@@ -8,7 +8,7 @@ namespace opkiln::python {
 void define_values(nanobind::module_& module);
 /// Ops, their bound calls and plans.
 void define_calls(nanobind::module_& module);
-/// Ops that the program defines, with their references and warnings.
+/// Ops that the program defines, with their references.
 void define_definitions(nanobind::module_& module);
 /// Recorders, programs and views of fakes.
 void define_programs(nanobind::module_& module);

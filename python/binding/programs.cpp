@@ -8,6 +8,7 @@
 #include <algorithm>
 
 #include "bound_call.hpp"
+#include "interpreter.hpp"
 #include "module.hpp"
 #include "opkiln/program.hpp"
 
@@ -23,8 +24,9 @@ using Path = std::filesystem::path;
 
 /// Python tensors and fakes as views, which live as long as this and the objects do.
 struct Borrowed {
-  /// `label` names the objects in errors.
-  Borrowed(nb::handle objects, const char* label) : label_(label) {
+  /// `label` names the objects in errors. They are for `stream`, or else the first one's current.
+  Borrowed(nb::handle objects, const char* label, nb::handle stream = nb::none()) : label_(label) {
+    if (!stream.is_none()) stream_ = PyLong_AsVoidPtr(stream.ptr());
     for (const nb::handle object : objects) add(object);
   }
 
@@ -42,14 +44,22 @@ struct Borrowed {
       return;
     }
     try {
-      loans_.push_back(library->import(object, views.emplace_back()));
+      loans_.push_back(library->import(object, views.emplace_back(), stream_.value_or(nullptr)));
+      if (!stream_) stream_ = library->current_stream(views.back().device);
     } catch (const Error& error) {
       refuse(name(views.size() - 1) + " " + error.what());
     }
   }
 
-  void require_writable(std::size_t index) const {
+  /// `object` is the one at `index`.
+  void prepare_write(std::size_t index, nb::handle object) const {
     if (loans_[index].read_only) refuse(name(index) + " is read-only");
+    if (const Framework* library = Framework::of(object)) library->note_write(object);
+  }
+
+  [[nodiscard]] StreamHandle stream() const {
+    if (!stream_) refuse("the tensors are fakes, expected tensors with memory");
+    return *stream_;
   }
 
   std::vector<Tensor> views;
@@ -59,47 +69,49 @@ struct Borrowed {
     return std::string(label_) + " " + std::to_string(index);
   }
 
+  Visit visit_;
   const char* label_;
+  std::optional<StreamHandle> stream_;
   std::vector<Loan> loans_;
 };
 
-RunOptions options_for(const Borrowed& workspace, Device device, StreamHandle stream) {
-  if (workspace.views.empty()) return {stream};
-  const Tensor& given = workspace.views.front();
-  workspace.require_writable(0);
+/// `lent` borrows `workspace`, unless that is None.
+RunOptions options_for(const Borrowed& lent, nb::handle workspace, Device device) {
+  if (lent.views.empty()) return {lent.stream()};
+  const Tensor& given = lent.views.front();
+  lent.prepare_write(0, workspace);
   if (given.is_fake() || !given.is_contiguous() || given.device != device) {
     refuse("workspace is " + to_string(given) + " on " + to_string(given.device) +
            ", expected a contiguous tensor on " + to_string(device));
   }
-  return {stream, given.data, static_cast<std::size_t>(given.byte_range().end)};
+  return {lent.stream(), given.data, static_cast<std::size_t>(given.byte_range().end)};
 }
 
-StreamHandle stream_for(nb::handle like, Device device, nb::handle stream) {
-  const Framework* library = Framework::of(like);
-  if (library == nullptr) refuse("the tensors are fakes, expected tensors with memory");
-  return stream.is_none() ? library->current_stream(device) : PyLong_AsVoidPtr(stream.ptr());
-}
+nb::object to_object(StreamHandle stream) { return nb::steal(PyLong_FromVoidPtr(stream)); }
 
 /// Allocates what the caller did not give. Returns the launch list and its outputs.
 nb::tuple run(const Program& program, const nb::tuple& arguments, const nb::list& out,
-              nb::handle stream, nb::handle workspace) {
-  const Borrowed inputs(arguments, "input");
+              nb::handle stream, nb::object workspace) {
+  const bool has_inputs = arguments.size() > 0;
+  if (!has_inputs && out.size() == 0) refuse("the program has no inputs, so it needs out=");
+  const Visit visit;
+  const nb::object like = has_inputs ? nb::object(arguments[0]) : nb::object(out[0]);
+  const Framework* library = Framework::of(like);
+  if (library != nullptr && Recording::current() == nullptr) library->refuse_tracing("a program");
+  const Borrowed inputs(arguments, "input", stream);
   const std::size_t list = program.list_for(inputs.views);
   const Program::Signature& signature = program.signature(list);
   for (std::size_t index = 0; index < inputs.views.size(); ++index) {
-    if (signature.mutated[index]) inputs.require_writable(index);
+    if (signature.mutated[index]) inputs.prepare_write(index, arguments[index]);
   }
-  Borrowed outputs(out, "output");
+  Borrowed outputs(out, "output", has_inputs ? to_object(inputs.stream()) : nb::borrow(stream));
   for (std::size_t index = 0; index < outputs.views.size(); ++index) {
-    outputs.require_writable(index);
+    outputs.prepare_write(index, out[index]);
   }
-  const bool has_inputs = !inputs.views.empty();
-  if (!has_inputs && outputs.views.empty()) refuse("the program has no inputs, so it needs out=");
-  const nb::object like = has_inputs ? nb::object(arguments[0]) : nb::object(out[0]);
+  if (library == nullptr) refuse("the tensors are fakes, expected tensors with memory");
   const Device device = (has_inputs ? inputs : outputs).views.front().device;
-  StreamHandle handle = stream_for(like, device, stream);
   const auto allocate = [&](const Tensor& wanted, Tensor& view) {
-    return Framework::of(like)->allocate(wanted, like, device, stream, view);
+    return library->allocate(wanted, like, device, stream, view);
   };
 
   nb::list results = out;
@@ -109,22 +121,38 @@ nb::tuple run(const Program& program, const nb::tuple& arguments, const nb::list
     }
   }
   const bool own_workspace = workspace.is_none() && program.workspace_size() > 0;
-  nb::list scratch;
   if (own_workspace) {
     Tensor unused;
     const auto size = static_cast<std::int64_t>(program.workspace_size());
-    scratch.append(allocate(Tensor::fake({size}, DType::uint8), unused));
-  } else if (!workspace.is_none()) {
-    scratch.append(workspace);
+    workspace = allocate(Tensor::fake({size}, DType::uint8), unused);
   }
-  const Borrowed lent(scratch, "workspace");
-  const RunOptions options = options_for(lent, device, handle);
+  const Borrowed lent(workspace.is_none() ? nb::tuple() : nb::make_tuple(workspace), "workspace",
+                      to_object(outputs.stream()));
+  const RunOptions options = options_for(lent, workspace, device);
   {
-    const nb::gil_scoped_release unlocked;
+    const Unlocked unlocked;
     if (own_workspace) program.initialize_workspace(device, options);
     program.run(inputs.views, outputs.views, options);
   }
   return nb::make_tuple(list, results);
+}
+
+/// Bytes that change if any of the constants' memory moves.
+nb::bytes whereabouts(const nb::tuple& constants) {
+  const Visit visit;
+  std::vector<std::array<std::int64_t, 2>> spans(constants.size());
+  Tensor view;
+  for (std::size_t index = 0; index < spans.size(); ++index) {
+    const Framework* library = Framework::of(constants[index]);
+    if (library == nullptr) continue;
+    try {
+      static_cast<void>(library->locate(constants[index], view));
+    } catch (const Error& error) {
+      refuse("constant " + std::to_string(index) + " " + error.what());
+    }
+    spans[index] = {reinterpret_cast<std::intptr_t>(view.data), view.byte_range().end};
+  }
+  return nb::bytes(spans.data(), std::span(spans).size_bytes());
 }
 
 /// For each result: whether it lies in an input, that tensor's index, and its view unless whole.
@@ -143,7 +171,7 @@ nb::list describe_results(const Program& program, std::size_t list) {
 }
 
 void define_program(nb::module_& module) {
-  const auto unlocked = nb::call_guard<nb::gil_scoped_release>();
+  const auto unlocked = nb::call_guard<Unlocked>();
   nb::class_<Program>(module, "Program")
       .def_static(
           "load", [](const Path& path) { return Program::load(path); }, unlocked)
@@ -170,10 +198,9 @@ void define_program(nb::module_& module) {
       .def(
           "initialize_workspace",
           [](const Program& self, nb::handle workspace, nb::handle stream) {
-            const Borrowed lent(nb::make_tuple(workspace), "workspace");
+            const Borrowed lent(nb::make_tuple(workspace), "workspace", stream);
             const Device device = lent.views.front().device;
-            self.initialize_workspace(
-                device, options_for(lent, device, stream_for(workspace, device, stream)));
+            self.initialize_workspace(device, options_for(lent, workspace, device));
           },
           "workspace"_a, "stream"_a.none())
       .def("run", run, "inputs"_a, "out"_a, "stream"_a.none(), "workspace"_a.none())
@@ -206,8 +233,11 @@ void define_recorder(nb::module_& module) {
            })
       .def("end", [](Recording& self,
                      const nb::tuple& results) { self.end(Borrowed(results, "result").views); })
+      .def("traces", [](const Recording& self, std::int64_t start,
+                        std::int64_t size) { return self.traces({start, start + size}); })
       .def("abandon", &Recording::abandon)
       .def("finish", &Recording::finish);
+  module.def("whereabouts", whereabouts);
   module.def("is_recording", [] { return Recording::current() != nullptr; });
   module.def("fake_view", [](Tensor& base, const std::vector<std::int64_t>& shape,
                              const std::vector<std::int64_t>& strides, std::int64_t elements) {
@@ -248,14 +278,14 @@ nb::object BoundCall::record(Recording& recorder, const Plan* plan, const Kernel
         results.append(nb::cast(view, nb::rv_policy::copy));
       }
     }
-    recording.attr("keep")(results);
+    results = nb::cast<nb::list>(recording.attr("keep")(results));
   }
   if (recorder.runs_calls()) {
     if (results.size() > 0) out_ = results;
     return plan != nullptr ? run_now(*plan) : run_now();
   }
   {
-    const nb::gil_scoped_release unlocked;
+    const Unlocked unlocked;
     if (plan != nullptr) {
       plan->run(call_);
     } else {

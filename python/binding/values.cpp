@@ -7,6 +7,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bound_call.hpp"
+#include "interpreter.hpp"
 #include "module.hpp"
 #include "opkiln/bundle.hpp"
 #include "opkiln/harness.hpp"
@@ -142,7 +143,7 @@ void define_reports(nb::module_& module) {
       .def_ro("cache_hits", &Stats::cache_hits);
   module.def(
       "load_bundle", [](const std::filesystem::path& path) { load_bundle(path); }, "path"_a,
-      nb::call_guard<nb::gil_scoped_release>(),
+      nb::call_guard<Unlocked>(),
       "Takes kernels and tuning results from a file that `opkiln bundle` wrote.");
   module.def("stats", stats, "Compiles and cache hits of this process.");
 }

@@ -9,23 +9,31 @@ from contextlib import suppress
 from typing import Any
 
 from opkiln._core import ArgumentError, Fake
-from opkiln._torch_flags import FlagReaders, find_flag_readers
+from opkiln._torch_shortcuts import Shortcuts, find_shortcuts, intercepting_keys
 
 Shape = tuple[int, ...]
+
+_CUDA_DEVICE_TYPES = (2, 13)  # Of DLPack: device memory, and managed memory.
+_LEGACY_STREAM = 1  # DLPack forbids 0 as ambiguous.
 
 
 class Adapter:
     """Any library that speaks DLPack. Its results need `out=`, and use the default stream."""
 
-    has_autograd = False
+    is_torch = False
+    takes_stream = True  # Whether `export` needs the stream that will use the tensor.
     # A quicker `empty`, of (shape, strides, dtype), where the library has one.
     empty_on_current_gpu: Callable[[Shape, Shape, Any], Any] | None = None
 
-    def export(self, tensor: Any) -> Any:
+    def export(self, tensor: Any, stream: int) -> Any:
+        """The library makes `stream` wait for the work that it has queued on the tensor."""
+        place = getattr(tensor, "__dlpack_device__", None) if self.takes_stream else None
+        on_gpu = place is not None and place()[0] in _CUDA_DEVICE_TYPES
+        request = {"stream": stream or _LEGACY_STREAM} if on_gpu else {}
         try:
-            return tensor.__dlpack__(max_version=(1, 0))
+            return tensor.__dlpack__(**request, max_version=(1, 0))
         except TypeError:
-            return tensor.__dlpack__()
+            return tensor.__dlpack__(**request)
 
     def current_stream(self, device_index: int) -> int:
         return 0
@@ -39,6 +47,8 @@ class Adapter:
 
 
 class NumPy(Adapter):
+    takes_stream = False
+
     def __init__(self) -> None:
         self.numpy = importlib.import_module("numpy")
 
@@ -64,10 +74,12 @@ class NumPy(Adapter):
 
 
 class CuPy(Adapter):
+    takes_stream = False
+
     def __init__(self) -> None:
         self.cupy = importlib.import_module("cupy")
 
-    def export(self, tensor: Any) -> Any:
+    def export(self, tensor: Any, stream: int) -> Any:
         with tensor.device:
             return tensor.__dlpack__(stream=-1)
 
@@ -87,7 +99,8 @@ class CuPy(Adapter):
 
 
 class Torch(Adapter):
-    has_autograd = True
+    is_torch = True
+    takes_stream = False
 
     def __init__(self) -> None:
         self.torch = importlib.import_module("torch")
@@ -101,15 +114,29 @@ class Torch(Adapter):
         subclasses = set(tensor_type.__mro__) - set(self.torch.Tensor.__mro__)
         return any("__torch_dispatch__" in vars(subclass) for subclass in subclasses)
 
-    def flag_readers(self, tensor_type: type) -> FlagReaders | None:
+    def shortcuts(self, tensor_type: type) -> Shortcuts | None:
         # Another subclass may answer differently, through __torch_function__.
         plain = tensor_type in (self.torch.Tensor, self.torch.nn.Parameter)
-        return find_flag_readers(self.torch) if plain else None
+        return find_shortcuts(self.torch) if plain else None
+
+    def is_intercepted(self) -> bool:
+        is_included = self.torch._C._dispatch_tls_is_dispatch_key_included
+        return any(map(is_included, intercepting_keys(self.torch)))
+
+    def has_tangent(self, tensor: Any) -> bool:
+        return self.torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
+
+    def storage_span(self, tensor: Any) -> tuple[int, int]:
+        storage = tensor.untyped_storage()
+        return storage.data_ptr(), storage.nbytes()
+
+    def note_write(self, tensor: Any) -> None:
+        self.torch.autograd.graph.increment_version(tensor)
 
     def dtype(self, name: str) -> Any:
         return getattr(self.torch, name)
 
-    def export(self, tensor: Any) -> Any:
+    def export(self, tensor: Any, stream: int) -> Any:
         return self.torch.utils.dlpack.to_dlpack(tensor.detach())
 
     def current_stream(self, device_index: int) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from os import PathLike
 from typing import Any
 
@@ -11,7 +12,7 @@ from opkiln import _core, _fake_views
 from opkiln._core import ArgumentError, Fake, Target
 from opkiln._frameworks import adapter_for, stream_handle
 from opkiln._kernel import TargetLike, as_target
-from opkiln._recording import launch_list
+from opkiln._recording import launch_list, watched
 
 _fake_views.install()
 
@@ -36,6 +37,7 @@ class Program:
     def __init__(self, native: _core.Program, constants: tuple[Any, ...] = ()) -> None:
         self._native = native
         self._constants = constants  # The native program only borrows their memory.
+        self._whereabouts = _core.whereabouts(constants)
         self._results = [native.results(index) for index in range(native.list_count)]
 
     @staticmethod
@@ -52,9 +54,18 @@ class Program:
             return sys.modules["torch"].compiler.disable(self._run)(inputs, out, stream, workspace)
         return self._run(inputs, out, stream, workspace)
 
+    def _current(self) -> _core.Program:
+        """On the constants' memory of now, which `share_memory_` or `model.to` may have moved."""
+        whereabouts = _core.whereabouts(self._constants)
+        if whereabouts != self._whereabouts:
+            with sys.modules["torch"].no_grad() if "torch" in sys.modules else nullcontext():
+                self._native = self._native.with_constants(self._constants)
+            self._whereabouts = whereabouts
+        return self._native
+
     def _run(self, inputs: tuple[Any, ...], out: Any, stream: Any, workspace: Any) -> Any:
         given = [] if out is None else list(_as_tuple(out))
-        index, outputs = self._native.run(inputs, given, _handle(stream), workspace)
+        index, outputs = self._current().run(inputs, given, _handle(stream), workspace)
         results = []
         for in_input, place, offset, layout in self._results[index]:
             base = (inputs if in_input else outputs)[place]
@@ -107,7 +118,7 @@ class Program:
     def prepare(self, device: Any = None) -> None:
         """Loads the code and the constants now, instead of in the first call on the device."""
         usual = "cpu" if str(self.target) == "cpu" else "cuda"
-        self._native.prepare(usual if device is None else str(device))
+        self._current().prepare(usual if device is None else str(device))
 
     def initialize_workspace(self, workspace: Any, *, stream: Any = None) -> None:
         """Once for each tensor that is passed as `workspace=`, before its first run."""
@@ -115,13 +126,13 @@ class Program:
 
     def save(self, path: str | PathLike[str], *, constants: bool = True) -> None:
         """One file with the launches, the kernels and, unless left out, the constants' values."""
-        self._native.save(path, constants)
+        self._current().save(path, constants)
 
     def export(
         self, folder: str | PathLike[str], name: str = "program", *, constants: bool = True
     ) -> None:
         """Writes NAME.h, NAME.c and NAME_data.c, which build against libcuda alone."""
-        self._native.export(folder, name, constants)
+        self._current().export(folder, name, constants)
 
     def __repr__(self) -> str:
         return f"<program of {len(self.calls)} calls for {self.target}>"
@@ -144,7 +155,7 @@ def record(
     returns_sequence = False
     for each in (inputs, *map(_as_tuple, _as_tuple(also))):
         with launch_list(recorder, each):
-            results = fn(*each)
+            results = fn(*watched(each))
             returns_sequence = isinstance(results, tuple | list)
             recorder.end(
                 tuple(results) if returns_sequence else () if results is None else (results,)

@@ -7,9 +7,11 @@ from contextlib import suppress
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from opkiln._core import ArgumentError, is_recording
+from opkiln._recording import refusal
 
 _ALLOCATIONS = {
     "empty",
@@ -22,6 +24,9 @@ _ALLOCATIONS = {
 # These look at no element.
 _QUERIES = ("sym_", "is_contiguous", "is_same_size", "is_pinned", "record_stream", "size", "stride")
 
+# `tensor_split` reads the places to cut at, where those are a tensor.
+_READERS = {"tolist", "numpy", "__array__", "__dlpack__", "__reduce_ex__", "tensor_split"}
+
 
 def _storages(value: Any) -> set[int]:
     if isinstance(value, tuple | list):
@@ -29,7 +34,7 @@ def _storages(value: Any) -> set[int]:
     return {value.untyped_storage().data_ptr()} if isinstance(value, torch.Tensor) else set()
 
 
-class Watch(TorchDispatchMode):  # type: ignore[misc]
+class OperatorWatch(TorchDispatchMode):  # type: ignore[misc]
     """Lets views, `empty` and opkiln's own ops through. `adopt` gets each empty tensor."""
 
     def __init__(self, adopt: Callable[[Any], None]) -> None:
@@ -49,7 +54,7 @@ class Watch(TorchDispatchMode):  # type: ignore[misc]
         if passes or not is_recording():
             return func(*args, **kwargs)
         if func._schema.is_mutable and torch.Tag.inplace_view not in func.tags:
-            raise self._refusal(func, "writes to a tensor")
+            raise refusal(f"PyTorch's {func} writes to a tensor")
         result = func(*args, **kwargs)
         if name in _ALLOCATIONS:
             # No op can take a tensor that the recorder refuses.
@@ -57,13 +62,26 @@ class Watch(TorchDispatchMode):  # type: ignore[misc]
                 self._adopt(result)
         # Only the memory tells whether `reshape` or `contiguous` gave a view.
         elif not _storages(result) or not _storages(result) <= _storages(args):
-            raise self._refusal(func, "computes, copies or reads values")
+            raise refusal(f"PyTorch's {func} computes, copies or reads values")
         return result
 
-    @staticmethod
-    def _refusal(func: Any, deed: str) -> ArgumentError:
-        return ArgumentError(
-            f"PyTorch's {func} {deed} inside the recorded function, which a program cannot "
-            "repeat. Use an opkiln op such as elementwise, or do it outside and pass the tensor "
-            "as an input or a constant. Views and torch.empty are fine"
-        )
+
+class ReadWatch(TorchFunctionMode):  # type: ignore[misc]
+    """Refuses what reads the memory that `traces(start, size)` without asking the dispatcher."""
+
+    def __init__(self, traces: Callable[[int, int], bool]) -> None:
+        super().__init__()
+        self._traces = traces
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
+        if name in _READERS and is_recording():
+            given = (*args, *(value for key, value in kwargs.items() if key != "input"))
+            read = given[1:] if name == "tensor_split" and args else given
+            storages = (x.untyped_storage() for x in read if isinstance(x, torch.Tensor))
+            if any(self._traces(each.data_ptr(), each.nbytes()) for each in storages):
+                raise refusal(f"PyTorch's {name} reads values")
+        return func(*args, **kwargs)

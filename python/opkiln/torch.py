@@ -154,7 +154,7 @@ class Operator:
             return several[0] if len(several) == 1 else tuple(several)
 
         def run(*values: Any) -> Any:
-            return as_declared(self.op(**self._unflatten(names, values)))
+            return as_declared(self.op._run_directly((), self._unflatten(names, values)))
 
         def fake(*values: Any) -> Any:
             return as_declared(empty_results(self.op, self._unflatten(names, values)))

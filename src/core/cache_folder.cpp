@@ -72,6 +72,12 @@ void make_private_folder(const std::string& folder) {
   require_private_folder(folder);
 }
 
+std::string cleared_of_foreign(std::string path) {
+  std::error_code ignored;
+  if (fs::is_symlink(path, ignored) || !check_private(path)) unlink(path.c_str());
+  return path;
+}
+
 std::vector<std::string> names_in(const std::string& folder) {
   std::vector<std::string> names;
   std::error_code error;

@@ -27,6 +27,10 @@ void require_private_folder(const std::string& folder);
 /// The same, once it has created the folder if need be.
 void make_private_folder(const std::string& folder);
 
+/// For a file about to be written. It removes a link or a file that is not private, as a
+/// replacement would follow the one and take its mode from the other.
+std::string cleared_of_foreign(std::string path);
+
 /// In order. Empty if the folder cannot be read.
 std::vector<std::string> names_in(const std::string& folder);
 

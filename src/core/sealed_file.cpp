@@ -1,88 +1,64 @@
 #include "core/sealed_file.hpp"
 
-#include <fcntl.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
+#include <algorithm>
 #include <array>
-#include <cerrno>
 #include <cstdio>
 #include <filesystem>
-#include <random>
 #include <sstream>
 
 #include "core/digest.hpp"
 #include "core/fail.hpp"
-#include "core/stdio_file.hpp"
+#include "opkiln/internal/replacement.hpp"
 
 namespace opkiln {
 namespace {
 
-std::string first_line(std::string_view kind, int version, std::size_t size, std::string_view sum) {
+constexpr std::uint64_t piece_bytes = 1 << 20;
+
+std::string first_line(std::string_view kind, int version, std::uint64_t size,
+                       std::string_view sum) {
   return fmt::format("opkiln {} {} {} {}\n", kind, version, size, sum);
-}
-
-constexpr std::string_view draft_extension = ".tmp";
-
-/// Whatever the umask, no other user may write to the file, since it holds code. Nor may more of
-/// them read it than could read the one that it replaces.
-mode_t mode_for(const std::string& path) {
-  constexpr mode_t own = S_IRUSR | S_IWUSR;
-  constexpr mode_t shared = S_IRGRP | S_IROTH;
-  struct stat earlier{};
-  if (stat(path.c_str(), &earlier) != 0) return own | shared;
-  // The rename would put a file in the place of a device or a pipe.
-  if (!S_ISREG(earlier.st_mode))
-    fail(ErrorCode::io, "cannot write {}: it is not a regular file", path);
-  return own | (earlier.st_mode & shared);
-}
-
-/// Leaves the cause of a failure in errno.
-bool write_file(const std::string& path, int flags, mode_t mode, std::string_view line,
-                std::string_view payload) {
-  const int descriptor = open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC | flags, mode);
-  File file(descriptor < 0 ? nullptr : fdopen(descriptor, "wb"));
-  const auto put = [&](std::string_view bytes) {
-    return std::fwrite(bytes.data(), 1, bytes.size(), file.get()) == bytes.size();
-  };
-  return file && put(line) && put(payload) && std::fclose(file.release()) == 0;
 }
 
 }  // namespace
 
-void write_sealed(const std::string& path, FileFormat format, std::string_view payload) {
-  const std::string line = first_line(format.kind, format.version, payload.size(), digest(payload));
-  // Random as well as by process, since hosts may share the folder.
-  const std::string draft =
-      fmt::format("{}.{}.{:08x}{}", path, getpid(), std::random_device()(), draft_extension);
-  const mode_t mode = mode_for(path);
-  bool written = write_file(draft, O_EXCL, mode, line, payload);
-  if (written) {
-    if (std::rename(draft.c_str(), path.c_str()) == 0) return;
-    // Some mounts of object stores cannot rename. A reader then tells a part by its checksum.
-    written = (errno == ENOSYS || errno == ENOTSUP || errno == EXDEV) &&
-              write_file(path, O_TRUNC, mode, line, payload);
+void write_sealed(const std::string& path, FileFormat format,
+                  const std::function<void(const ByteSink&)>& produce) {
+  Replacement file(path, Replacement::code_mode);
+  // Seeking back to the first line would spare a pass, but mounts of object stores cannot seek.
+  Digester measured;
+  produce([&](std::string_view piece) { measured.add(piece); });
+  file.write(first_line(format.kind, format.version, measured.size(), measured.digest()));
+  Digester written;
+  produce([&](std::string_view piece) {
+    written.add(piece);
+    file.write(piece);
+  });
+  if (written.digest() != measured.digest()) {
+    fail(ErrorCode::io, "cannot write {}: its values changed while they were being saved", path);
   }
-  const std::string cause = last_error();
-  static_cast<void>(std::remove(draft.c_str()));
-  if (!written) fail(ErrorCode::io, "cannot write {}: {}", path, cause);
+  file.commit();
 }
 
-std::string_view draft_destination(std::string_view name) {
-  if (!name.ends_with(draft_extension)) return {};
-  for (int suffix = 0; suffix < 3; ++suffix) name = name.substr(0, name.rfind('.'));
-  return name;
+void write_sealed(const std::string& path, FileFormat format, std::string_view payload) {
+  write_sealed(path, format, [&](const ByteSink& sink) { sink(payload); });
 }
 
-std::string read_sealed(const std::string& path, FileFormat format) {
+SealedFile::SealedFile(const std::string& path, FileFormat format) : path_(path) {
+  // Also refuses a pipe, which opening would wait for.
   std::error_code error;
-  const std::uintmax_t file_size = std::filesystem::file_size(path, error);
+  static_cast<void>(std::filesystem::file_size(path, error));
   if (error) fail(ErrorCode::io, "cannot read {}: {}", path, error.message());
-  const File file(std::fopen(path.c_str(), "rbe"));
-  if (!file) fail(ErrorCode::io, "cannot read {}: {}", path, last_error());
+  file_.reset(std::fopen(path.c_str(), "rbe"));
+  struct stat facts{};
+  if (!file_ || fstat(fileno(file_.get()), &facts) != 0) {
+    fail(ErrorCode::io, "cannot read {}: {}", path, last_error());
+  }
 
   std::array<char, 128> buffer{};
-  const char* got = std::fgets(buffer.data(), buffer.size(), file.get());
+  const char* got = std::fgets(buffer.data(), buffer.size(), file_.get());
   const std::string line = got != nullptr ? got : "";
   if (!line.starts_with(fmt::format("opkiln {} ", format.kind))) {
     fail(ErrorCode::io, "{} is not an opkiln {}", path, format.kind);
@@ -90,23 +66,46 @@ std::string read_sealed(const std::string& path, FileFormat format) {
   std::string word;
   std::string sum;
   int version = 0;
-  std::size_t size = 0;
-  std::istringstream(line) >> word >> word >> version >> size >> sum;
+  std::istringstream(line) >> word >> word >> version >> size_ >> sum;
   if (version > format.version) {
     fail(ErrorCode::io, "{} has {} format {}, from a newer opkiln; this one reads up to {}", path,
          format.kind, version, format.version);
   }
-  if (version < 1 || line != first_line(format.kind, version, size, sum)) {
+  if (version < 1 || line != first_line(format.kind, version, size_, sum)) {
     fail(ErrorCode::io, "{} is damaged: its first line is malformed", path);
   }
-  if (file_size - line.size() != size) {
+  start_ = line.size();
+  if (const std::uint64_t held = static_cast<std::uint64_t>(facts.st_size) - start_;
+      held != size_) {
     fail(ErrorCode::io, "{} is {}: it holds {} bytes, expected {}", path,
-         file_size - line.size() < size ? "truncated" : "damaged", file_size - line.size(), size);
+         held < size_ ? "truncated" : "damaged", held, size_);
   }
-  std::string payload(size, '\0');
-  if (std::fread(payload.data(), 1, size, file.get()) != size || digest(payload) != sum) {
+
+  Digester digester;
+  for (std::string piece; position_ < size_; digester.add(piece)) {
+    piece.resize(std::min(piece_bytes, size_ - position_));
+    read(position_, piece.data(), piece.size());
+  }
+  if (digester.digest() != sum) {
     fail(ErrorCode::io, "{} is damaged: its checksum does not match", path);
   }
+}
+
+void SealedFile::read(std::uint64_t offset, void* to, std::size_t count) {
+  if (count == 0) return;
+  const bool is_there = offset == position_ ||
+                        fseeko(file_.get(), static_cast<off_t>(start_ + offset), SEEK_SET) == 0;
+  if (!is_there || std::fread(to, 1, count, file_.get()) != count) {
+    fail(ErrorCode::io, "cannot read {}: {}", path_,
+         std::feof(file_.get()) != 0 ? "it ends too soon" : last_error());
+  }
+  position_ = offset + count;
+}
+
+std::string read_sealed(const std::string& path, FileFormat format) {
+  SealedFile file(path, format);
+  std::string payload(file.size(), '\0');
+  file.read(0, payload.data(), payload.size());
   return payload;
 }
 

@@ -50,7 +50,8 @@ void store_tuning_result(const TuningResult& result) {
   const std::string name = digest(fmt::format("{}\n{}\n{}\n{}\n{}", result.op, result.problem_class,
                                               result.target, result.device, result.sm_count));
   write_sealed(
-      fmt::format("{}/{}{}", tuning_folder(), name, tuning_extension), tuning_format,
+      cleared_of_foreign(fmt::format("{}/{}{}", tuning_folder(), name, tuning_extension)),
+      tuning_format,
       nlohmann::json(result).dump(2, ' ', false, nlohmann::json::error_handler_t::replace) + '\n');
 }
 

@@ -12,12 +12,14 @@
 #include <exception>
 #include <string_view>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "core/environment.hpp"
 #include "core/fail.hpp"
 #include "core/fork.hpp"
 #include "cpu/processor.hpp"
+#include "opkiln/internal/interruption.hpp"
 
 namespace opkiln::cpu {
 namespace {
@@ -70,15 +72,30 @@ struct Job {
   std::atomic_flag failed;
   std::exception_ptr failure;
   std::atomic<std::int64_t> next = 0;
+  Interruption* interruption = Interruption::current();
+
+  /// Work that may be stopped goes in short slices.
+  void run(std::int64_t begin, std::int64_t end, int worker) const {
+    if (interruption == nullptr) return function(context, begin, end, worker);
+    const Interruption::Scope scope(interruption);
+    const std::int64_t slice = std::max(grain, count / 1024);
+    while (begin < end) {
+      Interruption::poll();
+      const std::int64_t pause = end - begin < 2 * slice ? end : begin + slice;
+      function(context, std::exchange(begin, pause), pause, worker);
+    }
+  }
 
   /// Claims shrink with the work that is left, so that they are few and threads finish together.
   void work(int worker) noexcept {
     try {
       for (std::int64_t begin = next.load(); begin < count;) {
         const std::int64_t left = count - begin;
-        const std::int64_t end = begin + std::min(left, std::max(grain, left / 4 / team));
+        // Only the caller can notice a stop, so it must not run out of work long before the others.
+        const std::int64_t share = left / (interruption != nullptr ? 256 : 4) / team;
+        const std::int64_t end = begin + std::min(left, std::max(grain, share));
         if (!next.compare_exchange_weak(begin, end)) continue;
-        function(context, begin, end, worker);
+        run(begin, end, worker);
         begin = next.load();
       }
     } catch (...) {
@@ -216,11 +233,8 @@ void parallel_ranges(std::int64_t count, std::int64_t grain, RangeFunction funct
   if (count <= 0) return;
   grain = std::max<std::int64_t>(grain, 1);
   const auto team = static_cast<int>(std::min<std::int64_t>(threads, count / grain));
-  if (team < 2 || taken.test_and_set()) {
-    function(context, 0, count, 0);
-    return;
-  }
   Job job{.count = count, .grain = grain, .function = function, .context = context, .team = team};
+  if (team < 2 || taken.test_and_set()) return job.run(0, count, 0);
   try {
     if (pool == nullptr) pool = new Pool(threads);
     pool->run(job);

@@ -47,7 +47,8 @@ void Artifact::save(const std::string& path) const { write_cbor(path, artifact_f
 
 Artifact Artifact::load(const std::string& path) {
   Artifact artifact;
-  read_cbor(path, artifact_format, [&](const nlohmann::json& map) { map.get_to(artifact); });
+  read_cbor(path, artifact_format,
+            [&](const nlohmann::json& map, const BulkReader&) { map.get_to(artifact); });
   return artifact;
 }
 

@@ -22,6 +22,7 @@
 #include "core/text.hpp"
 #include "opkiln/cache.hpp"
 #include "opkiln/internal/byte_size.hpp"
+#include "opkiln/internal/replacement.hpp"
 #include "opkiln/tuning_result.hpp"
 
 namespace opkiln {
@@ -53,7 +54,8 @@ bool is_tuning_name(std::string_view name) {
 }
 
 bool is_draft_name(std::string_view name) {
-  return is_artifact_name(draft_destination(name)) || is_tuning_name(draft_destination(name));
+  const std::string_view destination = Replacement::destination_of(name);
+  return is_artifact_name(destination) || is_tuning_name(destination);
 }
 
 /// The regular files with such names, the most recently used first.
@@ -217,7 +219,7 @@ void write_cached(const Artifact& artifact) {
   try {
     const std::string folder = cache_folder();
     make_private_folder(folder);
-    artifact.save(artifact_path(folder, artifact.key));
+    artifact.save(cleared_of_foreign(artifact_path(folder, artifact.key)));
     sweep_after_adding(std::ssize(artifact.cubin) + std::ssize(artifact.device_source));
   } catch (const Error& error) {
     log_line("not cached: {}", error.what());
@@ -238,7 +240,7 @@ Finding cache_finding() {
     make_private_folder(folder);
     // Only a real write tells: permissions say nothing of a full or read-only disk.
     const std::string probe = artifact_path(folder, artifact_key(digest("probe"), "nvrtc-none"));
-    write_sealed(probe, {"probe", 1}, "");
+    write_sealed(cleared_of_foreign(probe), {"probe", 1}, "");
     unlink(probe.c_str());
     const CacheContents contents = cache_contents();
     const auto open = std::ranges::count_if(

@@ -1,6 +1,7 @@
 // The driver's services in the library's own types. nvidia/ implements them, and absent/ refuses
 // them in a build without NVIDIA's headers. Each runs on the GPU that it is given, from any thread,
-// and leaves the thread's current context as it was.
+// and leaves the thread's current context as it was. Work on a stream stays in that context, if it
+// is one of this GPU's.
 #pragma once
 
 #include <cstddef>
@@ -29,6 +30,8 @@ std::shared_ptr<std::byte> allocate(int device, std::size_t size);
 void copy(int device, void* to, const void* from, std::size_t size, StreamHandle stream);
 void fill(int device, void* to, std::byte value, std::size_t size, StreamHandle stream);
 void synchronize(int device, StreamHandle stream);
+/// Every stream of the context that `synchronize` would use.
+void synchronize_streams(int device);
 bool is_capturing(int device, StreamHandle stream);
 std::shared_ptr<void> create_stream(int device);
 double time(int device, StreamHandle stream, const std::function<void()>& work);
@@ -42,9 +45,14 @@ struct Gpu;
 
 /// An artifact's functions on one device. Never unloaded, since a captured graph may hold them.
 struct Module {
+  struct Entry {
+    void* kernel;    ///< For any context. The driver loads it there at its first launch.
+    void* function;  ///< In the primary context, loaded already.
+    int static_shared_bytes;
+  };
+
   const Gpu* gpu = nullptr;
-  std::vector<void*> functions;
-  std::vector<int> static_shared_bytes;  ///< Of each function.
+  std::vector<Entry> entries;
 };
 
 /// Loads once for each device. Works during capture.

@@ -102,7 +102,7 @@ Answer::Answer(const Problem& problem, const Call& host, Slot slot, std::uint64_
       whole_(std::move(whole)),
       writes_(problem, host, slot, whole_),
       dtype_(host.tensor(slot).dtype),
-      slack_((problem.op().tolerance ? problem.op().tolerance(problem) : Tolerance{}).slack) {
+      tolerance_(problem.op().tolerance ? problem.op().tolerance(problem) : Tolerance{}) {
   const Grid all = writes_.grid();
   const bool is_all_known = !whole_.empty() && all.rows * all.columns <= most_judged_whole;
   const Grid sample = is_all_known ? all : sample_size(problem, all);
@@ -139,12 +139,13 @@ Answer::Row Answer::evaluate(Writes::Write write, std::vector<std::int64_t> colu
   return row;
 }
 
-double Answer::share_at(const Row& row, std::size_t position, double got) const {
+double Answer::share_at(const Row& row, std::size_t position, double got, double noise) const {
   const Precision precision = precision_of(dtype_);
   const double exact = row.exact[position];
   const double usual = shared_usual_.value_or(row.usual);
-  const double allowed =
-      precision.step * (std::abs(exact) + (slack_ * usual) + precision.smallest_normal);
+  const double allowed = (precision.step * (std::abs(exact) + (tolerance_.slack * usual) +
+                                            precision.smallest_normal)) +
+                         (noise * usual);
   const double share = share_of_tolerance(got, exact, allowed, precision.overflow);
   const auto& also_accepts = problem_->op().also_accepts;
   const bool is_excused = share > 1 && is_result() && also_accepts &&
@@ -153,7 +154,31 @@ double Answer::share_at(const Row& row, std::size_t position, double got) const 
   return is_excused ? 0 : share;
 }
 
-Comparison Answer::compare(const Tensor& actual) const {
+double Answer::noise_allowed(std::size_t rows) const {
+  return tolerance_.noise * (1.25 + (tolerance_.noise_spread / std::sqrt(rows)));
+}
+
+void Answer::judge_noise(const std::vector<double>& errors, Comparison& comparison) const {
+  const auto judge = [&](double error, std::size_t rows, const std::string& what) {
+    const double share = error / noise_allowed(rows);
+    comparison.worst = std::max(comparison.worst, share);
+    if (share <= 1 || !comparison.failure.empty()) return;
+    comparison.failure =
+        fmt::format("{} is off by {:.1f}% of its usual size: {:.3g} times the tolerance", what,
+                    100 * error, share);
+  };
+  const auto worst = std::ranges::max_element(errors);
+  const Row& row = rows_[static_cast<std::size_t>(worst - errors.begin())];
+  judge(*worst, 1, "the row of " + element_name(row.index, 0));
+  const double squares = std::inner_product(errors.begin(), errors.end(), errors.begin(), 0.0);
+  judge(std::sqrt(squares / static_cast<double>(errors.size())), errors.size(),
+        host_->slot_name(slot_));
+}
+
+Comparison Answer::compare(const Tensor& actual, bool may_quantize) const {
+  // Among millions of elements, some lie several times further off than their row does.
+  const double element_noise = may_quantize ? 4 * noise_allowed(1) : 0;
+  std::vector<double> row_errors(rows_.size());
   struct Worst {
     double share = 0;
     std::size_t position = 0;
@@ -165,9 +190,10 @@ Comparison Answer::compare(const Tensor& actual) const {
     const Row& row = rows_[i];
     const RowView got(actual, row.index);
     Worst worst;
+    double squares = 0;
     for (std::size_t position = 0; position < row.columns.size(); ++position) {
       const double value = got[row.columns[position]];
-      const double share = share_at(row, position, value);
+      const double share = share_at(row, position, value, element_noise);
       if (share == 0) continue;
       if (share > worst.share) {
         worst.share = share;
@@ -176,11 +202,14 @@ Comparison Answer::compare(const Tensor& actual) const {
       const double exact = row.exact[position];
       const bool finite = std::isfinite(value) && std::isfinite(exact);
       const double error = finite ? std::abs(value - exact) : infinity;
+      squares += finite ? error * error : 0;
       worst.absolute_error = std::max(worst.absolute_error, error);
       worst.relative_error =
           std::max(worst.relative_error, finite ? error / (std::abs(exact) + 1e-8) : infinity);
     }
     worst_of_row[i] = worst;
+    const double usual = shared_usual_.value_or(row.usual) + precision_of(dtype_).smallest_normal;
+    row_errors[i] = std::sqrt(squares / static_cast<double>(row.columns.size())) / usual;
   });
 
   Comparison comparison;
@@ -198,6 +227,7 @@ Comparison Answer::compare(const Tensor& actual) const {
                     element_name(row.index, column), RowView(actual, row.index)[column],
                     row.exact[position], share);
   }
+  if (element_noise > 0 && !rows_.empty()) judge_noise(row_errors, comparison);
   return comparison;
 }
 

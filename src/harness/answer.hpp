@@ -28,7 +28,7 @@ class Answer {
 
   [[nodiscard]] Slot slot() const noexcept { return slot_; }
   /// Judges the sampled elements of a host tensor by the op's tolerance.
-  [[nodiscard]] Comparison compare(const Tensor& actual) const;
+  [[nodiscard]] Comparison compare(const Tensor& actual, bool may_quantize = false) const;
   /// Names the first element, sampled or not, that is poison, or in a mutated tensor is as it was,
   /// where the reference says otherwise.
   [[nodiscard]] std::string find_unwritten(const Tensor& actual) const;
@@ -45,8 +45,14 @@ class Answer {
 
   [[nodiscard]] bool is_result() const noexcept { return slot_ >= first_result_slot; }
   [[nodiscard]] Row evaluate(Writes::Write write, std::vector<std::int64_t> columns) const;
-  /// The error of `got` at a position among the row's columns, as a share of the tolerance.
-  [[nodiscard]] double share_at(const Row& row, std::size_t position, double got) const;
+  /// The error of `got` at a position among the row's columns, as a share of the tolerance, which
+  /// `noise` widens by that share of the row's usual size.
+  [[nodiscard]] double share_at(const Row& row, std::size_t position, double got,
+                                double noise = 0) const;
+  /// The most root mean square error, as a share of the usual size, over this many rows.
+  [[nodiscard]] double noise_allowed(std::size_t rows) const;
+  /// `errors` are those of `rows_`, in the same measure.
+  void judge_noise(const std::vector<double>& errors, Comparison& comparison) const;
   [[nodiscard]] std::string find_poison(const Tensor& actual) const;
   [[nodiscard]] std::string find_unchanged(const Tensor& actual, Writes::Write write) const;
   [[nodiscard]] std::string element_name(std::int64_t row, std::int64_t column) const;
@@ -57,7 +63,7 @@ class Answer {
   std::vector<double> whole_;
   Writes writes_;
   DType dtype_;
-  double slack_;
+  Tolerance tolerance_;
   std::optional<double> shared_usual_;  ///< Stands for the rows' own where they are short.
   std::vector<Row> rows_;
 };

@@ -9,6 +9,7 @@
 #include "harness/near_tie.hpp"
 #include "harness/stopwatch.hpp"
 #include "harness/workspace.hpp"
+#include "opkiln/internal/interruption.hpp"
 #include "opkiln/recorded_call.hpp"
 #include "opkiln/registry.hpp"
 #include "opkiln/selection.hpp"
@@ -60,7 +61,7 @@ std::vector<const Kernel*> untuned_ranking(const Subject& subject) {
 std::vector<Candidate> plan_candidates(const Subject& subject,
                                        const std::vector<const Kernel*>& kernels,
                                        TuningReport& report) {
-  harness::compile_side_by_side(subject, kernels);
+  harness::compile_side_by_side(subject.problem, subject.target, kernels);
   std::vector<Candidate> candidates;
   for (const Kernel* kernel : kernels) {
     try {
@@ -86,6 +87,7 @@ void run_trials(const Subject& subject, const Scratch& scratch,
       double& time = candidate.trial_microseconds;
       // The first round may include loading the code, so each gets a second.
       if (round > 1 && is_far_behind(time, 2 * best)) continue;
+      Interruption::poll();
       const harness::GuardedWorkspace workspace(subject, candidate.plan);
       time =
           std::min(time, stream.time([&] { candidate.plan.run(call, workspace.run_options()); }));

@@ -7,9 +7,6 @@
 #include "core/signature.hpp"
 #include "harness/memory.hpp"
 #include "harness/workspace.hpp"
-#include "opkiln/options.hpp"
-#include "opkiln/selection.hpp"
-#include "runtime/eligibility.hpp"
 
 namespace opkiln::harness {
 namespace {
@@ -23,21 +20,6 @@ void require_reference(const Call& call, Slot slot) {
 }
 
 }  // namespace
-
-void compile_side_by_side(const Subject& subject, const std::vector<const Kernel*>& kernels) {
-  if (subject.device.backend == Backend::cpu || subject.problem.is_empty()) return;
-  // Options belong to a thread, so the pool's threads would not know of this one.
-  if (!current_options().jit) return;
-  const Target target = limited(subject.target);
-  cpu::parallel_for(std::ssize(kernels), 1, [&](std::int64_t begin, std::int64_t end, int) {
-    std::for_each(kernels.begin() + begin, kernels.begin() + end, [&](const Kernel* kernel) {
-      try {
-        compile(*kernel, subject.problem, target);
-      } catch (const Error&) {  // NOLINT(bugprone-empty-catch): planning reports it
-      }
-    });
-  });
-}
 
 Checker::Checker(const Subject& subject, const Scratch& scratch)
     : subject_(subject), scratch_(scratch) {
@@ -77,9 +59,11 @@ CheckReport Checker::check(const Plan& plan) {
     if (report.failure.empty()) report.failure = std::move(failure);
   };
   const Call outcome = scratch_.arena.bind(outcome_);
+  const bool may_quantize =
+      subject_.device.backend != Backend::cpu && !plan.kernel().metadata().is_general();
   for (const Answer& answer : answers_) {
     const Tensor& actual = outcome.tensor(answer.slot());
-    Comparison comparison = answer.compare(actual);
+    Comparison comparison = answer.compare(actual, may_quantize);
     report.worst = std::max(report.worst, comparison.worst);
     report.max_absolute_error = std::max(report.max_absolute_error, comparison.absolute_error);
     report.max_relative_error = std::max(report.max_relative_error, comparison.relative_error);
@@ -94,7 +78,7 @@ CheckReport Checker::check(const Plan& plan) {
 
 std::vector<CheckReport> Checker::check_candidates() {
   const std::vector<const Kernel*> kernels = subject_.candidates();
-  compile_side_by_side(subject_, kernels);
+  compile_side_by_side(subject_.problem, subject_.target, kernels);
   std::vector<CheckReport> reports;
   for (const Kernel* kernel : kernels) {
     try {

@@ -13,9 +13,6 @@ inline bool is_kernels_fault(const Error& error) {
   return error.code() == ErrorCode::compile_failed || error.code() == ErrorCode::unsupported;
 }
 
-/// Fills the caches, so that planning finds every artifact there.
-void compile_side_by_side(const Subject& subject, const std::vector<const Kernel*>& kernels);
-
 /// Runs kernels one after another, in the same memory and against the same answers.
 class Checker {
  public:

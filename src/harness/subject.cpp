@@ -1,7 +1,14 @@
 #include "harness/subject.hpp"
 
+#include <algorithm>
+#include <future>
+
 #include "core/fail.hpp"
+#include "cpu/thread_pool.hpp"
+#include "opkiln/internal/interruption.hpp"
+#include "opkiln/options.hpp"
 #include "opkiln/selection.hpp"
+#include "runtime/eligibility.hpp"
 
 namespace opkiln::harness {
 namespace {
@@ -30,6 +37,30 @@ void refuse_during_capture(const Op& op, std::string_view verb, Device device,
        op.name, verb);
 }
 
+void compile_side_by_side(const Problem& problem, const Target& whole_target,
+                          const std::vector<const Kernel*>& kernels) {
+  // Options belong to a thread, so the other threads would not know of this one.
+  if (whole_target.backend == Backend::cpu || problem.is_empty() || !current_options().jit) return;
+  const Target target = limited(whole_target);
+  // This thread stays free, as only it can notice an interruption.
+  std::future<void> compiling = std::async(std::launch::async, [&, interruption =
+                                                                       Interruption::current()] {
+    const Interruption::Scope scope(interruption);
+    cpu::parallel_for(std::ssize(kernels), 1, [&](std::int64_t begin, std::int64_t end, int) {
+      std::for_each(kernels.begin() + begin, kernels.begin() + end, [&](const Kernel* kernel) {
+        try {
+          compile(*kernel, problem, target);
+        } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the caller's own try reports it
+        }
+      });
+    });
+  });
+  while (compiling.wait_for(Interruption::interval) != std::future_status::ready) {
+    Interruption::poll();
+  }
+  compiling.get();
+}
+
 Subject::Subject(const Call& call, const HarnessOptions& options, std::string_view verb)
     : call(call),
       options(options),
@@ -38,7 +69,15 @@ Subject::Subject(const Call& call, const HarnessOptions& options, std::string_vi
       target(target_of(device)),
       stream(device) {}
 
+Plan Subject::plan() const {
+  const Kernel* kernel =
+      options.kernel != nullptr ? options.kernel : &select_kernel(problem, target);
+  compile_side_by_side(problem, target, {kernel});
+  return plan_for(kernel);
+}
+
 Plan Subject::plan_for(const Kernel* kernel) const {
+  Interruption::poll();
   return Plan(problem, {.kernel = kernel, .target = target, .record = false});
 }
 

@@ -391,9 +391,13 @@ std::string c_data(const Contents& contents, std::string_view name, WithConstant
   std::string values;
   for (std::size_t index = 0; index < contents.constants.size(); ++index) {
     const Constant& constant = contents.constants[index];
-    values += is_embedded(constant)
-                  ? add_array(fmt::format("constant_{}", index), bytes_of(constant.values))
-                  : "NULL, ";
+    if (!is_embedded(constant)) {
+      values += "NULL, ";
+      continue;
+    }
+    std::string bytes;
+    for_each_piece(constant.values, [&](std::string_view piece) { bytes += piece; });
+    values += add_array(fmt::format("constant_{}", index), bytes);
   }
   text += fmt::format(
       "\nconst void* const @_cubins[] = {{{}NULL}};\n"

@@ -7,6 +7,7 @@
 #include "core/fail.hpp"
 #include "core/signature.hpp"
 #include "core/text.hpp"
+#include "program/byte_set.hpp"
 
 namespace opkiln::program {
 namespace {
@@ -153,13 +154,26 @@ std::string layouts_of(std::span<const Tensor> tensors) {
   return fmt::format("({})", join(layouts));
 }
 
-std::vector<std::uint8_t> bytes_of(const Tensor& values) {
-  const ByteRange range = values.byte_range();
-  std::vector<std::uint8_t> bytes(static_cast<std::size_t>(range.end - range.begin));
-  copy_bytes(values.device, bytes.data(), static_cast<const std::byte*>(values.data) + range.begin,
-             bytes.size());
-  synchronize(values.device);
-  return bytes;
+void for_each_piece(const Tensor& values, const ByteSink& take) {
+  constexpr std::int64_t piece_bytes = 4 << 20;
+  const ByteSet elements(values);
+  const ByteRange all = addresses_of(values);
+  std::string piece;
+  for (std::int64_t begin = all.begin; begin < all.end; begin += piece_bytes) {
+    const std::int64_t end = std::min(begin + piece_bytes, all.end);
+    piece.resize(static_cast<std::size_t>(end - begin));
+    copy_bytes(values.device, piece.data(),
+               static_cast<const std::byte*>(values.data) + (begin - address_of(values)),
+               piece.size());
+    synchronize(values.device);
+    for (std::int64_t at = begin; at < end;) {
+      const ByteRange run = elements.run_from(at);
+      std::fill(piece.begin() + (at - begin), piece.begin() + (std::min(run.begin, end) - begin),
+                '\0');
+      at = run.end;
+    }
+    take(piece);
+  }
 }
 
 std::int64_t lead_of(const Tensor& layout) {
@@ -167,16 +181,25 @@ std::int64_t lead_of(const Tensor& layout) {
   return round_up(below, max_alignment) - below;
 }
 
-Constant copied_to(Device device, const Tensor& layout, const void* bytes) {
+Constant owned_constant(Device device, const Tensor& layout,
+                        const std::function<void(std::byte*)>& fill) {
   const ByteRange range = layout.byte_range();
-  const auto size = static_cast<std::size_t>(range.end - range.begin);
-  const Buffer owner(device, static_cast<std::size_t>(lead_of(layout)) + size);
+  const Buffer owner(device, static_cast<std::size_t>(lead_of(layout) + range.end - range.begin));
   std::byte* lowest = owner.data() + lead_of(layout);
-  copy_bytes(device, lowest, bytes, size);
-  synchronize(device);
+  fill(lowest);
   return {layout,
           Tensor::view(lowest - range.begin, layout.dtype, layout.shape, device, layout.strides),
           owner};
+}
+
+Constant copied_to(Device device, const Constant& constant) {
+  return owned_constant(device, constant.layout, [&](std::byte* to) {
+    for_each_piece(constant.values, [&](std::string_view piece) {
+      copy_bytes(device, to, piece.data(), piece.size());
+      synchronize(device);
+      to += piece.size();
+    });
+  });
 }
 
 void validate(const Contents& contents) {

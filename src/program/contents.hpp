@@ -2,11 +2,13 @@
 #pragma once
 
 #include <algorithm>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "core/sealed_file.hpp"
 #include "opkiln/launch.hpp"
 #include "opkiln/program.hpp"
 
@@ -90,12 +92,15 @@ std::string name_of(Place::Kind kind, std::size_t index);
 /// "(bfloat16[4, 64], int32[4])".
 std::string layouts_of(std::span<const Tensor> tensors);
 
-/// The bytes from the lowest element to the highest, gaps included, on the host.
-std::vector<std::uint8_t> bytes_of(const Tensor& values);
+/// The bytes from the lowest element to the highest, a piece at a time. Those between the elements
+/// are zeros: they belong to other tensors.
+void for_each_piece(const Tensor& values, const ByteSink& take);
 /// How far past an aligned address the lowest byte goes, for the pointer to be aligned too.
 std::int64_t lead_of(const Tensor& layout);
-/// A constant that owns a copy of those bytes on `device`.
-Constant copied_to(Device device, const Tensor& layout, const void* bytes);
+/// A constant with memory of its own on `device`, which `fill` gets the lowest byte of.
+Constant owned_constant(Device device, const Tensor& layout,
+                        const std::function<void(std::byte*)>& fill);
+Constant copied_to(Device device, const Constant& constant);
 
 /// Refuses anything that would lead a run outside its memory, as a damaged file could.
 void validate(const Contents& contents);

@@ -1,11 +1,10 @@
 // Writes a program's C into a folder.
-#include <unistd.h>
-
+#include <deque>
 #include <filesystem>
-#include <random>
 
 #include "core/fail.hpp"
 #include "core/stdio_file.hpp"
+#include "opkiln/internal/replacement.hpp"
 #include "program/c_source.hpp"
 
 namespace opkiln {
@@ -16,12 +15,11 @@ namespace fs = std::filesystem;
 struct SourceFile {
   fs::path path;
   std::string text;
-  fs::path draft;
 };
 
 void require_replaceable(const fs::path& path) {
   std::error_code error;
-  const fs::file_status status = fs::symlink_status(path, error);
+  const fs::file_status status = fs::status(path, error);
   if (!fs::exists(status)) return;
   if (fs::is_regular_file(status)) {
     const File file(std::fopen(path.c_str(), "rbe"));
@@ -37,29 +35,14 @@ void require_replaceable(const fs::path& path) {
        path.string());
 }
 
-void write_draft(SourceFile& source) {
-  const std::string draft =
-      fmt::format("{}.{}.{:08x}.tmp", source.path.string(), getpid(), std::random_device()());
-  File file(std::fopen(draft.c_str(), "wbxe"));
-  if (file) source.draft = draft;
-  const std::string& text = source.text;
-  if (!file || std::fwrite(text.data(), 1, text.size(), file.get()) != text.size() ||
-      std::fclose(file.release()) != 0) {
-    fail(ErrorCode::io, "cannot write {}: {}", source.path.string(), last_error());
-  }
-}
-
 /// No file is replaced until all are written.
-void write_all(std::span<SourceFile> sources) try {
-  for (SourceFile& source : sources) write_draft(source);
+void write_all(std::span<const SourceFile> sources) {
+  std::deque<Replacement> files;
   for (const SourceFile& source : sources) {
-    if (std::rename(source.draft.c_str(), source.path.c_str()) != 0) {
-      fail(ErrorCode::io, "cannot write {}: {}", source.path.string(), last_error());
-    }
+    files.emplace_back(source.path).write(source.text);
+    files.back().close();
   }
-} catch (...) {
-  for (const SourceFile& source : sources) static_cast<void>(std::remove(source.draft.c_str()));
-  throw;
+  for (Replacement& file : files) file.commit();
 }
 
 }  // namespace

@@ -213,15 +213,19 @@ List read_list(const Json& map) {
   return list;
 }
 
-Constant read_constant(const Json& map) {
+std::uint64_t span_of(const Tensor& layout) {
+  return static_cast<std::uint64_t>(layout.byte_range().end - layout.byte_range().begin);
+}
+
+Constant read_constant(const Json& map, const BulkReader& bulk) {
   const Tensor layout = read_layout(map);
-  if (!map.contains("bytes")) return {.layout = layout, .values = layout};
-  const auto& bytes = map.at("bytes").get_binary();
-  const ByteRange range = layout.byte_range();
-  if (std::cmp_not_equal(bytes.size(), range.end - range.begin)) {
-    fail(invalid, "a constant of {} has {} bytes", to_string(layout), bytes.size());
+  if (!map.contains(bulk_key)) return {.layout = layout, .values = layout};
+  const std::size_t number = map.at(bulk_key);
+  if (bulk.size(number) != span_of(layout)) {
+    fail(invalid, "a constant of {} has {} bytes", to_string(layout), bulk.size(number));
   }
-  return program::copied_to(Device::cpu(), layout, bytes.data());
+  return program::owned_constant(Device::cpu(), layout,
+                                 [&](std::byte* to) { bulk.read(number, to); });
 }
 
 /// The op may have gained parameters since, which bring numbers and move its operands' slots.
@@ -247,9 +251,10 @@ void find_cpu_kernel(Step& step) {
   step.workspace = kernel.workspace(problem, Target::cpu());
 }
 
-Contents read_contents(const Json& map) {
+Contents read_contents(const Json& map, const BulkReader& bulk) {
   Contents contents{.returns_sequence = map.at("returns_sequence")};
-  fill(contents.constants, map.at("constants"), read_constant);
+  fill(contents.constants, map.at("constants"),
+       [&](const Json& each) { return read_constant(each, bulk); });
   fill(contents.artifacts, map.at("artifacts"),
        [](const Json& each) { return std::make_shared<const Artifact>(each.get<Artifact>()); });
   fill(contents.lists, map.at("lists"), read_list);
@@ -268,27 +273,31 @@ Contents read_contents(const Json& map) {
 }  // namespace
 
 void Program::save(const std::string& path, WithConstants constants) const {
+  std::vector<BulkSource> bulk;
   const auto constant = [&](const Constant& each) {
     Json map = write_layout(each.layout);
     if (constants == WithConstants::yes && !each.values.is_fake()) {
-      map["bytes"] = Json::binary(program::bytes_of(each.values));
+      map[bulk_key] = bulk.size();
+      bulk.push_back({span_of(each.layout), std::bind_front(program::for_each_piece, each.values)});
     }
     return map;
   };
   const auto artifact = [](const auto& each) { return Json(*each); };
-  write_cbor(path, program_format,
-             {{"release", version()},
-              {"target", to_string(target())},
-              {"sm_count", target().sm_count},
-              {"returns_sequence", returns_sequence()},
-              {"constants", array_of(contents().constants, constant)},
-              {"artifacts", array_of(contents().artifacts, artifact)},
-              {"lists", array_of(contents().lists, write_list)}});
+  const Json map{{"release", version()},
+                 {"target", to_string(target())},
+                 {"sm_count", target().sm_count},
+                 {"returns_sequence", returns_sequence()},
+                 {"constants", array_of(contents().constants, constant)},
+                 {"artifacts", array_of(contents().artifacts, artifact)},
+                 {"lists", array_of(contents().lists, write_list)}};
+  write_cbor(path, program_format, map, bulk);
 }
 
 Program Program::load(const std::string& path) {
   std::optional<Program> loaded;
-  read_cbor(path, program_format, [&](const Json& map) { loaded = Program(read_contents(map)); });
+  read_cbor(path, program_format, [&](const Json& map, const BulkReader& bulk) {
+    loaded = Program(read_contents(map, bulk));
+  });
   return *loaded;  // NOLINT(bugprone-unchecked-optional-access): read_cbor called back or threw
 }
 

@@ -229,8 +229,7 @@ class Program::State {
              "before the capture, run or prepare the program once",
              index, to_string(device));
       }
-      residence.constants.push_back(
-          program::copied_to(device, constant.layout, program::bytes_of(constant.values).data()));
+      residence.constants.push_back(program::copied_to(device, constant));
     }
     for (const Constant& constant : residence.constants) {
       residence.constant_addresses.add(addresses_of(constant.values));

@@ -14,6 +14,7 @@
 #include "program/trace.hpp"
 #include "runtime/aliasing.hpp"
 #include "runtime/eligibility.hpp"
+#include "runtime/slow_paths.hpp"
 
 namespace opkiln {
 
@@ -40,7 +41,7 @@ void check_aliases(const Call& call, const Problem& problem) {
 
 const Kernel& choose(const Kernel* given, const Problem& problem, const Target& target) {
   if (given == nullptr || !given->metadata().targets.contains(target)) {
-    return select_kernel(problem, target);
+    return select_or_warn(problem, target);
   }
   require_eligible(*given, problem, target);
   return *given;
@@ -175,6 +176,8 @@ void Recording::check_plain_write(const void* to, std::size_t size) const {
   const auto address = reinterpret_cast<std::intptr_t>(to);
   trace().check_plain_write({address, address + static_cast<std::int64_t>(size)});
 }
+
+bool Recording::traces(ByteRange addresses) const { return trace().meets(addresses); }
 
 void Recording::add(const Call& call, const Choice& choice, const std::function<void()>& run) {
   const Pause pause;  // The kernel may call ops itself.

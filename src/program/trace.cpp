@@ -1,8 +1,8 @@
 #include "program/trace.hpp"
 
 #include <algorithm>
+#include <utility>
 
-#include "core/digest.hpp"
 #include "core/fail.hpp"
 #include "core/overlap.hpp"
 #include "core/signature.hpp"
@@ -13,33 +13,6 @@ namespace {
 
 constexpr ErrorCode invalid = ErrorCode::invalid_argument;
 using Kind = Place::Kind;
-
-/// The tensor's bytes, in runs as long as its strides allow.
-std::vector<ByteRange> runs_of(const Tensor& tensor) {
-  if (tensor.numel() == 0) return {};
-  std::vector<std::pair<std::int64_t, std::int64_t>> steps_and_extents;
-  for (std::size_t axis = 0; axis < tensor.rank(); ++axis) {
-    if (tensor.shape[axis] == 1) continue;
-    steps_and_extents.emplace_back(std::abs(tensor.strides[axis]) * size_of(tensor.dtype),
-                                   tensor.shape[axis]);
-  }
-  std::ranges::sort(steps_and_extents);
-  const std::int64_t lowest = addresses_of(tensor).begin;
-  std::vector<ByteRange> runs{{lowest, lowest + size_of(tensor.dtype)}};
-  for (const auto& [step, extent] : steps_and_extents) {
-    const std::size_t count = runs.size();
-    if (count == 1 && step <= runs[0].end - lowest) {
-      runs[0].end += (extent - 1) * step;
-      continue;
-    }
-    for (std::int64_t shift = step; shift < extent * step; shift += step) {
-      for (std::size_t i = 0; i < count; ++i) {
-        runs.push_back({runs[i].begin + shift, runs[i].end + shift});
-      }
-    }
-  }
-  return runs;
-}
 
 /// With the alignment that the view has in every run, not the one that it has now by luck.
 Tensor layout_at(const Tensor& view, int base_alignment, std::int64_t offset) {
@@ -55,27 +28,6 @@ Tensor layout_at(const Tensor& view, int base_alignment, std::int64_t offset) {
 }
 
 }  // namespace
-
-void ByteSet::add(const Tensor& tensor) {
-  std::vector<ByteRange> all = runs_of(tensor);
-  all.insert(all.end(), runs_.begin(), runs_.end());
-  std::ranges::sort(all, {}, &ByteRange::begin);
-  runs_.clear();
-  for (const ByteRange& run : all) {
-    if (runs_.empty() || run.begin > runs_.back().end) runs_.push_back(run);
-    runs_.back().end = std::max(runs_.back().end, run.end);
-  }
-}
-
-bool ByteSet::contains(ByteRange run) const {
-  const auto after = std::ranges::upper_bound(runs_, run.begin, {}, &ByteRange::begin);
-  return after != runs_.begin() && std::prev(after)->end >= run.end;
-}
-
-bool ByteSet::contains(const Tensor& tensor) const {
-  return contains(addresses_of(tensor)) ||
-         std::ranges::all_of(runs_of(tensor), [&](ByteRange run) { return contains(run); });
-}
 
 Trace::Trace(std::span<const Tensor> given, std::span<const Constant> constants)
     : inputs(given.begin(), given.end()) {
@@ -112,12 +64,12 @@ void Trace::add_given(Kind kind, std::size_t index, const Tensor& tensor) {
   Region& region = regions_.emplace_back(Region{.place = {kind, index}, .whole = tensor});
   addresses_.add(addresses_of(tensor));
   region.defined.add(tensor);
-  region.checksum = checksum_of(region);
+  if (!has_fakes) region.checksums = Checksums(tensor);
 }
 
 void Trace::add_intermediate(const Tensor& fresh, const Buffer& owner) {
   const ByteRange addresses = addresses_of(fresh);
-  if (fresh.numel() == 0 || !addresses_.meeting(addresses).empty()) return;
+  if (fresh.numel() == 0 || meets(addresses)) return;
   const std::int64_t bytes = addresses.end - addresses.begin;
   Tensor whole = fresh;
   if (!fresh.is_contiguous()) {
@@ -132,18 +84,10 @@ void Trace::add_intermediate(const Tensor& fresh, const Buffer& owner) {
   list.intermediate_bytes.push_back(bytes);
 }
 
-std::string Trace::checksum_of(const Region& region) const {
-  const Tensor& whole = region.whole;
-  if (has_fakes || whole.is_fake() || whole.device != Device::cpu() || region.defined.empty()) {
-    return {};
+void Trace::check_unchanged(const Tensor& view) const {
+  for (const std::size_t near : addresses_.meeting(addresses_of(view))) {
+    if (!regions_[near].checksums.hold_for(view)) refuse_write(regions_[near].place);
   }
-  const ByteRange range = whole.byte_range();
-  return digest({static_cast<const char*>(whole.data) + range.begin,
-                 static_cast<std::size_t>(range.end - range.begin)});
-}
-
-void Trace::check_unchanged(const Region& region) const {
-  if (checksum_of(region) != region.checksum) refuse_write(region.place);
 }
 
 void Trace::check_plain_write(ByteRange addresses) const {
@@ -167,7 +111,7 @@ Use Trace::find(const Tensor& tensor, bool read, bool written, const std::string
       fail(invalid, "{} writes to constant {}. Pass that tensor as an input", name,
            region.place.index);
     }
-    check_unchanged(region);
+    check_unchanged(tensor);
     const std::int64_t offset = address_of(tensor) - address_of(region.whole);
     const int alignment = is_intermediate ? max_alignment : region.whole.alignment();
     return {.place = {region.place.kind, region.place.index, offset},
@@ -184,8 +128,12 @@ void Trace::note_write(const Tensor& tensor, const Place& place) {
   if (place.kind == Kind::input) list.signature.mutated[place.index] = true;
   for (const std::size_t near : addresses_.meeting(addresses_of(tensor))) {
     Region& region = regions_[near];
+    if (region.defined.empty() && !has_fakes) {
+      region.checksums = Checksums(region.whole);
+    } else {
+      region.checksums.refresh(tensor);
+    }
     if (region.place.kind == Kind::intermediate) region.defined.add(tensor);
-    region.checksum = checksum_of(region);
   }
 }
 
@@ -210,8 +158,7 @@ Signature::View Trace::add_result(const Tensor& result, std::size_t index) {
       result.is_contiguous() && result.byte_range().end == list.intermediate_bytes[use.place.index];
   const Tensor& shaped = is_whole ? result : region.whole;
   region.place = {Kind::output, outputs.size()};
-  region.whole.fake_alignment = max_alignment;  // As every output is; its values are done with.
-  region.checksum.clear();
+  region.whole.fake_alignment = max_alignment;  // As every output is.
   outputs.push_back(Tensor::fake(shaped.shape, shaped.dtype));
   for (Step& step : list.steps) {
     for (Use& other : step.uses) {
@@ -223,7 +170,9 @@ Signature::View Trace::add_result(const Tensor& result, std::size_t index) {
 }
 
 List Trace::finish(std::span<const Tensor> results) {
-  for (const Region& region : regions_) check_unchanged(region);
+  for (Region& region : regions_) {
+    if (!std::exchange(region.checksums, {}).hold_for(region.whole)) refuse_write(region.place);
+  }
   for (std::size_t index = 0; index < results.size(); ++index) {
     list.signature.results.push_back(add_result(results[index], index));
   }

@@ -4,23 +4,12 @@
 #include <string>
 #include <vector>
 
+#include "program/byte_set.hpp"
+#include "program/checksums.hpp"
 #include "program/contents.hpp"
 #include "program/range_index.hpp"
 
 namespace opkiln::program {
-
-/// Addresses, as sorted runs that do not touch.
-class ByteSet {
- public:
-  void add(const Tensor& tensor);
-  [[nodiscard]] bool contains(const Tensor& tensor) const;
-  [[nodiscard]] bool empty() const noexcept { return runs_.empty(); }
-
- private:
-  [[nodiscard]] bool contains(ByteRange run) const;
-
-  std::vector<ByteRange> runs_;
-};
 
 /// One launch list in the making.
 class Trace {
@@ -33,6 +22,9 @@ class Trace {
                          const std::string& name) const;
   void note_write(const Tensor& tensor, const Place& place);
   void check_plain_write(ByteRange addresses) const;
+  [[nodiscard]] bool meets(ByteRange addresses) const {
+    return !addresses_.meeting(addresses).empty();
+  }
   /// Makes outputs of the intermediates that hold results.
   List finish(std::span<const Tensor> results);
 
@@ -47,14 +39,12 @@ class Trace {
     Place place;
     Tensor whole;
     ByteSet defined;
-    /// Of host memory, where a write that bypassed the ops can be noticed.
-    std::string checksum;
+    Checksums checksums;  ///< Once it holds values.
     Buffer owner;
   };
 
   void add_given(Place::Kind kind, std::size_t index, const Tensor& tensor);
-  void check_unchanged(const Region& region) const;
-  [[nodiscard]] std::string checksum_of(const Region& region) const;
+  void check_unchanged(const Tensor& view) const;
   Signature::View add_result(const Tensor& result, std::size_t index);
 
   std::vector<Region> regions_;

@@ -27,7 +27,7 @@ void Bundle::save(const std::string& path) const {
 
 Bundle Bundle::load(const std::string& path) {
   Bundle bundle;
-  read_cbor(path, bundle_format, [&](const nlohmann::json& map) {
+  read_cbor(path, bundle_format, [&](const nlohmann::json& map, const BulkReader&) {
     map.at("release").get_to(bundle.release);
     map.at("targets").get_to(bundle.targets);
     map.at("calls").get_to(bundle.calls);

@@ -52,6 +52,21 @@ std::string_view content_of(std::string_view line) {
   return line.substr(0, line.find_last_not_of(" \t\r\n") + 1);
 }
 
+/// Or is blank. Any other file, such as a bundle or a model's config, would be spoilt by a line
+/// more.
+bool starts_with_a_call(std::FILE* file) try {
+  if (fseeko(file, 0, SEEK_SET) != 0) return false;
+  for (std::string line = next_line(file); !line.empty(); line = next_line(file)) {
+    if (std::feof(file) != 0 && is_unfinished_line(line)) return true;
+    if (const std::string_view content = content_of(line); !content.empty()) {
+      return looks_like_call(content);
+    }
+  }
+  return true;
+} catch (const Error&) {
+  return false;
+}
+
 /// The system lets go of the lock when its holder dies, so it cannot go stale.
 class FileLock {
  public:
@@ -118,6 +133,9 @@ class Recorder {
     if (fstat(fileno(file), &status) != 0) refuse(last_error());
     if (!S_ISREG(status.st_mode)) return false;
     if (status.st_ino != inode_ || status.st_size < read_up_to_) read_up_to_ = 0;
+    if (read_up_to_ == 0 && !starts_with_a_call(file)) {
+      refuse("it holds something other than recorded calls. Remove it, or name another file");
+    }
     inode_ = status.st_ino;
     if (fseeko(file, read_up_to_, SEEK_SET) != 0) refuse(last_error());
     for (std::string line = next_line(file); !line.empty(); line = next_line(file)) {

@@ -203,6 +203,12 @@ bool is_unfinished_line(std::string_view text) {
   }
 }
 
+bool looks_like_call(std::string_view line) try {
+  return Json::parse(line, ParseGuard("the line")).contains("op");
+} catch (const std::exception&) {
+  return false;
+}
+
 std::string identity_of_line(std::string_view line) {
   Json json = parse_json(line);
   if (!json.contains("definitions")) return identity_of(parse_call(line));

@@ -8,6 +8,7 @@
 #include "opkiln/selection.hpp"
 #include "runtime/eligibility.hpp"
 #include "runtime/loaded_bundles.hpp"
+#include "runtime/slow_paths.hpp"
 
 namespace opkiln {
 namespace {
@@ -42,7 +43,7 @@ std::shared_ptr<const Artifact> artifact_for(const CudaKernel& kernel, const Pro
                                              const Target& target, StreamHandle stream) {
   load_environment_bundle();
   const KernelSource source = kernel.source(problem, target);
-  return naming(kernel, [&] {
+  auto artifact = naming(kernel, [&] {
     try {
       return cuda::obtain_artifact(cuda::Recipe(source, target),
                                    [&] { require_compiling_allowed(problem, target, stream); });
@@ -53,6 +54,8 @@ std::shared_ptr<const Artifact> artifact_for(const CudaKernel& kernel, const Pro
            to_string(problem), explain_miss(problem, target, kernel));
     }
   });
+  warn_of_old_compiler(kernel, *artifact);
+  return artifact;
 }
 
 void require_own_artifact(const Artifact& artifact, const CudaKernel& kernel,

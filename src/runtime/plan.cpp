@@ -12,6 +12,7 @@
 #include "runtime/eligibility.hpp"
 #include "runtime/loaded_kernel.hpp"
 #include "runtime/size_ladder.hpp"
+#include "runtime/slow_paths.hpp"
 
 namespace opkiln {
 namespace {
@@ -131,7 +132,7 @@ class Plan::State {
 
  private:
   [[nodiscard]] const Kernel& choose(const Problem& sized, const PlanOptions& options) const {
-    if (options.kernel == nullptr) return select_kernel(sized, target_);
+    if (options.kernel == nullptr) return select_or_warn(sized, target_);
     if (!options.assume_supported) require_eligible(*options.kernel, sized, target_);
     return *options.kernel;
   }

@@ -2,7 +2,6 @@
 #include "user/definitions.hpp"
 
 #include <algorithm>
-#include <cstdio>
 #include <map>
 #include <set>
 
@@ -11,6 +10,7 @@
 #include "core/fork.hpp"
 #include "core/shape_pattern.hpp"
 #include "core/text.hpp"
+#include "core/warning.hpp"
 #include "opkiln/registry.hpp"
 #include "user/reference.hpp"
 #include "user/rules.hpp"
@@ -29,7 +29,6 @@ constexpr double last_estimate = 1e30;
 constexpr std::size_t values_before_warning = 8;
 
 using SharedReference = std::shared_ptr<const ExactReference>;
-using WarningHandler = std::function<void(const std::string&)>;
 
 struct AddedKernel {
   std::string name;
@@ -45,23 +44,14 @@ struct Record {
   bool has_warned = false;
 };
 
-/// A reference or a handler may take Python's lock, so none is called or destroyed under `mutex`.
+/// A reference may take Python's lock, so none is called or destroyed under `mutex`.
 struct Records {
   Mutex mutex;
   std::map<const Op*, Record> by_op;
-  std::shared_ptr<const WarningHandler> warning_handler;
 };
 
 Records& records() {
   return made_once([] { return Records(); });
-}
-
-void warn(const std::string& message) {
-  std::unique_lock lock(records().mutex);
-  const auto handler = records().warning_handler;
-  lock.unlock();
-  if (handler && *handler) return (*handler)(message);
-  static_cast<void>(std::fprintf(stderr, "opkiln: warning: %s\n", message.c_str()));
 }
 
 void watch_recompiles(const Problem& problem) {
@@ -344,12 +334,6 @@ void add_kernel(const Op& op, const KernelDefinition& definition) {
   if (replaced != nullptr) record.kernels.erase(earlier);
   record.kernels.push_back(std::move(added));
   ++record.additions;
-}
-
-void set_warning_handler(std::function<void(const std::string&)> handler) {
-  auto shared = std::make_shared<const user::WarningHandler>(std::move(handler));
-  const std::scoped_lock lock(user::records().mutex);
-  std::swap(user::records().warning_handler, shared);
 }
 
 }  // namespace opkiln

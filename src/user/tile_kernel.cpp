@@ -276,6 +276,10 @@ template __global__ void opkiln_block_shape<Entry_::threads, Entry_::shared_byte
 
 }  // namespace
 
+bool is_tile_kernel(const Kernel& kernel) {
+  return dynamic_cast<const TileKernel*>(&kernel) != nullptr;
+}
+
 TileKernels tile_kernels(const Op& op, const KernelDefinition& definition, Standing standing) {
   const auto design = std::make_shared<const Design>(op, definition, std::move(standing));
   TileKernels kernels;

@@ -23,6 +23,9 @@ struct TileKernels {
   KernelProvider provider;
 };
 
+/// Whether a definition made it.
+bool is_tile_kernel(const Kernel& kernel);
+
 /// Refuses a definition that does not fit the op.
 TileKernels tile_kernels(const Op& op, const KernelDefinition& definition, Standing standing);
 

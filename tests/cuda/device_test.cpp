@@ -37,6 +37,23 @@ TEST_F(Devices, ACallRunsOnItsTensorsDeviceAndLeavesTheContextAsItWas) {
   }
 }
 
+TEST_F(Devices, ACallStaysInTheCallersOwnContextOfThatDevice) {
+  provide({.workspace_bytes = 64});
+  const Buffer workspace(h100, 64);
+  const RunOptions options{.workspace = workspace.data(), .workspace_size = workspace.size()};
+  driver().set_other_context();
+  run(call(h100), options);
+  EXPECT_FALSE(only_launch().in_primary_context);
+
+  const Buffer elsewhere(a100, 64);
+  run(call(a100), {.workspace = elsewhere.data(), .workspace_size = elsewhere.size()});
+  EXPECT_EQ(only_launch().device, 1);
+
+  driver().set_device(0);
+  run(call(h100), options);
+  EXPECT_TRUE(only_launch().in_primary_context);
+}
+
 TEST_F(Devices, APlanRunsFromAThreadThatNeverTouchedCuda) {
   provide();
   const Call on_a100 = call(a100);

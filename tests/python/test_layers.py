@@ -23,8 +23,8 @@ USES = {
 }
 # The layer of each header in include/.
 HEADERS = {
-    "core": "call cuda_kernel doctor dtype error export inline_vector kernel kind_name launch op "
-    "problem registry rope target tensor tuning_result",
+    "core": "call cuda_kernel doctor dtype error export inline_vector interruption kernel "
+    "kind_name launch op problem registry replacement rope target tensor tuning_result",
     "cuda": "artifact byte_size cache",
     "user": "definition",
     "runtime": "bundle call_identity device interceptor options plan recorded_call selection",

@@ -95,8 +95,7 @@ TEST_F(CpuProgram, LoadsAndRunsThroughTheCAbi) {
 Program patched(const Program& program, const nlohmann::json& patch) {
   const std::string path = scratch_folder() / "patched.okp";
   program.save(path);
-  nlohmann::json map;
-  read_cbor(path, {"program", 1}, [&](const nlohmann::json& stored) { map = stored; });
+  nlohmann::json map = nlohmann::json::from_cbor(read_sealed(path, {"program", 1}));
   write_cbor(path, {"program", 1}, map.patch(patch));
   return Program::load(path);
 }
@@ -172,8 +171,7 @@ TEST_F(CpuProgram, RunsAfterItsOpHasGainedAParameter) {
   };
   const std::string path = scratch_folder() / "earlier.okp";
   record(function, {view(input, 4)}).save(path);
-  nlohmann::json map;
-  read_cbor(path, {"program", 1}, [&](const nlohmann::json& stored) { map = stored; });
+  nlohmann::json map = nlohmann::json::from_cbor(read_sealed(path, {"program", 1}));
   // With one parameter fewer, each operand sat one slot lower.
   for (const char* kind : {"tensors", "numbers"}) {
     nlohmann::json& slot = map["lists"][0]["steps"][0][kind][0]["slot"];

@@ -18,7 +18,10 @@ unsigned count(const standin::Dims& dims) { return dims[0] * dims[1] * dims[2]; 
 template <class Body>
 CUresult with_function(CUfunction function, CUstream stream, const Body& body) {
   return in_context(stream, [&] {
-    return function->context == current_context() ? body() : CUDA_ERROR_INVALID_HANDLE;
+    const bool is_here = function->is_kernel
+                             ? function->context->device == current_context()->device
+                             : function->context == current_context();
+    return is_here ? body() : CUDA_ERROR_INVALID_HANDLE;
   });
 }
 
@@ -36,6 +39,7 @@ unsigned resident_blocks(const standin::Launch& launch) {
 
 standin::Launch launch_from(const CUlaunchConfig& config) {
   standin::Launch launch{.device = current_context()->device,
+                         .in_primary_context = current_context() != &machine().other_context,
                          .stream = config.hStream,
                          .grid = {config.gridDimX, config.gridDimY, config.gridDimZ},
                          .block = {config.blockDimX, config.blockDimY, config.blockDimZ},
@@ -136,6 +140,39 @@ CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute,
     } else {
       return CUDA_ERROR_INVALID_VALUE;
     }
+    return CUDA_SUCCESS;
+  });
+}
+
+CUresult cuLibraryLoadData(CUlibrary* library, const void* image, CUjit_option* /*jit_options*/,
+                           void** /*jit_values*/, unsigned /*jit_count*/,
+                           CUlibraryOption* /*options*/, void** /*values*/, unsigned /*count*/) {
+  return cuModuleLoadData(reinterpret_cast<CUmodule*>(library), image);
+}
+
+CUresult cuLibraryGetKernel(CUkernel* kernel, CUlibrary library, const char* name) {
+  CUfunction found = nullptr;
+  const CUresult result = cuModuleGetFunction(&found, reinterpret_cast<CUmodule>(library), name);
+  if (result == CUDA_SUCCESS) found->is_kernel = true;
+  *kernel = reinterpret_cast<CUkernel>(found);
+  return result;
+}
+
+CUresult cuKernelGetAttribute(int* value, CUfunction_attribute attribute, CUkernel kernel,
+                              CUdevice /*device*/) {
+  return cuFuncGetAttribute(value, attribute, reinterpret_cast<CUfunction>(kernel));
+}
+
+CUresult cuKernelSetAttribute(CUfunction_attribute attribute, int value, CUkernel kernel,
+                              CUdevice /*device*/) {
+  return cuFuncSetAttribute(reinterpret_cast<CUfunction>(kernel), attribute, value);
+}
+
+CUresult cuKernelGetFunction(CUfunction* function, CUkernel kernel) {
+  return in_context(nullptr, [&] {
+    *function = &machine().functions_of_kernels.emplace_back(*reinterpret_cast<CUfunction>(kernel));
+    (*function)->is_kernel = false;
+    (*function)->context = current_context();
     return CUDA_SUCCESS;
   });
 }

@@ -55,6 +55,7 @@ class MachineControl : public Control {
     this_thread().contexts.clear();
     if (device >= 0) this_thread().contexts.push_back(&machine().devices.at(device));
   }
+  void set_other_context() override { this_thread().contexts.assign({&machine().other_context}); }
   void begin_capture(void* handle) override {
     const std::lock_guard lock(machine().mutex);
     auto* stream = static_cast<CUstream>(handle);

@@ -34,12 +34,14 @@ struct CUstream_st {
   CUgraph_st graph;
 };
 
+/// Also stands for a CUkernel, which launches in any context of its device.
 struct CUfunc_st {
   CUcontext context = nullptr;
   std::string name;
   std::size_t parameter_size = 0;
   unsigned shared_bytes_allowed = 48 << 10;
   unsigned cluster_size_allowed = 8;
+  bool is_kernel = false;
 };
 
 struct CUmod_st {
@@ -54,12 +56,14 @@ struct Machine {
   std::mutex mutex;
   std::array<CUctx_st, 2> devices{
       {{0, "Stand-in H100", 90, 132, 227 << 10}, {1, "Stand-in A100", 80, 108, 163 << 10}}};
+  CUctx_st other_context = devices[0];
   int device_count;
   int version;
   bool initialized = false;
   pid_t initializer = 0;
   std::deque<CUstream_st> streams;
   std::deque<CUmod_st> modules;
+  std::deque<CUfunc_st> functions_of_kernels;
   std::map<CUdeviceptr, Allocation> allocations;
   std::atomic<std::size_t> events = 0;
   std::atomic<std::size_t> graphs = 0;  ///< Executable or not.

@@ -17,6 +17,7 @@ using Dims = std::array<unsigned, 3>;
 
 struct Launch {
   int device = -1;
+  bool in_primary_context = true;
   void* stream = nullptr;
   std::string_view function;
   Dims grid{};
@@ -77,6 +78,8 @@ class Control {
   virtual std::vector<int> context_stack() = 0;
   /// As cudaSetDevice does; a negative device leaves no context current.
   virtual void set_device(int device) = 0;
+  /// Makes another context of device 0 current, as a green one would be.
+  virtual void set_other_context() = 0;
 
   /// In the global mode, the strictest, as PyTorch captures.
   virtual void begin_capture(void* stream) = 0;

@@ -95,6 +95,8 @@ CUresult cuStreamSynchronize(CUstream stream) {
   });
 }
 
+CUresult cuCtxSynchronize() { return cuStreamSynchronize(nullptr); }
+
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
   return in_context(stream, [&] {
     *status = stream != nullptr ? stream->capture : CU_STREAM_CAPTURE_STATUS_NONE;

@@ -38,6 +38,8 @@ class OPKILN_API Recording final : public Interceptor, public Recorder {
   void add(const Call& call, const Choice& choice, const std::function<void()>& run) override;
   /// Refuses one that would change traced memory.
   void check_plain_write(const void* to, std::size_t size) const override;
+  /// Whether any of these bytes belongs to an input, a constant or an intermediate.
+  [[nodiscard]] bool traces(ByteRange addresses) const;
   void end(std::span<const Tensor> results);
   /// Drops an unfinished launch list.
   void abandon() noexcept;

@@ -40,6 +40,7 @@ std::shared_ptr<std::byte> allocate(int, std::size_t) { refuse(); }
 void copy(int, void*, const void*, std::size_t, StreamHandle) { refuse(); }
 void fill(int, void*, std::byte, std::size_t, StreamHandle) { refuse(); }
 void synchronize(int, StreamHandle) { refuse(); }
+void synchronize_streams(int) { refuse(); }
 bool is_capturing(int, StreamHandle) { refuse(); }
 std::shared_ptr<void> create_stream(int) { refuse(); }
 double time(int, StreamHandle, const std::function<void()>&) { refuse(); }

@@ -139,7 +139,7 @@ void activate(Gpu& gpu) {
   const Driver& api = driver();
   gpu.api = &api;
   check(api.cuDevicePrimaryCtxRetain(&gpu.context, gpu.handle), "opening the device");
-  const ContextGuard guard(gpu);
+  const ContextGuard guard(gpu, Context::primary);
   const RelaxedCapture relaxed;
   CUdeviceptr buffer = 0;
   check(api.cuMemAlloc(&buffer, all_ones_bytes), "allocating");

@@ -26,6 +26,7 @@ namespace opkiln::cuda {
   X(cuCtxGetDevice)                              \
   X(cuCtxPushCurrent)                            \
   X(cuCtxPopCurrent)                             \
+  X(cuCtxSynchronize)                            \
   X(cuMemAlloc)                                  \
   X(cuMemFree)                                   \
   X(cuMemcpyAsync)                               \
@@ -45,10 +46,11 @@ namespace opkiln::cuda {
   X(cuEventDestroy)                              \
   X(cuEventRecord)                               \
   X(cuEventSynchronize)                          \
-  X(cuModuleLoadData)                            \
-  X(cuModuleGetFunction)                         \
-  X(cuFuncGetAttribute)                          \
-  X(cuFuncSetAttribute)                          \
+  X(cuLibraryLoadData)                           \
+  X(cuLibraryGetKernel)                          \
+  X(cuKernelGetFunction)                         \
+  X(cuKernelGetAttribute)                        \
+  X(cuKernelSetAttribute)                        \
   X(cuOccupancyMaxActiveBlocksPerMultiprocessor) \
   X(cuOccupancyMaxActiveClusters)                \
   X(cuTensorMapEncodeTiled)                      \
@@ -88,16 +90,28 @@ struct Gpu {
 /// With its primary context, which is retained on first use.
 const Gpu& active_gpu(int device);
 
-/// Makes a context current for a scope, unless it is already.
+enum class Context : bool {
+  primary,  ///< For what the library owns, which must outlive any context of the caller's.
+  /// For work on the caller's stream. A default stream belongs to the current context, so one that
+  /// is on the right device stays current, be it green or made by cuCtxCreate.
+  callers,
+};
+
+/// Makes a context of the GPU current for a scope, unless it is already.
 class ContextGuard {
  public:
-  explicit ContextGuard(int device) : ContextGuard(active_gpu(device)) {}
-  explicit ContextGuard(const Gpu& gpu) : driver_(*gpu.api) {
+  ContextGuard(int device, Context wanted) : ContextGuard(active_gpu(device), wanted) {}
+  ContextGuard(const Gpu& gpu, Context wanted) : driver_(*gpu.api) {
     if (lost_in_fork) throw_unavailable();
     CUcontext current = nullptr;
     check(driver_.cuCtxGetCurrent(&current), "reading the current context");
-    pushed_ = current != gpu.context;
-    if (pushed_) check(driver_.cuCtxPushCurrent(gpu.context), "switching to the tensors' device");
+    if (current == gpu.context) return;
+    CUdevice device = 0;
+    is_primary_ = wanted == Context::primary || current == nullptr ||
+                  driver_.cuCtxGetDevice(&device) != CUDA_SUCCESS || device != gpu.handle;
+    if (!is_primary_) return;
+    check(driver_.cuCtxPushCurrent(gpu.context), "switching to the tensors' device");
+    pushed_ = true;
   }
   ContextGuard(const ContextGuard&) = delete;
   ContextGuard& operator=(const ContextGuard&) = delete;
@@ -105,8 +119,11 @@ class ContextGuard {
     if (CUcontext popped = nullptr; pushed_) driver_.cuCtxPopCurrent(&popped);
   }
 
+  [[nodiscard]] bool is_primary() const { return is_primary_; }
+
  private:
   const Driver& driver_;
+  bool is_primary_ = true;
   bool pushed_ = false;
 };
 

@@ -43,11 +43,11 @@ class Config {
 };
 
 CUfunction function_of(const Module& module, const Launch& launch) {
-  return static_cast<CUfunction>(module.functions[launch.entry]);
+  return static_cast<CUfunction>(module.entries[launch.entry].function);
 }
 
 std::int64_t resident_blocks(const Module& module, const Launch& launch, const Target& target) {
-  const ContextGuard guard(*module.gpu);
+  const ContextGuard guard(*module.gpu, Context::primary);
   int per_sm = 0;
   check(driver().cuOccupancyMaxActiveBlocksPerMultiprocessor(&per_sm, function_of(module, launch),
                                                              static_cast<int>(launch.block.count()),
@@ -130,15 +130,14 @@ void apply(const Patch& patch, const Launch& launch, const Bindings& bindings, c
 
 void check_launch(const Module& module, const Launch& launch, const Target& target) {
   const auto [x, y, z] = launch.grid;
-  if (launch.entry >= module.functions.size()) {
-    fail(ErrorCode::unsupported, "it launches entry {} of {}", launch.entry,
-         module.functions.size());
+  if (launch.entry >= module.entries.size()) {
+    fail(ErrorCode::unsupported, "it launches entry {} of {}", launch.entry, module.entries.size());
   }
   if (launch.grid.count() == 0 || x > 0x7fffffff || y > 0xffff || z > 0xffff) {
     fail(ErrorCode::unsupported, "its grid of {} x {} x {} is empty or past CUDA's limits", x, y,
          z);
   }
-  const int static_bytes = module.static_shared_bytes[launch.entry];
+  const int static_bytes = module.entries[launch.entry].static_shared_bytes;
   if (std::cmp_greater(launch.shared_bytes, target.shared_memory_per_block - static_bytes)) {
     fail(ErrorCode::unsupported, "it needs {} bytes of shared memory{}, and the device has {}",
          launch.shared_bytes,
@@ -165,7 +164,7 @@ void check_launch(const Module& module, const Launch& launch, const Target& targ
 
 void perform(const Module& module, const Launch& launch, const Bindings& bindings, bool pdl,
              StreamHandle stream) {
-  const ContextGuard guard(*module.gpu);
+  const ContextGuard guard(*module.gpu, Context::callers);
   alignas(Launch::parameter_alignment) std::array<std::byte, Launch::max_parameter_bytes> bytes;
   std::ranges::copy(launch.parameter_bytes(), bytes.begin());
   for (const Patch& patch : launch.patches) {
@@ -179,8 +178,9 @@ void perform(const Module& module, const Launch& launch, const Bindings& binding
         .programmaticStreamSerializationAllowed = 1;
   }
   void* parameter = bytes.data();
-  check(module.gpu->api->cuLaunchKernelEx(config.get(), function_of(module, launch), &parameter,
-                                          nullptr),
+  const Module::Entry& entry = module.entries[launch.entry];
+  auto* code = static_cast<CUfunction>(guard.is_primary() ? entry.function : entry.kernel);
+  check(module.gpu->api->cuLaunchKernelEx(config.get(), code, &parameter, nullptr),
         "launching a kernel");
 }
 

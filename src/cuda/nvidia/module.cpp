@@ -7,19 +7,22 @@
 namespace opkiln::cuda {
 namespace {
 
-void add_function(Module& module, CUmodule code, const std::string& entry) {
+Module::Entry load_entry(const Gpu& gpu, CUlibrary code, const std::string& name) {
   const Driver& api = driver();
-  CUfunction function = nullptr;
-  check(api.cuModuleGetFunction(&function, code, entry.c_str()), "finding a kernel's function");
+  CUkernel kernel = nullptr;
+  check(api.cuLibraryGetKernel(&kernel, code, name.c_str()), "finding a kernel's function");
   // Raised to the limit once, here, so that no launch has to change the function.
   int fixed_bytes = 0;
-  check(api.cuFuncGetAttribute(&fixed_bytes, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function),
+  check(api.cuKernelGetAttribute(&fixed_bytes, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, kernel,
+                                 gpu.handle),
         "reading a kernel's attributes");
-  check(api.cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                               module.gpu->target.shared_memory_per_block - fixed_bytes),
+  check(api.cuKernelSetAttribute(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                                 gpu.target.shared_memory_per_block - fixed_bytes, kernel,
+                                 gpu.handle),
         "raising a kernel's shared memory limit");
-  module.functions.push_back(function);
-  module.static_shared_bytes.push_back(fixed_bytes);
+  CUfunction function = nullptr;
+  check(api.cuKernelGetFunction(&function, kernel), "loading a kernel");
+  return {kernel, function, fixed_bytes};
 }
 
 Module load(const Gpu& gpu, const Artifact& artifact) {
@@ -27,12 +30,16 @@ Module load(const Gpu& gpu, const Artifact& artifact) {
     fail(ErrorCode::invalid_argument, "the artifact is for {}, but cuda:{} is {}", artifact.target,
          gpu.target.device_index, to_string(gpu.target));
   }
-  const ContextGuard guard(gpu);
+  const ContextGuard guard(gpu, Context::primary);
   const RelaxedCapture relaxed;
-  CUmodule code = nullptr;
-  check(driver().cuModuleLoadData(&code, artifact.cubin.data()), "loading a kernel");
+  CUlibrary code = nullptr;
+  check(driver().cuLibraryLoadData(&code, artifact.cubin.data(), nullptr, nullptr, 0, nullptr,
+                                   nullptr, 0),
+        "loading a kernel");
   Module module{.gpu = &gpu};
-  for (const std::string& entry : artifact.entries) add_function(module, code, entry);
+  for (const std::string& name : artifact.entries) {
+    module.entries.push_back(load_entry(gpu, code, name));
+  }
   return module;
 }
 

@@ -11,6 +11,7 @@
 #include "cuda/compiler.hpp"
 #include "cuda/gpu.hpp"
 #include "cuda/nvrtc_search.hpp"
+#include "opkiln/internal/interruption.hpp"
 
 namespace opkiln::cuda {
 namespace {
@@ -26,49 +27,16 @@ namespace {
   X(nvrtcGetCUBINSize)            \
   X(nvrtcGetCUBIN)
 
+/// Older ones compile every kernel, but some of those spill or serialise wgmma.
+constexpr int full_speed_version = nvrtc_version(12, 8);
+
 struct Nvrtc {
 #define OPKILN_DECLARE(name) \
   decltype(&::name) name = nullptr;  // NOLINT(bugprone-macro-parentheses)
   OPKILN_NVRTC_FUNCTIONS(OPKILN_DECLARE)
 #undef OPKILN_DECLARE
 
-  Nvrtc() {
-    for (const std::string& candidate : nvrtc_candidates(driver_version())) {
-      if (open(candidate)) return;
-    }
-    const std::string_view named = environment("OPKILN_NVRTC");
-    const bool cuda12 = driver_version() / 1000 == 12;
-    finding = {
-        "nvrtc", false,
-        named.empty() ? fmt::format("libnvrtc.so.{} was not found", cuda12 ? 12 : 13)
-                      : fmt::format("OPKILN_NVRTC={} is not NVRTC 12 or later", named),
-        fmt::format("Run `pip install nvidia-cuda-nvrtc{}`, install the CUDA toolkit, or set "
-                    "OPKILN_NVRTC to the library's path. Until then only cached GPU "
-                    "kernels run.",
-                    cuda12 ? "-cu12" : "")};
-  }
-
-  bool open(const std::string& candidate) {
-    void* library = dlopen(candidate.c_str(), RTLD_LAZY | RTLD_LOCAL);
-    if (library == nullptr) return false;
-    bool complete = true;
-#define OPKILN_RESOLVE(name)                                        \
-  (name) = reinterpret_cast<decltype(name)>(dlsym(library, #name)); \
-  complete = complete && (name) != nullptr;
-    OPKILN_NVRTC_FUNCTIONS(OPKILN_RESOLVE)
-#undef OPKILN_RESOLVE
-    if (!complete || nvrtcVersion(&major, &minor) != NVRTC_SUCCESS || major < 12) return false;
-
-    Dl_info where{};
-    dladdr(reinterpret_cast<const void*>(nvrtcVersion), &where);
-    // NVRTC asks for its built-ins by bare name, which fails off the loader's path unless they
-    // are loaded already.
-    const auto builtins = std::filesystem::path(where.dli_fname).parent_path() /
-                          fmt::format("libnvrtc-builtins.so.{}.{}", major, minor);
-    dlopen(builtins.c_str(), RTLD_LAZY | RTLD_LOCAL);
-    finding = {"nvrtc", true, fmt::format("{}.{}, {}", major, minor, where.dli_fname)};
-    return true;
-  }
+  [[nodiscard]] int version() const { return nvrtc_version(major, minor); }
 
   void check(nvrtcResult result) const {
     if (result != NVRTC_SUCCESS) {
@@ -76,13 +44,67 @@ struct Nvrtc {
     }
   }
 
+  /// Null before 12.8.
+  nvrtcResult (*set_flow_callback)(nvrtcProgram, int (*)(void*, void*), void*) = nullptr;
   int major = 0;
   int minor = 0;
   Finding finding;
 };
 
+/// Its version is 0 unless the library is NVRTC 12 or later.
+Nvrtc open(const std::string& path) {
+  void* library = dlopen(path.c_str(), RTLD_LAZY | RTLD_LOCAL);
+  if (library == nullptr) return {};
+  Nvrtc api;
+  bool complete = true;
+#define OPKILN_RESOLVE(name)                                              \
+  api.name = reinterpret_cast<decltype(api.name)>(dlsym(library, #name)); \
+  complete = complete && api.name != nullptr;
+  OPKILN_NVRTC_FUNCTIONS(OPKILN_RESOLVE)
+#undef OPKILN_RESOLVE
+  api.set_flow_callback =
+      reinterpret_cast<decltype(api.set_flow_callback)>(dlsym(library, "nvrtcSetFlowCallback"));
+  const bool answers = complete && api.nvrtcVersion(&api.major, &api.minor) == NVRTC_SUCCESS;
+  return answers && api.major >= 12 ? api : Nvrtc();
+}
+
+Nvrtc open_newest() {
+  Nvrtc newest;
+  for (const auto& [path, newest_version] : nvrtc_candidates(driver_version())) {
+    if (newest_version <= newest.version()) break;
+    if (const Nvrtc other = open(path); other.version() > newest.version()) newest = other;
+  }
+  const bool cuda12 = driver_version() / 1000 == 12;
+  const std::string_view named = environment("OPKILN_NVRTC");
+  const std::string cure = fmt::format(
+      "Run `pip install --upgrade nvidia-cuda-nvrtc{}` or install the CUDA toolkit, {}",
+      cuda12 ? "-cu12" : "",
+      named.empty() ? "or set OPKILN_NVRTC to the library's path" : "and unset OPKILN_NVRTC");
+  if (newest.version() == 0) {
+    newest.finding = {"nvrtc", false,
+                      named.empty()
+                          ? fmt::format("libnvrtc.so.{} was not found", cuda12 ? 12 : 13)
+                          : fmt::format("OPKILN_NVRTC={} is not NVRTC 12 or later", named),
+                      cure + ". Until then only cached GPU kernels run."};
+    return newest;
+  }
+  Dl_info where{};
+  dladdr(reinterpret_cast<const void*>(newest.nvrtcVersion), &where);
+  // NVRTC asks for its built-ins by bare name, which fails off the loader's path unless they
+  // are loaded already.
+  const auto builtins = std::filesystem::path(where.dli_fname).parent_path() /
+                        fmt::format("libnvrtc-builtins.so.{}.{}", newest.major, newest.minor);
+  dlopen(builtins.c_str(), RTLD_LAZY | RTLD_LOCAL);
+  newest.finding = {"nvrtc", true,
+                    fmt::format("{}.{}, {}", newest.major, newest.minor, where.dli_fname)};
+  if (newest.version() < full_speed_version) {
+    newest.finding.cure = "Some kernels are slower with an NVRTC older than 12.8. " + cure + ".";
+  }
+  return newest;
+}
+
 const Nvrtc& nvrtc() {
-  return made_once([] { return Nvrtc(); });
+  return made_once([] { return open_newest(); });
 }
 
 struct DestroyProgram {
@@ -130,11 +152,19 @@ Compiled compile_cubin(const Recipe& recipe) {
   const Program program = create_program(recipe);
   std::vector<const char*> options = c_strings(recipe.options);
   // Leaves out declarations for textures and device-side launches, which take time to parse.
-  if (std::pair(api.major, api.minor) >= std::pair(12, 4)) options.push_back("--minimal");
+  if (api.version() >= nvrtc_version(12, 4)) options.push_back("--minimal");
   // A hit in NVRTC's own cache would come without the resource report.
-  if (std::pair(api.major, api.minor) >= std::pair(12, 9)) options.push_back("--no-cache");
+  if (api.version() >= nvrtc_version(12, 9)) options.push_back("--no-cache");
+  Interruption* const interruption = Interruption::current();
+  if (interruption != nullptr && api.set_flow_callback != nullptr) {
+    const auto cancels = [](void* asked, void* /*reserved*/) {
+      return static_cast<Interruption*>(asked)->has_happened() ? 1 : 0;
+    };
+    api.check(api.set_flow_callback(program.get(), cancels, interruption));
+  }
   const nvrtcResult result =
       api.nvrtcCompileProgram(program.get(), static_cast<int>(options.size()), options.data());
+  if (interruption != nullptr && interruption->has_happened()) Interruption::poll();
 
   Compiled compiled;
   std::size_t size = 0;

@@ -25,7 +25,7 @@ std::shared_ptr<CUevent_st> create_event(int device) {
 }  // namespace
 
 std::shared_ptr<std::byte> allocate(int device, std::size_t size) {
-  const ContextGuard guard(device);
+  const ContextGuard guard(device, Context::primary);
   CUdeviceptr address = 0;
   check(driver().cuMemAlloc(&address, size), "allocating");
   return owned(device, static_cast<std::byte*>(as_pointer(address)),
@@ -33,25 +33,30 @@ std::shared_ptr<std::byte> allocate(int device, std::size_t size) {
 }
 
 void copy(int device, void* to, const void* from, std::size_t size, StreamHandle stream) {
-  const ContextGuard guard(device);
+  const ContextGuard guard(device, Context::callers);
   check(driver().cuMemcpyAsync(as_address(to), as_address(from), size, as_stream(stream)),
         "copying");
 }
 
 void fill(int device, void* to, std::byte value, std::size_t size, StreamHandle stream) {
-  const ContextGuard guard(device);
+  const ContextGuard guard(device, Context::callers);
   check(driver().cuMemsetD8Async(as_address(to), static_cast<unsigned char>(value), size,
                                  as_stream(stream)),
         "filling memory");
 }
 
 void synchronize(int device, StreamHandle stream) {
-  const ContextGuard guard(device);
+  const ContextGuard guard(device, Context::callers);
   check(driver().cuStreamSynchronize(as_stream(stream)), "waiting for a stream");
 }
 
+void synchronize_streams(int device) {
+  const ContextGuard guard(device, Context::callers);
+  check(driver().cuCtxSynchronize(), "waiting for the device");
+}
+
 bool is_capturing(int device, StreamHandle stream) {
-  const ContextGuard guard(device);
+  const ContextGuard guard(device, Context::callers);
   CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
   const CUresult result = driver().cuStreamIsCapturing(as_stream(stream), &status);
   // The default stream answers so while a stream that it synchronises with is being captured.
@@ -61,14 +66,14 @@ bool is_capturing(int device, StreamHandle stream) {
 }
 
 std::shared_ptr<void> create_stream(int device) {
-  const ContextGuard guard(device);
+  const ContextGuard guard(device, Context::primary);
   CUstream stream = nullptr;
   check(driver().cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING), "creating a stream");
   return owned(device, stream, driver().cuStreamDestroy);
 }
 
 double time(int device, StreamHandle stream, const std::function<void()>& work) {
-  const ContextGuard guard(device);
+  const ContextGuard guard(device, Context::primary);
   const auto start = create_event(device);
   const auto stop = create_event(device);
   check(driver().cuEventRecord(start.get(), as_stream(stream)), "recording an event");
@@ -82,7 +87,7 @@ double time(int device, StreamHandle stream, const std::function<void()>& work) 
 
 std::shared_ptr<void> capture(int device, StreamHandle stream, const std::function<void()>& work) {
   const Driver& api = driver();
-  const ContextGuard guard(device);
+  const ContextGuard guard(device, Context::primary);
   check(api.cuStreamBeginCapture(as_stream(stream), CU_STREAM_CAPTURE_MODE_THREAD_LOCAL),
         "starting a capture");
   CUgraph graph = nullptr;
@@ -103,7 +108,7 @@ std::shared_ptr<void> capture(int device, StreamHandle stream, const std::functi
 }
 
 void launch_graph(int device, void* executable, StreamHandle stream) {
-  const ContextGuard guard(device);
+  const ContextGuard guard(device, Context::primary);
   check(driver().cuGraphLaunch(static_cast<CUgraphExec>(executable), as_stream(stream)),
         "launching a graph");
 }
