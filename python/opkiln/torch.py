@@ -7,7 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._C import _functorch
+from torch._subclasses.functional_tensor import FunctionalTensorMode
+from torch.utils._pytree import tree_leaves
 
+from opkiln import _torch_writes
 from opkiln._core import ArgumentError
 from opkiln._declaration import Parameter, parameters_of, results_of
 from opkiln._op import Op, ops
@@ -50,6 +54,17 @@ def _schema_arguments(parameter: Parameter) -> dict[str, str]:
     return {name: text} | ({f"{name}_tensor": f"Tensor? {name}_tensor=None"} if either else {})
 
 
+def _is_differentiated(value: Any) -> bool:
+    while isinstance(value, torch.Tensor) and _functorch.is_functorch_wrapped_tensor(value):
+        if _functorch.is_gradtrackingtensor(value) and (
+            (value.requires_grad and torch.is_grad_enabled())
+            or torch.autograd.forward_ad.unpack_dual(value).tangent is not None
+        ):
+            return True
+        value = _functorch.get_unwrapped(value)
+    return False
+
+
 class Operator:
     """An op in PyTorch's dispatcher. It translates between the op's arguments and a schema's."""
 
@@ -67,6 +82,7 @@ class Operator:
         self._kinds = {each.name: each.kind for each in parameters}
         self._either = [each.name for each in parameters if each.kind == "tensor_or_number"]
         self._operands = next((each.name for each in parameters if each.kind == "operands"), None)
+        self._mutated = [each.name for each in parameters if each.mutated]
         self._returns_list = op._has_variable_results() or any(each.only_if for each in results)
 
         returns = "Tensor[]" if self._returns_list else ", ".join(["Tensor"] * len(results))
@@ -76,6 +92,7 @@ class Operator:
             self._writing = self._define(
                 f"{op.name}_out", {"out": "Tensor(out!)[] out"} | schema, "()"
             )
+        self._writing_bases = self._define_on_bases(schema)
 
     def flatten(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """The schema's arguments by name, from the op's."""
@@ -142,7 +159,39 @@ class Operator:
                 raise ArgumentError(f"[{self.name}] two operands have the same name")
         return arguments
 
-    def _define(self, name: str, schema: dict[str, str], returns: str) -> Callable[..., Any]:
+    def _register(
+        self,
+        name: str,
+        schema: dict[str, str],
+        returns: str,
+        run: Callable[..., Any],
+        fake: Callable[..., Any],
+    ) -> Any:
+        text = f"{name}({', '.join(schema.values())}) -> {returns}"
+        self.library.define(text, tags=(torch.Tag.pt2_compliant_tag,))
+        self.library.impl(name, run, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"opkiln::{name}", fake, lib=self.library)
+        operator = getattr(torch.ops.opkiln, name)
+        if hasattr(torch.library, "get_kernel"):  # From PyTorch 2.9.
+            self._refuse_derivatives(operator.default)
+        return operator
+
+    def _refuse_derivatives(self, overload: Any) -> None:
+        """torch.func unwraps tensors before the op sees them, and takes its derivatives for 0."""
+        key = "FuncTorchDynamicLayerFrontMode"
+        transform = torch.library.get_kernel(overload, key)
+
+        def checked(keys: Any, *values: Any) -> Any:
+            if any(map(_is_differentiated, tree_leaves(values))):
+                raise ArgumentError(
+                    f"[{self.name}] torch.func is differentiating a tensor, and opkiln has no "
+                    "derivatives. Detach the tensor"
+                )
+            return transform.call_boxed(keys, *values)
+
+        self.library.impl(overload, checked, key, with_keyset=True)
+
+    def _define(self, name: str, schema: dict[str, str], returns: str) -> Any:
         names = tuple(schema)
 
         def as_declared(results: Any) -> Any:
@@ -159,12 +208,49 @@ class Operator:
         def fake(*values: Any) -> Any:
             return as_declared(empty_results(self.op, self._unflatten(names, values)))
 
-        text = f"{name}({', '.join(schema.values())}) -> {returns}"
-        self.library.define(text, tags=(torch.Tag.pt2_compliant_tag,))
-        self.library.impl(name, run, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"opkiln::{name}", fake, lib=self.library)
-        overload: Callable[..., Any] = getattr(torch.ops.opkiln, name).default
-        return overload
+        def functionalize(mode: Any, func: Any, types: Any, values: Any, kwargs: Any) -> Any:
+            if not torch.compiler.is_exporting():
+                with mode:
+                    results = self._write_views(dict(zip(names, values, strict=False)))
+                if results is not None:
+                    return as_declared(results)
+            return mode.__torch_dispatch__(func, types, values, kwargs)
+
+        operator = self._register(name, schema, returns, run, fake)
+        if "out" in schema or self._mutated:
+            torch.library.register_torch_dispatch(
+                operator.default, FunctionalTensorMode, functionalize, lib=self.library
+            )
+        return operator
+
+    def _define_on_bases(self, schema: dict[str, str]) -> Any:
+        """The operator for `_torch_writes`. Its views are the mutated tensors, then the results."""
+        rest = {name: text for name, text in schema.items() if name not in self._mutated}
+        names = tuple(rest)
+
+        def run(bases: Any, originals: Any, layouts: Any, dtypes: Any, *values: Any) -> None:
+            views = _torch_writes.as_views(bases, originals, layouts, dtypes)
+            arguments = self._unflatten(names, values) | {key: next(views) for key in self._mutated}
+            self.op._run_directly((), arguments | {"out": list(views) or None})
+
+        return self._register(
+            f"_{self.name}_on_bases", _torch_writes.SCHEMA | rest, "()", run, lambda *_: None
+        )
+
+    def _write_views(self, flat: dict[str, Any]) -> list[torch.Tensor] | None:
+        """The results, or None if PyTorch can be left to functionalize the call."""
+        is_split = bool(self._mutated) and _torch_writes.caches_share_a_buffer(flat)
+        written = [*(flat[name] for name in self._mutated), *flat.get("out", ())]
+        if not is_split and not _torch_writes.has_views(written):
+            return None
+        results = empty_results(self.op, self._unflatten(tuple(flat), tuple(flat.values())))
+        results = flat.get("out", results)
+        if is_split:
+            flat = _torch_writes.append_values_alone(flat)
+        mutated = [flat[name] for name in self._mutated]
+        rest = {name: x for name, x in flat.items() if name not in (*self._mutated, "out")}
+        self._writing_bases(**_torch_writes.as_bases([*mutated, *results]), **rest)
+        return results
 
 
 OPERATORS = {name: Operator(op) for name, op in ops().items()}
