@@ -148,10 +148,13 @@ class Field {
 
 /// Newer files keep everything in rope_parameters, and older ones split it.
 opkiln::RopeScaling read_rope(const Field& root, const Config& config) {
-  const Field given = root["rope_scaling"].or_else(root["rope_parameters"]);
+  const Field older = root["rope_scaling"];
+  const Field given = older && !older.object().empty() ? older : root["rope_parameters"];
   json merged = given ? given.object() : json::object();
   merged.emplace("rope_theta", root["rope_theta"].positive_or(opkiln::default_rope_base));
-  merged.emplace("original_max_position_embeddings", config.max_positions);
+  constexpr const char* original = "original_max_position_embeddings";
+  if (root[original]) merged[original] = root[original].whole(1);  // The top level's wins.
+  merged.emplace(original, config.max_positions);
   for (const Field& holder : {root, given ? given : root}) {
     const Field share = holder["partial_rotary_factor"];
     if (share.positive_or(1) != 1) share.refuse("1");
@@ -229,7 +232,19 @@ std::string read_family(const Field& root) {
         "none: quantised models are not supported, but --quantize makes one from 16 bits");
   }
   if (const Field act = root["hidden_act"]; act && act.text() != "silu") act.refuse("silu");
+  if (!root["is_causal"].flag(true)) root["is_causal"].refuse("true");
   return known->first;
+}
+
+/// What transformers takes for a field that is absent, where that differs from a null one.
+void add_defaults(json& document, std::string_view family) {
+  if (family == "llama") {
+    document.emplace("eos_token_id", 2U);
+    return;
+  }
+  document.emplace("sliding_window", 4096U);
+  document.emplace("max_window_layers", 28U);
+  document.emplace("num_key_value_heads", family == "qwen3_moe" ? 4U : 32U);
 }
 
 /// One tensor of a safetensors header, whose offsets count from the start of `data`.
@@ -271,9 +286,10 @@ Checkpoint::Entry read_entry(const Field& tensor, std::string_view data, const s
 Config read_config(const fs::path& path) {
   const bool is_folder = fs::is_directory(path);
   const fs::path file = is_folder ? path / "config.json" : path;
-  const json document = read_json(file);
+  json document = read_json(file);
   const Field root(document, file.string());
   const std::string family = read_family(root);
+  add_defaults(document, family);
 
   Config config{.vocab = root["vocab_size"].whole(1, most_vocab),
                 .hidden = root["hidden_size"].whole(1, most_width),

@@ -141,7 +141,24 @@ std::vector<Prompt> read_prompts(const Arguments& arguments, i64 vocab) {
   return prompts;
 }
 
+/// Writing the logits must not destroy the model or the prompts, by any name or link.
+void require_logits_apart(const Arguments& arguments) {
+  namespace fs = std::filesystem;
+  const fs::path output = arguments.settings.logits_file;
+  std::vector<fs::path> inputs{arguments.model, arguments.prompts_file};
+  std::error_code absent;
+  for (const fs::path& file : fs::directory_iterator(arguments.model, absent)) {
+    if (file.extension() == ".json" || file.extension() == ".safetensors") inputs.push_back(file);
+  }
+  for (const fs::path& input : inputs) {
+    if (fs::equivalent(input, output, absent)) {
+      fail("--dump-logits would replace {}, which is an input", input.string());
+    }
+  }
+}
+
 void run(Arguments& arguments) {
+  require_logits_apart(arguments);
   for (const std::string& choice : arguments.kernels) {
     const std::size_t sign = choice.find('=');
     if (sign == std::string::npos) fail("--kernel is \"{}\", expected OP=NAME", choice);

@@ -324,6 +324,48 @@ def test_older_configs_mean_the_same(saved, generate, tmp_path):
         assert generate(folder)[1].tobytes() == generate(saved(name))[1].tobytes()
 
 
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("llama", {"original_max_position_embeddings": 16}),
+        ("qwen3", {"original_max_position_embeddings": 128}),
+        ("llama", {"rope_scaling": {}}),
+        ("qwen2", {"layer_types": None, "sliding_window": None}),
+        ("qwen2", {"layer_types": None, "max_window_layers": ...}),
+        ("qwen3", {"is_causal": True}),
+    ],
+)
+def test_a_config_means_what_it_does_to_transformers(saved, generate, tmp_path, name, changes):
+    """An ellipsis removes the field."""
+    folder = shutil.copytree(saved(name), tmp_path / name)
+    config = json.loads((folder / "config.json").read_text()) | changes
+    (folder / "config.json").write_text(json.dumps({k: v for k, v in config.items() if v != ...}))
+    tokens, logits = generate(folder, "--dtype", "float32")
+    assert_close(logits, their_logits(folder, torch.float32, tokens))
+
+
+def test_an_absent_window_is_4096_wide(saved, generate, tmp_path):
+    folder = shutil.copytree(saved("qwen2"), tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    del config["sliding_window"], config["layer_types"]
+    found = []
+    for window in ({}, {"sliding_window": 4096}, {"sliding_window": None}):
+        longer = config | window | {"max_position_embeddings": 8192}
+        (folder / "config.json").write_text(json.dumps(longer))
+        found.append(generate(folder, prompts=[PROMPTS[2] * 30])[1].tobytes())
+    assert found[0] == found[1] != found[2]
+
+
+def test_the_logits_replace_no_input(folder, tmp_path):
+    (tmp_path / "link").symlink_to(folder / "model.safetensors")
+    prompts = tmp_path / "prompts"
+    prompts.write_text("1 2")
+    for path in (tmp_path / "link", folder / "config.json", prompts):
+        before = path.read_bytes()
+        assert_refused("which is an input", folder, "--prompts", prompts, "--dump-logits", path)
+        assert path.read_bytes() == before
+
+
 def test_a_bom_and_crlf_change_nothing(saved, generate, tmp_path, device):
     folder = shutil.copytree(saved("qwen3", shard="300KB"), tmp_path / "model")
     expected, _ = generate(folder)
@@ -370,6 +412,7 @@ def assert_refused(message, *words):
         ({"architectures": ["LlamaModel"]}, "expected LlamaForCausalLM"),
         ({"quantization_config": {"bits": 4}}, "quantised models are not supported"),
         ({"hidden_act": "gelu"}, "expected silu"),
+        ({"is_causal": False}, "is_causal is false, expected true"),
         ({"hidden_size": None}, "hidden_size is missing"),
         ({"hidden_size": "256"}, 'hidden_size is "256", expected a whole number'),
         ({"vocab_size": 2**63}, "vocab_size is 9223372036854775808, expected .* to 16777216"),

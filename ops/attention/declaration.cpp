@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "core/fail.hpp"
+#include "core/promises.hpp"
 #include "ops/attention/attention.hpp"
 
 namespace opkiln::attention {
@@ -262,10 +263,7 @@ void register_ops(Registry& registry) {
                            "Where each sequence starts in a flat page_table.")},
        .settings = {cache_scale("k_scale", "k_one...", "Multiplies the cached keys."),
                     cache_scale("v_scale", "v_one...", "Multiplies the cached values."),
-                    flag("constant_indices", false,
-                         "Promises that the table, lengths and offsets were written by a copy, or "
-                         "before the stream was last synchronised, so that they may be read while "
-                         "earlier kernels run.")},
+                    constant_indices("table, lengths and offsets")},
        .causal = true});
 }
 

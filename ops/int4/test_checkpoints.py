@@ -48,6 +48,24 @@ def test_each_format_at_each_group_size(size):
     layer.assert_is(opkiln.int4_from_gptq(*layer.gptq(less=0)[:3], config=second))
 
 
+@pytest.mark.parametrize("library", [torch.as_tensor, np.asarray])
+@pytest.mark.parametrize(
+    "quantizer", ["GPTQModel:0.9.0", ["gptqmodel:5.6.12"], ["optimum:2.0.0", "gptqmodel:5.6.12"]]
+)
+def test_zeros_that_gptqmodel_took_off_the_whole_word(quantizer, library):
+    layer = Layer()
+    qweight, qzeros, scales, _ = layer.gptq(less=0)
+    tensors = map(library, (qweight, qzeros - 0x11111111, scales))
+    weight = opkiln.int4_from_gptq(*tensors, config=GPTQ | {"meta": {"quantizer": quantizer}})
+    assert weight.zeros.tolist() == layer.zeros.tolist()
+
+
+@pytest.mark.parametrize("meta", [None, {}, {"quantizer": ["optimum:1.24.0", "auto_gptq:0.7.1"]}])
+def test_zeros_that_another_writer_took_off_one_by_one(meta):
+    layer = Layer()
+    layer.assert_is(opkiln.int4_from_gptq(*layer.gptq(), config=GPTQ | {"meta": meta}))
+
+
 def test_known_words():
     scales = np.ones((1, 8), np.float16)
     counting = np.full((32, 1), 0x76543210, np.int32)

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/fail.hpp"
+#include "core/promises.hpp"
 #include "core/reading.hpp"
 #include "ops/kv_cache/kv_cache.hpp"
 
@@ -152,15 +153,6 @@ Parameter cache_scale(const char* name, const char* shape, const char* doc) {
 
 Parameter norm_weight(const char* name, const char* doc) {
   return {.name = name, .shape = "d", .dtypes = floating_dtypes, .optional = true, .doc = doc};
-}
-
-Parameter constant_indices(const char* names) {
-  Parameter flag = setting("constant_indices", ParameterKind::flag, false, "");
-  flag.doc = fmt::format(
-      "Promises that the {} were written by a copy, or before the stream was last "
-      "synchronised, so that they may be read while earlier kernels run.",
-      names);
-  return flag;
 }
 
 /// The parameters that two of the ops have.

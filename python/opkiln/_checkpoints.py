@@ -73,9 +73,14 @@ def int4_from_gptq(
     elif layer.setting(("desc_act",)) and not layer.setting(("static_groups",)) and layer.group < k:
         layer.refuse("desc_act is True, and act-order is not supported")
 
-    zeros = layer.unpack(qzeros, _GPTQ_PLACES)
-    if stored_as == "gptq":  # It stores each zero less one.
-        zeros = (zeros + 1) & 15
+    # The first format stores each zero less one. GPTQModel subtracts from the whole word, so a 0
+    # borrows from its neighbour. Other writers subtract from each zero.
+    if stored_as == "gptq_v2":
+        zeros = layer.unpack(qzeros, _GPTQ_PLACES)
+    elif "gptqmodel" in layer.writers():
+        zeros = layer.unpack(qzeros + 0x11111111, _GPTQ_PLACES)
+    else:
+        zeros = (layer.unpack(qzeros, _GPTQ_PLACES) + 1) & 15
     return layer.weight(layer.unpack(qweight.T, _GPTQ_PLACES), zeros, pack)
 
 
@@ -117,6 +122,13 @@ class _Layer:
         value = next((self._config[n] for n in names if self._config.get(n) is not None), None)
         value = getattr(value, "value", value)
         return value.lower() if isinstance(value, str) else value
+
+    def writers(self) -> list[str]:
+        """The programs that the config's `meta` names, each there as "name:version"."""
+        meta = self._config.get("meta")
+        named = meta.get("quantizer") if isinstance(meta, Mapping) else None
+        entries = named if isinstance(named, list | tuple) else [named]
+        return [str(entry).partition(":")[0].lower() for entry in entries]
 
     def require(self, names: Sequence[str], *supported: Any) -> Any:
         """The setting, which is the first supported value if the config leaves it out."""

@@ -26,11 +26,13 @@ class Packing:
 
 @dataclass(frozen=True)
 class Layout:
-    """A causal mask in the terms of the attention ops. One serves all layers of a forward pass."""
+    """A mask in the terms of the attention ops. One serves all layers of a forward pass."""
 
     key_count: int  # A static cache has unwritten slots after these.
     window: int | None = None
     packing: Packing | None = None  # None if each row is one whole sequence.
+    # None where transformers gives its own attention no mask, which leaves it to `is_causal`.
+    causal: bool | None = True
     ndim: ClassVar[int] = 4  # How transformers tells a finished mask from a padding mask.
 
 
@@ -44,14 +46,29 @@ def make_layout(**request: Any) -> Layout:
     q_offset = request["q_offset"] if positions is None else positions[0]
     if request["mask_function"] is causal_mask_function and request["attention_mask"] is None:
         if not isinstance(q_offset, torch.Tensor):  # A static cache keeps it on the device.
-            return Layout(q_offset - request["kv_offset"] + query_count)
+            earlier = q_offset - request["kv_offset"]
+            return Layout(earlier + query_count, causal=True if earlier > 0 else None)
         if query_count == request["kv_length"]:
-            return Layout(query_count)
+            return Layout(query_count, causal=None)
     mask = sdpa_mask(**request | {"allow_is_bidirectional_skip": False})
     if mask is None:  # Plainly causal, where several queries line up with the first keys.
-        return Layout(request["kv_length"] if query_count == 1 else query_count)
+        return Layout(request["kv_length"] if query_count == 1 else query_count, causal=None)
+    if query_count > 1 and torch.equal(mask, mask[:, :, :1].expand_as(mask)):
+        return _bidirectional_layout(mask[:, 0, 0], query_count)
     first_query = int(q_offset - request["kv_offset"])
     return _layout_of(mask[:, 0], first_query, request.get("local_size"))
+
+
+def _bidirectional_layout(real_keys: torch.Tensor, query_count: int) -> Layout:
+    """Every query of a row sees the keys that [batch, keys] marks."""
+    batch, key_count = real_keys.shape
+    if real_keys.all():
+        return Layout(key_count, causal=False)
+    queries = real_keys.new_ones(batch, query_count).nonzero(as_tuple=True)
+    q_offsets = torch.arange(batch + 1, device=real_keys.device) * query_count
+    kv_offsets = torch.nn.functional.pad(real_keys.sum(1).cumsum(0), (1, 0))
+    packing = Packing(queries, real_keys.nonzero(as_tuple=True), q_offsets, kv_offsets)
+    return Layout(key_count, packing=packing, causal=False)
 
 
 def _layout_of(visible: torch.Tensor, first_query: int, window: int | None) -> Layout:
@@ -74,8 +91,8 @@ def _layout_of(visible: torch.Tensor, first_query: int, window: int | None) -> L
     causal = (positions >= earliest_in_sequence[..., None]) & (positions <= own[..., None])
     if not torch.equal(causal & real_keys[:, None] & real_queries[..., None], visible):
         raise opkiln.ArgumentError(
-            "opkiln cannot express this attention mask: expected causal attention, with padding, "
-            "packed sequences or a sliding window that has no padding inside it"
+            "opkiln cannot express this attention mask: expected padding, or causal attention "
+            "with packed sequences or a sliding window that has no padding inside it"
         )
 
     if real_queries.all() and real_keys[:, :key_count].all() and starts.sum() == batch:
@@ -86,6 +103,12 @@ def _layout_of(visible: torch.Tensor, first_query: int, window: int | None) -> L
     return Layout(key_count, window, Packing(queries, keys, q_offsets, kv_offsets))
 
 
+def autocast_dtype(tensor: torch.Tensor) -> torch.dtype | None:
+    """What autocast runs products in, if it is on."""
+    kind = "cuda" if tensor.is_cuda else "cpu"
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+
+
 def attend(
     module: torch.nn.Module,
     query: torch.Tensor,
@@ -94,6 +117,7 @@ def attend(
     attention_mask: Any,
     scaling: float | None = None,
     dropout: float = 0.0,
+    is_causal: bool | None = None,
     **settings: Any,
 ) -> tuple[torch.Tensor, None]:
     """From [batch, heads, tokens, d] to [batch, tokens, heads, d]. Padding gets zeros."""
@@ -105,14 +129,18 @@ def attend(
         )
     if dropout:
         raise opkiln.ArgumentError(f"attention dropout is {dropout}, expected 0: call model.eval()")
-    for name in ("softcap", "s_aux"):  # Any model can name this function as its attention.
+    for name in ("softcap", "s_aux", "position_bias"):  # Any model can name this attention.
         if settings.get(name) is not None:
             raise opkiln.ArgumentError(f"the model's attention has {name}, which is not passed on")
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    packing = layout.packing
+    if dtype := autocast_dtype(q):
+        q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
+    causal, packing = layout.causal, layout.packing
+    if causal is None:
+        causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
     if packing is None:
         k, v = k[:, : layout.key_count], v[:, : layout.key_count]
-        return opkiln.attention(q, k, v, causal=True, scale=scaling, window=layout.window), None
+        return opkiln.attention(q, k, v, causal=causal, scale=scaling, window=layout.window), None
     output = q.new_zeros(*q.shape[:-1], v.size(-1))
     output[packing.queries] = opkiln.varlen_attention(
         q[packing.queries],
@@ -120,7 +148,7 @@ def attend(
         v[packing.keys],
         packing.q_offsets,
         packing.kv_offsets,
-        causal=True,
+        causal=causal,
         scale=scaling,
         window=layout.window,
     )

@@ -5,26 +5,34 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
-from functools import partial
 from typing import Any, TypeVar
 
 import torch
 import transformers
+from torch.nn.modules import module as all_modules
+from transformers.activations import ACT2FN
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama import modeling_llama
 from transformers.models.qwen2 import modeling_qwen2
 from transformers.models.qwen3 import modeling_qwen3
 
 import opkiln
-from opkiln._transformers_attention import attend, make_layout
+from opkiln._transformers_attention import attend, autocast_dtype, make_layout
 
 _Model = TypeVar("_Model")
 _Rotation = tuple[torch.Tensor, torch.Tensor]
 __all__ = ["convert"]
 
 _FAMILIES = {"llama": modeling_llama, "qwen2": modeling_qwen2, "qwen3": modeling_qwen3}
-_ACTIVATIONS = {"silu": "silu", "relu": "relu", "gelu": "gelu", "gelu_pytorch_tanh": "gelu_tanh"}
+_ACTIVATIONS = {
+    torch.nn.SiLU: "silu",
+    type(ACT2FN["silu"]): "silu",
+    type(ACT2FN["relu"]): "relu",
+    type(ACT2FN["gelu"]): "gelu",
+    type(ACT2FN["gelu_pytorch_tanh"]): "gelu_tanh",
+}
 
 transformers.AttentionInterface.register("opkiln", attend)
 transformers.AttentionMaskInterface.register("opkiln", make_layout)
@@ -40,17 +48,12 @@ def convert(model: _Model) -> _Model:
     model_type = getattr(config, "model_type", type(model).__name__)
     if config is None or model_type not in _FAMILIES:
         raise opkiln.ArgumentError(f"the model is a {model_type}, expected {', '.join(_FAMILIES)}")
-    if config.hidden_act not in _ACTIVATIONS:
-        raise opkiln.ArgumentError(
-            f"hidden_act is {config.hidden_act}, expected {', '.join(_ACTIVATIONS)}"
-        )
     family, prefix = _FAMILIES[model_type], model_type.capitalize()
     # By exact type: a subclass, such as a quantised Linear, computes something else.
     forwards: dict[type, Callable[..., Any]] = {
         torch.nn.Linear: _linear,
         getattr(family, f"{prefix}RMSNorm"): _norm,
         getattr(family, f"{prefix}MLP"): _gated_mlp,
-        getattr(family, f"{prefix}RotaryEmbedding"): _rope_arguments,
         getattr(family, f"{prefix}Attention"): _self_attention,
     }
     changes = []
@@ -58,32 +61,74 @@ def convert(model: _Model) -> _Model:
         forward = forwards.get(type(module))
         if forward is None:
             continue
-        if "forward" in vars(module) and getattr(module.forward, "func", None) is not forward:
+        if _has_foreign_forward(module):
             raise opkiln.ArgumentError(
                 f"another library has replaced the forward of {name}, as offloading does"
             )
         changes.append((module, forward))
     root.set_attn_implementation("opkiln")
     for module, forward in changes:
-        module.forward = partial(forward, module)
+        module.forward = _Forward(forward, module)
     return model
 
 
+class _Forward:
+    """A module's forward. A bound method would make a cycle, and so keep the weights alive."""
+
+    def __init__(self, function: Callable[..., Any], module: Any) -> None:
+        self._function, self._module = function, weakref.ref(module)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._function(self._module(), *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Forward, (self._function, self._module())
+
+
+def _has_foreign_forward(module: Any) -> bool:
+    return "forward" in module.__dict__ and not isinstance(module.forward, _Forward)
+
+
+def _may_be_bypassed(module: Any) -> bool:
+    """Whether calling the module does no more than its type says."""
+    return not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or all_modules._global_forward_hooks
+        or all_modules._global_forward_pre_hooks
+        or _has_foreign_forward(module)
+    )
+
+
 def _linear(module: Any, x: torch.Tensor) -> Any:
-    return opkiln.linear(x, module.weight, module.bias)
+    dtype = autocast_dtype(x)
+    if dtype is None:
+        return opkiln.linear(x, module.weight, module.bias)
+    if module.weight.dtype != dtype:  # Only PyTorch can reuse the copy that autocast makes.
+        return torch.nn.functional.linear(x, module.weight, module.bias)
+    return opkiln.linear(x.to(dtype), module.weight, module.bias)
 
 
 def _norm(module: Any, x: torch.Tensor) -> Any:
-    return opkiln.rms_norm(x, module.weight, eps=module.variance_epsilon)
+    weight = module.weight
+    if weight.dtype != x.dtype:
+        x = x.to(torch.promote_types(weight.dtype, x.dtype))
+    return opkiln.rms_norm(x, weight, eps=module.variance_epsilon)
 
 
 def _gated_mlp(module: Any, x: torch.Tensor) -> Any:
     """One gated `linear` would need a joined copy of the weights, which could then go stale."""
     gate, up = module.gate_proj, module.up_proj
-    if type(gate) is not torch.nn.Linear or type(up) is not torch.nn.Linear:  # As with an adapter.
+    activation = _ACTIVATIONS.get(type(module.act_fn))
+    if (
+        activation is None
+        or type(gate) is not torch.nn.Linear  # As with an adapter.
+        or type(up) is not torch.nn.Linear
+        or not all(_may_be_bypassed(each) for each in (gate, up, module.act_fn))
+        or not (autocast_dtype(x) or x.dtype) == x.dtype == gate.weight.dtype == up.weight.dtype
+    ):
         return type(module).forward(module, x)
     rows = x.flatten(0, -2)
-    activation = _ACTIVATIONS[module.config.hidden_act]
     operands = {"gate": opkiln.linear(rows, gate.weight, gate.bias, activation=activation)}
     epilogue = "acc * gate"
     if up.bias is not None:
@@ -92,13 +137,20 @@ def _gated_mlp(module: Any, x: torch.Tensor) -> Any:
     return module.down_proj(hidden.view(*x.shape[:-1], hidden.size(-1)))
 
 
-def _rope_arguments(module: Any, x: torch.Tensor, position_ids: torch.Tensor) -> _Rotation:
+def _rope_arguments(cos: Any, sin: torch.Tensor, batch: int) -> _Rotation:
     """`rope`'s positions and table, from the model's own angles, so any scaling rule holds."""
-    cos, sin = type(module).forward(module, x.new_empty(0, dtype=torch.float32), position_ids)
+    is_eager = not torch.compiler.is_compiling()
+    # All layers of a pass get the same angles, so the first leaves its work on them.
+    kept = getattr(cos, "_opkiln_rope", None) if is_eager else None
+    if kept is not None and kept[0] is sin and kept[1] == batch:
+        return kept[2], kept[3]
     half = cos.size(-1) // 2  # The second half repeats the first.
-    cos_sin = torch.cat([cos[..., :half], sin[..., :half]], -1).flatten(0, 1)
-    rows = torch.arange(cos_sin.size(0), device=x.device).view(position_ids.shape)
-    return rows.expand(x.shape[:2]).flatten(), cos_sin
+    table = torch.cat([cos[..., :half], sin[..., :half]], -1).flatten(0, 1)
+    rows = torch.arange(table.size(0), device=cos.device).view(cos.shape[:2])
+    positions = rows.expand(batch, -1).flatten()
+    if is_eager:
+        cos._opkiln_rope = sin, batch, positions, table
+    return positions, table
 
 
 def _self_attention(
@@ -113,13 +165,16 @@ def _self_attention(
     """Stands in for the module's own only because rope has no extension point."""
     batch, tokens, _ = hidden_states.shape
     q, k, v = (
-        projection(hidden_states).view(batch * tokens, -1, module.head_dim)
+        projection(hidden_states).view(batch, tokens, -1, module.head_dim)
         for projection in (module.q_proj, module.k_proj, module.v_proj)
     )
     if hasattr(module, "q_norm"):
         q, k = module.q_norm(q), module.k_norm(k)
-    q, k = opkiln.rope(q, *position_embeddings), opkiln.rope(k, *position_embeddings)
-    q, k, v = (x.view(batch, tokens, *x.shape[1:]).transpose(1, 2) for x in (q, k, v))
+    rotation = _rope_arguments(*position_embeddings, batch)
+    q, k = (opkiln.rope(x.flatten(0, 1), *rotation).view(x.shape) for x in (q, k))
+    if q.dtype != v.dtype:  # Under autocast, a norm's float32 weight has widened them.
+        q, k = q.to(v.dtype), k.to(v.dtype)
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     cache = past_key_values if cache is None else cache
     if cache is not None:
         places = [settings] if "cache_position" in settings else []  # Earlier releases need it.

@@ -1,7 +1,9 @@
 """Small random models of each family say the same on opkiln as on transformers' own code."""
 
 import copy
+import gc
 import pickle
+import weakref
 
 import opkiln
 import pytest
@@ -50,12 +52,12 @@ def no_gradients():
         yield
 
 
-def random_model(name, **changes):
+def random_model(name, attention="eager", **changes):
     model_type, settings = MODELS[name]
     config = transformers.AutoConfig.for_model(
         model_type, **copy.deepcopy(SIZES | settings | changes)
     )
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
     for parameter in model.parameters():
         if parameter.ndim == 1:  # Norm weights start as ones and biases as zeros.
             parameter.add_(0.2 * torch.randn_like(parameter))
@@ -168,9 +170,8 @@ def test_other_masks_and_dropout_are_refused():
         model(ids, torch.zeros(2, 1, 9, 9))
     with pytest.raises(opkiln.ArgumentError, match=r"dropout is 0\.5"):
         model.train()(ids)
-    embeddings = model.model.embed_tokens(ids)
     with pytest.raises(opkiln.ArgumentError, match="cannot express this attention mask"):
-        transformers.masking_utils.create_bidirectional_mask(model.config, embeddings, None)
+        convert(random_model("qwen2"))(ids, is_causal=False)  # A window to both sides.
 
 
 def test_another_family_s_attention_settings_are_not_dropped():
@@ -209,6 +210,89 @@ def test_an_adapter_added_later_is_not_bypassed():
     assert_same_logits(converted(**inputs).logits, original(**inputs).logits)
 
 
+def doubled(module, inputs, output):
+    return 2 * output
+
+
+def weighs_rows(module, inputs, output):
+    """It needs the batch as the first axis."""
+    return output * torch.arange(1.0, len(output) + 1).view(-1, 1, 1, 1)
+
+
+def reversed_angles(module, inputs, output):
+    return output[0], -output[1]
+
+
+class OwnAttention(transformers.models.qwen3.modeling_qwen3.Qwen3Attention):
+    pass
+
+
+CHANGES = {
+    "activation": lambda _, layer: setattr(layer.mlp, "act_fn", torch.nn.ReLU()),
+    "unknown activation": lambda _, layer: setattr(layer.mlp, "act_fn", torch.nn.Mish()),
+    "activation hook": lambda _, layer: layer.mlp.act_fn.register_forward_hook(doubled),
+    "hook": lambda _, layer: layer.mlp.up_proj.register_forward_hook(doubled),
+    "pre-hook": lambda _, layer: layer.mlp.gate_proj.register_forward_pre_hook(lambda _, x: -x[0]),
+    "norm hook": lambda _, layer: layer.self_attn.q_norm.register_forward_hook(weighs_rows),
+    "rotary hook": lambda model, _: model.rotary_emb.register_forward_hook(reversed_angles),
+    "subclass": lambda _, layer: setattr(layer.self_attn, "__class__", OwnAttention),
+    "bidirectional layer": lambda _, layer: setattr(layer.self_attn, "is_causal", False),
+    "bidirectional model": lambda model, _: setattr(model.config, "is_causal", False),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("padding", ["unpadded", "left"])
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_a_change_to_the_model_is_kept(change, padding, when):
+    original = random_model("qwen3", attention="sdpa")
+    other = copy.deepcopy(original)
+    if when == "after":
+        convert(other)
+    for model in (original, other):
+        CHANGES[change](model.model, model.model.layers[0])
+    inputs = batch(MASKS[padding])
+    real = inputs["attention_mask"].bool()
+    converted = other if when == "after" else convert(other)
+    assert_same_logits(converted(**inputs).logits[real], original(**inputs).logits[real])
+
+
+def test_a_hook_on_every_module_sees_them_all():
+    def modules_called(model):
+        names, seen = {module: name for name, module in model.named_modules()}, []
+        with torch.nn.modules.module.register_module_forward_hook(lambda m, *_: seen.append(m)):
+            model(ids)
+        return sorted(names[module] for module in seen if module in names)
+
+    ids = batch(MASKS["unpadded"])["input_ids"]
+    expected, actual = map(modules_called, both_models("qwen3"))
+    assert actual == expected
+
+
+@pytest.mark.parametrize("name", ["llama-biased", "qwen3"])
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
+def test_autocast_is_followed(name, stored, device):
+    original, converted = (model.to(stored) for model in both_models(name, attention="sdpa"))
+    inputs = batch(MASKS["unpadded"])
+    exact = copy.deepcopy(original).float()(**inputs).logits
+    with torch.autocast(torch.device(device).type, torch.bfloat16):
+        theirs, ours = original(**inputs).logits, converted(**inputs).logits
+    assert ours.dtype == theirs.dtype == torch.bfloat16
+    assert (ours - exact).norm() <= 1.1 * (theirs - exact).norm()
+
+
+def test_a_converted_model_is_freed_without_the_collector():
+    model = convert(random_model("qwen3"))
+    model(**batch(MASKS["left"]))
+    weights = [weakref.ref(weight) for weight in model.parameters()]
+    gc.disable()
+    try:
+        del model
+        assert not any(weight() is not None for weight in weights)
+    finally:
+        gc.enable()
+
+
 def test_another_attention_can_be_chosen_afterwards():
     original, converted = both_models("qwen2")
     converted.set_attn_implementation("eager")
@@ -227,8 +311,6 @@ def test_a_converted_model_compiles_whole():
 def test_a_model_that_does_not_fit_is_refused_unchanged():
     with pytest.raises(opkiln.ArgumentError, match="is a Linear, expected llama, qwen2, qwen3"):
         convert(torch.nn.Linear(2, 2))
-    with pytest.raises(opkiln.ArgumentError, match="hidden_act is mish"):
-        convert(random_model("llama", hidden_act="mish"))
     model = random_model("llama")
     model.lm_head.forward = lambda hidden: hidden
     with pytest.raises(opkiln.ArgumentError, match="replaced the forward of lm_head"):
