@@ -5,6 +5,7 @@
 #   make test      the C++ and Python tests, on the GPU too if there is one
 #   make gpu-test  the same with compute-sanitizer and DRAWS random calls of each op; needs a GPU
 #   make kernels   compile every CUDA kernel, with no GPU; VARIANTS=N compiles more of each
+#   make old-nvrtc compile them and the tutorial's with the oldest NVRTC, and the oldest fast one
 #   make sanitize  the C++ tests under ASan and UBSan, then under TSan, each in a build of its own
 #   make fuzz      run each of FUZZERS (all by default) for FUZZ_SECONDS: see docs/limits.md
 #   make lint      clang-format, clang-tidy, ruff and mypy
@@ -20,7 +21,7 @@ SHELL := bash
 .ONESHELL:
 .SILENT:
 .NOTPARALLEL:
-.PHONY: demo llama package test gpu-test kernels sanitize fuzz lint format docs dist
+.PHONY: demo llama package test gpu-test kernels old-nvrtc sanitize fuzz lint format docs dist
 
 # The library alone, without Python.
 plain := build/plain
@@ -73,6 +74,15 @@ gpu-test: package
 kernels: package
 	$(setup)
 	OPKILN_CACHE_DIR=$(full)/cache $(full)/tools/opkiln_compile_kernels $(VARIANTS)
+
+old-nvrtc: package
+	$(setup)
+	for version in 12.0 12.8; do
+	  find_old_nvrtc $$version
+	  export OPKILN_NVRTC=$$old_nvrtc OPKILN_CACHE_DIR=$$PWD/$(full)/cache/nvrtc-$$version
+	  $(full)/tools/opkiln_compile_kernels 1
+	  .venv/bin/python -m pytest --quiet -p no:cacheprovider examples/tutorial -k compile
+	done
 
 # A child of fork() starts threads, which TSan refuses by default. ASan must leave room for CUDA.
 sanitize:

@@ -46,6 +46,13 @@ find_cuda() {
   export OPKILN_NVRTC=${OPKILN_NVRTC:-$cuda_home/lib/libnvrtc.so.13}
 }
 
+# Sets old_nvrtc to the library of NVRTC $1, such as 12.0.
+find_old_nvrtc() {
+  local folder=$downloads/nvrtc-$1
+  old_nvrtc=$folder/nvidia/cuda_nvrtc/lib/libnvrtc.so.12
+  [[ -f $old_nvrtc ]] || download --upgrade --target "$folder" "nvidia-cuda-nvrtc-cu12==$1.*"
+}
+
 # Sets cmake_options. Every build folder uses the same ones, so that ccache serves them all.
 setup_compiler() {
   install_system_packages

@@ -40,6 +40,11 @@ opkiln_test_binary(opkiln_runtime_tests runtime/*_test.cpp)
 # Threads, fork and memory, on the CPU and on a real GPU if there is one.
 opkiln_test_binary(opkiln_stress_tests stress/*_test.cpp)
 
+add_executable(opkiln_documented compatibility/documented.cpp)
+target_link_libraries(opkiln_documented PRIVATE opkiln::typed)
+add_test(NAME opkiln_documented COMMAND opkiln_documented)
+set_tests_properties(opkiln_documented PROPERTIES ENVIRONMENT OPKILN_CACHE_DIR=${cache})
+
 # The CUDA host logic, against a stand-in driver, with or without a real GPU.
 if(OPKILN_CUDA)
   set(standin_folder ${CMAKE_CURRENT_BINARY_DIR}/standin)

@@ -1,4 +1,5 @@
 // Compiles every CUDA kernel, with no GPU, and fails if a tuned one spills or serialises wgmma.
+// An NVRTC that `doctor` calls slow only has to compile them.
 //
 // A kernel has a variant for each width and dtype. Each kernel is compiled at least once for each
 // target, and the rest of the budget is shared evenly among them.
@@ -12,6 +13,7 @@
 #include <thread>
 
 #include "opkiln/cuda_kernel.hpp"
+#include "opkiln/doctor.hpp"
 #include "opkiln/registry.hpp"
 #include "opkiln/selection.hpp"
 
@@ -98,22 +100,22 @@ std::vector<Variant> choose_variants(Survey& survey, std::size_t budget) {
 }
 
 /// What is wrong with the compiled variant; empty if nothing is.
-std::string fault_of(const Variant& variant) try {
+std::string fault_of(const Variant& variant, bool needs_speed) try {
   const auto artifact = compile(*variant.kernel, *variant.problem, variant.target);
-  if (variant.kernel->metadata().is_general()) return {};
+  if (!needs_speed || variant.kernel->metadata().is_general()) return {};
   if (artifact->spill_bytes != 0) return fmt::format("spills {} bytes", artifact->spill_bytes);
   return artifact->serializes_wgmma() ? "serialises wgmma:\n" + artifact->log : "";
 } catch (const std::exception& error) {
   return error.what();
 }
 
-std::size_t count_faults(const std::vector<Variant>& variants) {
+std::size_t count_faults(const std::vector<Variant>& variants, bool needs_speed) {
   std::atomic<std::size_t> next = 0;
   std::atomic<std::size_t> faults = 0;
   const auto work = [&] {
     for (std::size_t index = next++; index < variants.size(); index = next++) {
       const Variant& variant = variants[index];
-      const std::string fault = fault_of(variant);
+      const std::string fault = fault_of(variant, needs_speed);
       if (fault.empty()) continue;
       ++faults;
       fmt::print("FAILED {} on {} for {}: {}\n", name_of(*variant.kernel),
@@ -143,9 +145,11 @@ int main(int argc, char** argv) try {
   }
   const std::vector<Variant> chosen =
       choose_variants(survey, budget.empty() ? default_budget : std::stoul(argv[1]));
-  faults += count_faults(chosen);
-  fmt::print("Compiled {} of {} variants of {} kernels; {} failed\n", chosen.size(),
-             survey.variant_count, survey.reached.size(), faults);
+  const std::vector<Finding> findings = doctor();
+  const Finding& compiler = *std::ranges::find(findings, "nvrtc", &Finding::subject);
+  faults += count_faults(chosen, compiler.cure.empty());
+  fmt::print("Compiled {} of {} variants of {} kernels with {}; {} failed\n", chosen.size(),
+             survey.variant_count, survey.reached.size(), compiler.state, faults);
   return faults == 0 && !chosen.empty() ? 0 : 1;
 } catch (const std::exception& error) {
   fmt::print(stderr, "{}\n", error.what());

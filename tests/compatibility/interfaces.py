@@ -1,7 +1,7 @@
 """What a program may rely on, as facts of one line each that stay true in every later release.
 
-An addition makes new facts and changes none. Run this file to add them to the lists in
-interfaces/. It never drops one: before a release is out, do that by hand.
+An addition makes new facts and changes none. Run this file to add those that the user docs show to
+the lists in interfaces/. It never drops one: do that by hand, and put the step in the changelog.
 """
 
 from __future__ import annotations
@@ -11,10 +11,8 @@ import hashlib
 import inspect
 import itertools
 import json
-import os
 import re
 import subprocess
-import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -30,6 +28,7 @@ ROOT = Path(__file__).parents[2]
 LISTS = Path(__file__).parent / "interfaces"
 HEADERS = ROOT / "include/opkiln"
 COMMAND = Path(opkiln._core.__file__).parent / "bin/opkiln"
+FOR_CONTRIBUTORS = ("architecture", "kernels")
 OPS = opkiln._ops.__all__  # Not those that tests define.
 
 
@@ -47,32 +46,6 @@ def exported() -> list[str]:
     return printed_by("nm", *options, library()).splitlines()
 
 
-def symbols() -> Iterator[str]:
-    """Those of C with their version. That of the others goes with `layouts`."""
-    string = "std::__cxx11::basic_string<char, std::char_traits<char>, std::allocator<char> >"
-    view = "std::basic_string_view<char, std::char_traits<char> >"
-    # Whether a library has its own copy of a table or a constant is up to the compiler.
-    needed = r"^opkiln_|^typeinfo for opkiln::Error|\("
-    private = r"internal::|program::|::State|::contents\(|::validate\("
-    for symbol in exported():
-        if re.search(needed, symbol) and not re.search(private, symbol):
-            short = symbol.replace(string, "std::string").replace(view, "std::string_view")
-            yield re.sub(r"@@OPKILN_CXX_\d+|\[abi:cxx11\]| (?=>)", "", short)
-
-
-def header_facts(header: Path) -> Iterator[str]:
-    """Fields have their places, since programs initialise them in order."""
-    places: dict[str, Iterator[int]] = defaultdict(itertools.count)
-    for scope, text, is_private in declarations(header.read_text()):
-        if is_private:
-            continue
-        if limit := re.fullmatch(r"(.*constexpr .* (?:max_\w+|limit)) = .*", text):
-            text = limit[1]  # It may rise.
-        elif scope and is_field(text):
-            text = f"#{next(places[scope])} {text}"
-        yield f"{header.name}: {scope + ': ' if scope else ''}{text}"
-
-
 def is_field(text: str) -> bool:
     bare = re.sub(r"<.*>| = .*", "", text).replace("(*", "")
     is_other = re.search(r"\(|\b(static|using|struct|class|enum|friend)\b", bare)
@@ -80,20 +53,21 @@ def is_field(text: str) -> bool:
 
 
 def c() -> Iterator[str]:
-    yield from header_facts(HEADERS / "opkiln.h")
+    """The docs send C programs to the header, and promise that their binaries keep working."""
+    yield from (symbol for symbol in exported() if symbol.startswith("opkiln_"))
+    places: dict[str, Iterator[int]] = defaultdict(itertools.count)
+    declared = list(declarations((HEADERS / "opkiln.h").read_text()))
+    for scope, text, _ in declared:
+        place = f"#{next(places[scope])} " if scope and is_field(text) else ""
+        yield f"opkiln.h: {scope + ': ' if scope else ''}{place}{text}"
     # Only a struct that states its size can gain a field.
-    fields = [each.scope for each in declarations((HEADERS / "opkiln.h").read_text()) if each.scope]
+    fields = [each.scope for each in declared if each.scope]
     for struct in set(fields) - {"opkiln_run_options"}:
         yield f"opkiln.h: {struct} has {fields.count(struct)} fields"
     source = "".join(path.read_text() for path in (ROOT / "src/capi").glob("*.cpp"))
     for name, options in re.findall(r'"(\w+)", (?:answer_\w+|options, \w+),\s+\{(.*?)\}', source):
         yield f"the action {name}"
         yield from (f"the option {each} of {name}" for each in re.findall(r'"(.*?)"', options))
-
-
-def cpp() -> Iterator[str]:
-    for header in HEADERS.glob("*.hpp"):
-        yield from header_facts(header)
 
 
 def layouts() -> Iterator[str]:
@@ -189,42 +163,32 @@ def command_line() -> Iterator[str]:
                 yield " ".join(["opkiln", *words, flag])
 
 
-def json_fields() -> Iterator[str]:
-    """In an order that leaves a row in every table: `cache` lists what `bundle` and `tune` left."""
-    call = "rms_norm", "rows=2", "n=64"
-    bundle = Path(__file__).parent / "samples/0.1/bundle.okb"
-    runs = {
-        "doctor": ["doctor"],
-        "list": ["list"],
-        "list OP": ["list", "rms_norm"],
-        "explain": ["explain", *call, "--target", "sm_90"],
-        **{each: [each, *call, "--device", "cpu"] for each in ("check", "bench", "tune")},
-        "bundle": ["bundle", "--upgrade", bundle, "-o", "upgraded.okb"],
-        "bundle --list": ["bundle", "--list", bundle],
-        **{f"cache {each}": ["cache", each] for each in ("list", "prune", "clear")},
-        "an error": ["list", "my_missing_op"],
-    }
-    with tempfile.TemporaryDirectory() as folder:
-        place = {"cwd": folder, "env": os.environ | {"OPKILN_CACHE_DIR": f"{folder}/cache"}}
-        for name, words in runs.items():
-            ran = subprocess.run([COMMAND, *words, "--json"], capture_output=True, **place)
-            report = json.loads(ran.stdout)
-            assert report["ok"] != (name == "an error"), report
-            for key, value in report.items():
-                yield f"{name}: {key}"
-                if isinstance(value, list) and key != "notes":
-                    yield from (f"{name}: {key}[].{field}" for field in value[0])
-
-
 def variables() -> Iterator[str]:
     for source in (ROOT / "src").rglob("*.?pp"):
         yield from re.findall(r'"(OPKILN_[A-Z_]+)"', source.read_text())
 
 
 KINDS: dict[str, Callable[[], Iterable[str]]] = {
-    each.__name__: each
-    for each in (c, cpp, layouts, symbols, ops, python, command_line, json_fields, variables)
+    each.__name__: each for each in (c, layouts, ops, python, command_line, variables)
 }
+
+
+def shown(kind: str, facts: set[str]) -> set[str]:
+    """The facts about names that stand in the code of the user docs."""
+    if kind in ("c", "layouts", "ops"):
+        return facts
+    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    text = "".join(page.read_text() for page in pages if page.stem not in FOR_CONTRIBUTORS)
+    code = " ".join(re.findall(r"```.*?```|`[^`\n]*`", text, re.S))
+    names = set(re.findall(r"\w+", code)) | set(re.findall(r"-[\w-]+", code))
+
+    def is_shown(fact: str) -> bool:
+        """A parameter goes with its function. The schemas of torch.ops follow from the ops."""
+        parts = re.sub(r"=.*| is a .*| #\d+", "", fact).split("(")
+        subjects = {re.findall(r"[\w-]*\w", part)[-1] for part in parts if part.strip(")")}
+        return fact.startswith("torch.ops.") or subjects <= names
+
+    return set(filter(is_shown, facts))
 
 
 def recorded(kind: str) -> set[str]:
@@ -242,6 +206,6 @@ def promised(kind: str, present: set[str]) -> set[str]:
 if __name__ == "__main__":
     for kind, facts in KINDS.items():
         present = set(facts())
-        kept = sorted(present | promised(kind, present))
+        kept = sorted(shown(kind, present) | promised(kind, present))
         (LISTS / f"{kind}.txt").write_text("".join(f"{fact}\n" for fact in kept))
     (LISTS / "release.txt").write_text(f"{opkiln.__version__}\n")

@@ -1,4 +1,4 @@
-"""Nothing that a release offered is removed or changed. docs/compatibility.md has the promises."""
+"""What a release's user docs showed stays as it was. docs/compatibility.md has the promises."""
 
 import interfaces
 import opkiln
@@ -12,7 +12,7 @@ RECORD = "python tests/compatibility/interfaces.py"
 def test_what_was_promised_is_still_there(kind):
     present = set(interfaces.KINDS[kind]())
     promised = interfaces.promised(kind, present)
-    assert promised, f"no {kind} are recorded: run `{RECORD}`"
+    assert interfaces.recorded(kind), f"no {kind} are recorded: run `{RECORD}`"
     cure = "Raise OPKILN_CXX_ in cmake/exports.map" if kind == "layouts" else "Add beside them"
     gone = sorted(promised - present)
     assert not gone, "\n".join([f"Removed or changed. {cure} instead:", *gone])
@@ -20,6 +20,11 @@ def test_what_was_promised_is_still_there(kind):
 
 def test_a_release_records_what_it_adds():
     assert interfaces.recorded("release") == {opkiln.__version__}, f"run `{RECORD}`"
+
+
+def test_only_what_the_user_docs_show_is_promised():
+    facts = {"Plan.workspace_size", "Plan.unheard_of", "unheard_of(x) #0"}
+    assert interfaces.shown("python", facts) == {"Plan.workspace_size"}
 
 
 def test_no_op_takes_a_name_that_is_left_to_users():
