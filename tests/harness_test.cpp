@@ -12,6 +12,7 @@
 
 #include "core/reading.hpp"
 #include "cuda/artifact_cache.hpp"
+#include "harness/answer.hpp"
 #include "harness/near_tie.hpp"
 #include "harness/probes.hpp"
 #include "harness/sampling.hpp"
@@ -190,6 +191,31 @@ TEST(Check, AllowsOneStepAndAQuarterStepOfTheRowsUsualSize) {
   EXPECT_FALSE(off_by(10.1F * 0x1p-14F, {2, 16}).passed);
   // Short rows go by the whole result.
   EXPECT_DOUBLE_EQ(off_by(0x1p-14F, {4, 8}).worst, 1 / (8 + (std::sqrt(32.5) / 4)));
+}
+
+TEST(Check, JudgesAKernelThatQuantisesByItsRowsAndByTheWhole) {
+  constexpr std::int64_t rows = 64;
+  constexpr std::int64_t width = 32;
+  Op noisy = declare_doubling();
+  noisy.name = "harness_noisy";
+  noisy.tolerance = [](const Problem&) { return Tolerance{.noise = 0.04, .noise_spread = 1}; };
+  std::vector<float> x(rows * width, 0.5F);
+  const Call call = Call(registry().add_op(noisy)).set("x", view(x.data(), {rows, width}));
+  const Problem problem(call);
+  Call host = call;
+  host.add_output(view(x.data(), {rows, width}));
+  const harness::Answer answer(problem, host, y_slot, 0);
+  const auto failure = [&](float error, std::int64_t elements, bool may_quantize = true) {
+    std::vector<float> y(x.size(), 1);
+    std::fill_n(y.begin(), elements, 1 + error);
+    return answer.compare(view(y.data(), {rows, width}), may_quantize).failure;
+  };
+  EXPECT_EQ(failure(0.05F, rows * width), "");
+  EXPECT_THAT(failure(0.06F, rows * width), HasSubstr("is off by 6.0%"));
+  EXPECT_EQ(failure(0.08F, width), "");
+  EXPECT_THAT(failure(0.1F, width), HasSubstr("the row of"));
+  EXPECT_THAT(failure(0.4F, 1), HasSubstr("[0, 0] is"));
+  EXPECT_NE(failure(0.01F, 1, false), "");
 }
 
 TEST(Check, AllowsTheOtherValuesThatAnOpAccepts) {

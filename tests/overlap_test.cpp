@@ -6,9 +6,11 @@
 #include <algorithm>
 #include <array>
 #include <iterator>
+#include <set>
 #include <vector>
 
 #include "core/collapse.hpp"
+#include "program/byte_set.hpp"
 
 namespace opkiln {
 namespace {
@@ -47,6 +49,28 @@ std::vector<std::int64_t> bytes_of(const Tensor& view) {
 
 // Each of RapidCheck's hundred cases tries this many views.
 constexpr int tries = 30;
+
+TEST(ByteSet, AgreesWithBruteForce) {
+  EXPECT_TRUE(rc::check([] {
+    const auto start = reinterpret_cast<std::intptr_t>(memory.data());
+    program::ByteSet set;
+    std::set<std::int64_t> members;
+    for (int i = 0; i < tries; ++i) {
+      const Tensor view = any_view();
+      const std::vector<std::int64_t> bytes = bytes_of(view);
+      const auto is_member = [&](std::int64_t byte) { return members.contains(byte); };
+      RC_ASSERT(set.contains(view) == std::ranges::all_of(bytes, is_member));
+      if (i % 2 == 0) continue;
+      set.add(view);
+      members.insert(bytes.begin(), bytes.end());
+      std::set<std::int64_t> walked;
+      for (ByteRange run = set.run_from(0); run.begin < run.end; run = set.run_from(run.end)) {
+        for (std::int64_t byte = run.begin; byte < run.end; ++byte) walked.insert(byte - start);
+      }
+      RC_ASSERT(walked == members);
+    }
+  }));
+}
 
 TEST(Overlap, OfTwoViewsAgreesWithBruteForce) {
   EXPECT_TRUE(rc::check([] {

@@ -130,5 +130,5 @@ def test_the_page_never_replaces_its_input(tmp_path):
     write_call(calls)
     status, report = bench([calls], "./calls.jsonl", cwd=tmp_path)
     assert status == 2
-    assert "cannot write the page" in report["error"]
+    assert "--html would replace" in report["error"]
     assert json.loads(calls.read_text())["op"] == "rms_norm"

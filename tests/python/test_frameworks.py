@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from opkiln import ArgumentError, rms_norm
-from support import assert_same_bits, normal
+from support import assert_same_bits, normal, run_python
 
 WIDTH = 1536
 
@@ -207,6 +207,35 @@ def test_dlpack_alone_is_enough_with_out(x, wrap):
         rms_norm(wrap(x))
 
 
+class ForeignOnItsOwnStream(Foreign):
+    """Its values are still being written when it is handed over."""
+
+    def __init__(self, values):
+        super().__init__(torch.zeros_like(values))
+        self.stream = torch.cuda.Stream()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(self.stream):
+            torch.cuda._sleep(100_000_000)
+            self.tensor.copy_(values)
+
+    def __dlpack_device__(self):
+        return self.tensor.__dlpack_device__()
+
+    def __dlpack__(self, *, stream, **options):
+        with torch.cuda.stream(self.stream):
+            return self.tensor.__dlpack__(stream=stream, **options)
+
+
+@pytest.mark.parametrize("how", ["default", "stream=", "current"])
+def test_another_library_is_told_which_stream_must_wait(gpu, x, how):
+    expected, out, side = rms_norm(x), torch.zeros_like(x), torch.cuda.Stream()
+    late = ForeignOnItsOwnStream(x)
+    with torch.cuda.stream(side if how == "current" else None):
+        rms_norm(late, out=out, stream=side if how == "stream=" else None)
+    torch.cuda.synchronize()
+    assert_same_bits(out, expected)
+
+
 def test_a_failed_export_names_the_argument_and_the_cause(x):
     with pytest.raises(ArgumentError, match=r"weight cannot be shared.*NoneType"):
         rms_norm(x, Foreign(None))
@@ -256,3 +285,34 @@ def test_a_call_queues_on_the_side_stream(gpu, how, request):
         y = rms_norm(x, stream=side if how == "object" else side.cuda_stream)
     torch.cuda.synchronize()
     assert_same_bits(torch.from_dlpack(y), expected)
+
+
+OTHER_CONTEXTS = {
+    "green": """
+        context = torch.cuda.green_contexts.GreenContext.create(num_sms=16, device_id=0)
+        context.set_context()""",
+    "created": """
+        context = ctypes.c_void_p()
+        assert driver.cuCtxCreate_v2(ctypes.byref(context), 0, 0) == 0""",
+}
+
+
+@pytest.mark.parametrize("kind", OTHER_CONTEXTS)
+def test_a_call_runs_in_the_callers_context(gpu, kind):
+    script = f"""
+        import ctypes, opkiln, torch
+        driver, current = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+        x, weight = (torch.zeros(n, 4096, device="cuda", dtype=torch.half) for n in (512, 1024))
+        weight[:, 0] = 1
+        y, z = opkiln.softmax(x), opkiln.linear(x, weight)
+        torch.cuda.synchronize()
+        {OTHER_CONTEXTS[kind]}
+        assert driver.cuCtxGetCurrent(ctypes.byref(current)) == 0
+        before = current.value
+        torch.cuda._sleep(200_000_000)
+        x[:, 0] = 100
+        opkiln.linear(opkiln.softmax(x, out=y), weight, out=z)
+        assert driver.cuCtxGetCurrent(ctypes.byref(current)) == 0
+        print(current.value == before, z.min().item(), z.max().item())
+    """
+    assert run_python(script) == "True 1.0 1.0"

@@ -155,10 +155,14 @@ def test_recording_continues_a_file(recording, saved):
     assert read(recording) == [call(1), call(2), call(3)]
 
 
-def test_recording_keeps_text_that_is_not_its_own(recording):
-    recording.write_text("to do")
-    opkiln.rms_norm.plan(normal(4, 64))
-    assert recording.read_text() == f"to do\n{compact(call())}\n"
+@pytest.mark.parametrize(
+    "held", [b"to do", b'{"hidden_size": 64}\n', b"opkiln bundle 1 9 f\n\xa1\0"]
+)
+def test_recording_leaves_another_kind_of_file_alone(recording, held):
+    recording.write_bytes(held)
+    with pytest.raises(RuntimeError, match="it holds something other than recorded calls"):
+        opkiln.rms_norm.plan(normal(4, 64))
+    assert recording.read_bytes() == held
 
 
 def test_recording_stops_at_the_most_calls_that_a_file_may_hold(recording, capfd):

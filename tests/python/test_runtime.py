@@ -381,3 +381,20 @@ def test_a_switch_may_be_spelled_out(value, is_on):
 def test_a_cost_prints_its_numbers():
     cost = opkiln.matmul.roofline(opkiln.fake((2, 3), "float32"), opkiln.fake((3, 4), "float32"))
     assert repr(cost) == "Cost(flops=48, bytes=104)"
+
+
+def test_a_large_call_on_the_general_kernel_warns_once():
+    script = """
+        import warnings, opkiln
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            for rows, width in [(8, 1001), (2048, 1024), (2048, 1001), (4096, 1001)]:
+                x, weight = (opkiln.fake((n, width), "bfloat16") for n in (rows, 1024))
+                opkiln.record(opkiln.linear, x, weight, target="sm_90")
+        (warning,) = caught
+        print(warning.category is opkiln.PerformanceWarning, warning.message)
+    """
+    printed = run_python(script)
+    assert printed.startswith("True [linear] a large call runs on cuda_general")
+    assert "[2048, 1001]" in printed
+    assert "x needs its start and its strides" in printed

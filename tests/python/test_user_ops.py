@@ -354,3 +354,18 @@ def test_an_added_kernel_passes_the_built_in_check(gpu):
         print(rms_norm.check(fake((9, 200), "bfloat16"), fake((200,), "float32")))
     """
     assert run_python(script).startswith("mine: passed")
+
+
+def test_a_check_on_the_cpu_fails_a_kernel_that_cannot_compile():
+    op = opkiln.define(
+        "my_unreadable(x: float32[rows, n]) -> (y: x[rows, n])",
+        source="no C++ at all",
+        threads=128,
+        grid="rows",
+        reference=lambda x: 2 * x,
+    )
+    x = opkiln.fake((4, 8), "float32")
+    report = op.check(x, target="cpu")
+    assert not report.passed
+    assert "no C++ at all" in report.failure
+    assert not all(op.check_all(x, target="cpu"))
