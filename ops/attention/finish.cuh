@@ -40,9 +40,11 @@ struct Scaling {
 
   template <int count>
   TILE_DEVICE void cap(float (&products)[count]) const {
-    if (!capped || slope == 0) return;
+    if constexpr (capped) {
+      if (slope == 0) return;
 #pragma unroll
-    for (float& product : products) product = tile::fn::tanh(product * slope);
+      for (float& product : products) product = tile::fn::tanh(product * slope);
+    }
   }
 
   float factor;
