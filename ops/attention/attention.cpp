@@ -113,6 +113,8 @@ View shape_of(const Problem& problem, const Roles& roles) {
       .form = {call.has(roles.q_offsets), call.has(roles.kv_offsets), call.has(roles.page_table)},
       .causal = call.get<bool>(roles.causal),
       .has_lse = lse != nullptr,
+      .has_extras = lse != nullptr || call.find_tensor(roles.sinks) != nullptr ||
+                    call.find_tensor(roles.v_scale) != nullptr,
       .has_float8_cache = k.dtype == DType::float8_e4m3fn};
   if (const Tensor* table = call.find_tensor(roles.page_table)) {
     view.batch = call.tensor(roles.kv_lens).size(0);

@@ -59,6 +59,10 @@ TILE_DEVICE float raise(Mass& mass, float peak) {
   return factor;
 }
 
+TILE_DEVICE float reciprocal_or_zero(float sum) {
+  return sum == 0 ? 0 : tile::fn::quick_reciprocal(sum);
+}
+
 /// One row of the results.
 struct ResultRow {
   i64 sequence;
@@ -82,7 +86,7 @@ struct ResultRow {
       static_cast<float*>(view.lse.data)[view.lse.offset(sequence, token, head)] =
           (mass.peak + tile::fn::quick_log2(mass.sum)) * 0.6931471806F;
     }
-    return mass.sum == 0 ? 0 : factor * tile::fn::quick_reciprocal(mass.sum);
+    return factor * reciprocal_or_zero(mass.sum);
   }
 };
 

@@ -42,22 +42,17 @@ class Consumer {
       finish_values(unstored >= 0);
       if (unstored >= 0) store(unstored);
       softmax_ = fresh;
-      softmax_.template weigh<Operand<T, shape>>(weights_, scores_, scaling_.factor);
+      softmax_.template weigh<Operand<T, shape>>(weights_, scores_);
       adds_ = false;
       unstored = work_at.stage;
 #pragma unroll 1
       while (left > 0) {
-        const int pause = tile::max(left - blocks_to_restart<T, design.keys>(key), 0);
-#pragma unroll 1
-        do {
-          key -= design.keys;
-          take_turn(false, true, --left == 0, mask, key);
-          finish_values();
-          softmax_.template weigh<Operand<T, shape>>(weights_, scores_, scaling_.factor, sums_,
-                                                     total_);
-          adds_ = true;
-        } while (left > pause);
-        if (left > 0) total_.take(sums_);
+        key -= design.keys;
+        take_turn(false, true, --left == 0, mask, key);
+        finish_values();
+        softmax_.template weigh<Operand<T, shape>>(weights_, scores_, scaling_.factor, sums_,
+                                                   total_, restarts_sums<T, design.keys>(key));
+        adds_ = true;
       }
     }
     if (unstored < 0) return;
@@ -169,9 +164,8 @@ class Consumer {
 
   TILE_DEVICE void store(int work_stage) {
     const QueryTile& work = shared_.work[work_stage];
-    total_.give_back(sums_);
-    store_rows<T, shape.dv>(view_, work.sequence, Tiles::rows_of(work, 16 * warp_), softmax_,
-                            sums_);
+    store_rows<T, shape.dv>(view_, work.sequence, Tiles::rows_of(work, 16 * warp_), softmax_, sums_,
+                            total_);
     __syncwarp();
     shared_.work_ring.release(work_stage);
   }

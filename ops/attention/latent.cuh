@@ -76,7 +76,7 @@ class LatentScorer {
         shared_.corrections[at_.stage][own_row(h)] = h == 0 ? corrections[0] : corrections[1];
       }
       tile::Fragment weights[keys / tile::wgmma_depth];
-      softmax.weigh<T>(weights, scores, scaling_.factor);
+      softmax.weigh<T>(weights, scores);
 
       sync();  // Every warp has read the keys.
       Stage& stage = shared_.stages[at_.stage];
@@ -213,7 +213,7 @@ class LatentAdder {
     for (u32 index = 0;; ++index) {
       const int count = tile::uniform(shared_.work(index).blocks) << loader_.has_own_values;
       if (count == 0) return;
-      if (count < blocks_per_sum<T, Shared::keys>) {
+      if (count < keys_per_sum<T> / Shared::keys) {
         add_stint<false>(index, count, ahead);
       } else {
         add_stint<true>(index, count, ahead);
@@ -238,12 +238,12 @@ class LatentAdder {
 #pragma unroll 1
     for (int i = 0; i <= count; ++i, at_.advance()) {
       shared_.weighed[at_.stage].wait(at_.lap);
-      if (i > 0 && (!loader_.has_own_values || i % 2 == 0)) add(sums, total);
       loader_.look_up();
+      if (i > 0 && (!loader_.has_own_values || i % 2 == 0)) add(sums, total);
       if (i == count) {
         total.give_back(sums);
         store(shared_.work(index), sums);
-      } else if (is_long && restarts_sums<T, Shared::keys>((i + 1) * Shared::keys)) {
+      } else if (is_long && restarts_sums<T, Shared::keys>(i * Shared::keys)) {
         total.take(sums);
       }
       refill();

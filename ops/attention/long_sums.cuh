@@ -11,20 +11,11 @@ namespace opkiln::attention {
 template <class T>
 inline constexpr int keys_per_sum = tile::is_same<T, tile::float16> ? 1 << 15 : 1 << 17;
 
-template <class T, int block_keys>
-inline constexpr tile::u32 blocks_per_sum = keys_per_sum<T> / tile::ceil_power_of_two(block_keys);
-
 /// Whether the sums start again at the block that begins at `key`. It follows from the key alone,
 /// so a row's bits do not depend on the rows beside it.
 template <class T, int block_keys>
 TILE_DEVICE bool restarts_sums(tile::u32 key) {
-  return key % (blocks_per_sum<T, block_keys> * block_keys) == 0;
-}
-
-/// From the block at `key`, down to the next one at which they do.
-template <class T, int block_keys>
-TILE_DEVICE int blocks_to_restart(tile::u32 key) {
-  return (key / block_keys - 1) % blocks_per_sum<T, block_keys> + 1;
+  return key % keys_per_sum<T> >= keys_per_sum<T> - block_keys;
 }
 
 /// Local memory, since no register is free. It must be a variable of its own: as a member it would
@@ -47,6 +38,8 @@ class Total {
 
   Total() = default;
   TILE_DEVICE explicit Total(Memory& memory) : memory_(&memory) {}
+
+  TILE_DEVICE bool is_empty() const { return is_empty_; }
 
   /// Leaves the sums zero.
   TILE_DEVICE void take(float (&sums)[count]) {

@@ -19,6 +19,7 @@ TILE_DEVICE void prefill_portably(const PrefillParameters& p) {
     typename Attention::KeyTile k;
     typename Attention::ValueTile v;
     QueryTile work;
+    u32 round;
     Window<int, u32> windows[tile::warp_size];
   };
   static_assert(sizeof(Shared) == design.shared_bytes(shape));
@@ -29,12 +30,18 @@ TILE_DEVICE void prefill_portably(const PrefillParameters& p) {
   const int first_row = warp * warp_rows;
 
   if (warp == 0) shared.windows[threadIdx.x] = {};
+  if (threadIdx.x == 0) shared.round = 0;
+  __syncwarp();
   tile::wait_for_predecessor();
   tile::release_successor();
-  for (u32 round = 0;; ++round, __syncthreads()) {
+  for (;; __syncthreads()) {
     if (warp == 0) {
-      const QueryTile next = Tiles::at(p, round, shared.windows[threadIdx.x]);
-      if (threadIdx.x == 0) shared.work = next;
+      const QueryTile next = Tiles::at(p, shared.round, shared.windows[threadIdx.x]);
+      __syncwarp();
+      if (threadIdx.x == 0) {
+        shared.work = next;
+        ++shared.round;
+      }
     }
     __syncthreads();
     if (work.blocks == 0) return;
@@ -66,9 +73,7 @@ TILE_DEVICE void prefill_portably(const PrefillParameters& p) {
       __syncthreads();
       if (left > 1) copy(shared.k, view.k, key - design.keys);
       attention.add_values(shared.v);
-      if (left > 1 && restarts_sums<T, design.keys>(key)) attention.restart_sums();
     }
-    attention.complete_sums();
     attention.store(view, work.sequence, Tiles::rows_of(work, first_row));
   }
 }

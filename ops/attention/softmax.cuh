@@ -71,52 +71,63 @@ class RowMask {
 /// A row's peak need not be its highest score, only near enough that no weight overflows. So each
 /// block is weighed against the old peaks first, and only if that fails is its maximum sought and
 /// the sums corrected. What happens to a row depends on that row alone.
+///
+/// The first try scales a score and subtracts the peak in one fused step. A peak is a rounded
+/// product, though, so wherever one is set the scores are first rounded as it was.
 class Softmax {
  public:
   Softmax() = default;
-  /// With the peaks of a first block.
+  /// With the peaks of a first block, whose scores it scales.
   template <int count>
-  TILE_DEVICE Softmax(const float (&scores)[count], float factor)
-      : masses_{{top(scores, factor, 0), 0}, {top(scores, factor, 1), 0}} {}
+  TILE_DEVICE Softmax(float (&scores)[count], float factor)
+      : masses_{{top(scores, factor, 0), 0}, {top(scores, factor, 1), 0}} {
+    scale(scores, {factor, factor});
+    note_peaks();
+  }
 
   /// Makes a block's weights, as the left operand of their product with the values. The scores are
-  /// used up.
+  /// used up. With `restarts`, the sums so far move to the total.
   template <class T, int count, int sum_count>
   TILE_DEVICE void weigh(tile::Fragment (&weights)[count / 8], float (&scores)[count], float factor,
-                         float (&sums)[sum_count], const Total<sum_count>& total) {
+                         float (&sums)[sum_count], Total<sum_count>& total, bool restarts) {
     float added[2];
     exponentiate<T>(weights, added, scores, {factor, factor});
-    if (__any_sync(tile::all_lanes, fmaxf(added[0], added[1]) > retry_above_)) {
+    // Both are rare, and each branch that is jumped over costs time.
+    if (__any_sync(tile::all_lanes, restarts || fmaxf(added[0], added[1]) > retry_above_)) {
       float corrections[2];
+      bool moves[2];
 #pragma unroll
       for (int h = 0; h < 2; ++h) {
         const u32 own_quad = 0xfU << (tile::lane_index() / 4 * 4);
         const bool fails = added[h] > heaviest || is_huge(h);
-        const bool moves = (__ballot_sync(tile::all_lanes, fails) & own_quad) != 0;
+        moves[h] = (__ballot_sync(tile::all_lanes, fails) & own_quad) != 0;
         const float highest = fmaxf(top(scores, factor, h), masses_[h].peak);
-        corrections[h] = raise(masses_[h], moves ? highest : masses_[h].peak);
+        corrections[h] = raise(masses_[h], moves[h] ? highest : masses_[h].peak);
       }
+      note_peaks();
       total.rescale(sums, corrections);
-      exponentiate_any<T>(weights, added, scores, factor);
+      scale(scores, {moves[0] ? factor : 1, moves[1] ? factor : 1});
+      exponentiate<T>(weights, added, scores, {moves[0] ? 1 : factor, moves[1] ? 1 : factor});
+      if (restarts) total.take(sums);
     }
     masses_[0].sum += added[0];
     masses_[1].sum += added[1];
   }
 
-  /// The same, where the peaks have been set for this very block.
+  /// The same, where the peaks have been set for this very block and its scores scaled.
   template <class T, int count>
-  TILE_DEVICE void weigh(tile::Fragment (&weights)[count / 8], float (&scores)[count],
-                         float factor) {
+  TILE_DEVICE void weigh(tile::Fragment (&weights)[count / 8], const float (&scores)[count]) {
     float added[2];
-    exponentiate_any<T>(weights, added, scores, factor);
+    exponentiate<T>(weights, added, scores, {1, 1});
     masses_[0].sum += added[0];
     masses_[1].sum += added[1];
   }
 
   /// Where registers are too few to keep the scores for a second try: makes the peaks a block's own
-  /// unless they are near enough, and gives what each row's sums must be multiplied by.
+  /// unless they are near enough, scales the scores, and gives what each row's sums must be
+  /// multiplied by.
   template <int count>
-  TILE_DEVICE void follow(const float (&scores)[count], float factor, float (&corrections)[2]) {
+  TILE_DEVICE void follow(float (&scores)[count], float factor, float (&corrections)[2]) {
     constexpr float near = 8;
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
@@ -124,6 +135,7 @@ class Softmax {
       const float peak = masses_[h].peak;
       corrections[h] = raise(masses_[h], highest > peak + near ? highest : peak);
     }
+    scale(scores, {factor, factor});
   }
 
   /// Of the whole of this lane's row h. Until now, each lane has summed only its own columns.
@@ -138,8 +150,7 @@ class Softmax {
   /// The most that a lane's weights of one block may add up to. float16 holds that much.
   static constexpr float heaviest = 0x1P14F;
 
-  /// A peak is a rounded product, and a fused multiply-add takes it from the exact one. Past 2^24
-  /// what is left of the highest score can overflow its weight, or leave it none.
+  /// Past 2^24, a peak's rounding can overflow the weight of a score that equals it, or leave none.
   TILE_DEVICE bool is_huge(int h) const {
     return fabsf(masses_[h].peak) > 0x1P24F && masses_[h].peak != no_peak;
   }
@@ -157,16 +168,12 @@ class Softmax {
     return fmaxf(highest, __shfl_xor_sync(tile::all_lanes, highest, 2));
   }
 
-  /// In a row with a huge peak, the scores are first rounded as the peak was.
-  template <class T, int count>
-  TILE_DEVICE void exponentiate_any(tile::Fragment (&weights)[count / 8], float (&added)[2],
-                                    float (&scores)[count], float factor) {
-    retry_above_ = is_huge(0) || is_huge(1) ? -1 : heaviest;
-    if (__any_sync(tile::all_lanes, retry_above_ < 0)) {
+  TILE_DEVICE void note_peaks() { retry_above_ = is_huge(0) || is_huge(1) ? -1 : heaviest; }
+
+  template <int count>
+  static TILE_DEVICE void scale(float (&scores)[count], const float (&factors)[2]) {
 #pragma unroll
-      for (int i = 0; i < count; ++i) scores[i] *= is_huge(i / 2 % 2) ? factor : 1;
-    }
-    exponentiate<T>(weights, added, scores, {is_huge(0) ? 1 : factor, is_huge(1) ? 1 : factor});
+    for (int i = 0; i < count; ++i) scores[i] *= factors[i / 2 % 2];
   }
 
   template <class T, int count>
@@ -226,18 +233,22 @@ TILE_DEVICE void store_row(T* out, bool is_live, float factor, const float (&sum
 /// Finishes and stores a warp's rows.
 template <class T, int dv, ColumnOrder order = ColumnOrder::pairs, int pack, int count>
 TILE_DEVICE void store_rows(const View& view, const Sequence<int>& sequence,
-                            const RowMap<pack>& rows, const Softmax& softmax,
-                            const float (&sums)[count]) {
-  const float v_scale = read(view.v_scale);
+                            const RowMap<pack>& rows, const Softmax& softmax, float (&sums)[count],
+                            Total<count>& total) {
   const int quad_lane = tile::lane_index() % 4;
   // The even lanes finish the first row while the odd ones finish the second.
   const int own = quad_lane % 2;
   const Mass masses[2] = {softmax.mass(0), softmax.mass(1)};
   const Mass own_mass{own == 0 ? masses[0].peak : masses[1].peak,
                       own == 0 ? masses[0].sum : masses[1].sum};
-  const float own_factor =
-      v_scale *
-      rows.result(sequence, own).finish(view, own_mass, quad_lane < 2 && rows.is_live(own));
+  float own_factor = view.v_scale.number * reciprocal_or_zero(own_mass.sum);
+  // One branch for all that most calls lack.
+  if (view.has_extras || !total.is_empty()) {
+    total.give_back(sums);
+    own_factor =
+        read(view.v_scale) *
+        rows.result(sequence, own).finish(view, own_mass, quad_lane < 2 && rows.is_live(own));
+  }
 #pragma unroll
   for (int h = 0; h < 2; ++h) {
     const bool is_live = rows.is_live(h);

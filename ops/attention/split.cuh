@@ -92,22 +92,17 @@ class SplitWarp {
     attention.template match_queries<stages>(own().q, 0);
     int stage = 0;
 #pragma unroll 1
-    for (int key = first_key;; attention.restart_sums()) {
-      const int pause = tile::min(key + keys_per_sum<T>, end_key);
-#pragma unroll 1
-      for (; key < pause; key += step_keys) {
-        tile::wait_for_copies<stages - 1>();
-        __syncwarp();
-        attention.weigh(own().q, 0, own().ring[stage].k, scaling, key);
-        attention.add_values(own().ring[stage].v);
-        __syncwarp();
-        load(source, stage, key + stages * step_keys, end_key, entry);
-        stage = stage + 1 == stages ? 0 : stage + 1;
-      }
-      if (key >= end_key) break;
+    for (int key = first_key; key < end_key; key += step_keys) {
+      tile::wait_for_copies<stages - 1>();
+      __syncwarp();
+      attention.weigh(own().q, 0, own().ring[stage].k, scaling, key);
+      attention.add_values(own().ring[stage].v);
+      __syncwarp();
+      load(source, stage, key + stages * step_keys, end_key, entry);
+      stage = stage + 1 == stages ? 0 : stage + 1;
     }
-    attention.complete_sums();
     if (is_shared) {
+      attention.complete_sums();
       leave(attention, 2 * warp_ + which, live_rows);
     } else {
       attention.store(view_, sequence, rows);

@@ -127,6 +127,7 @@ struct View {
   Form form;
   bool causal;
   bool has_lse;
+  bool has_extras;        ///< An lse, sinks, or a v_scale in a tensor.
   bool has_float8_cache;  ///< Otherwise the keys and values have the dtype of q.
 
   /// 0 is no cap. Nor is one near the end of float32's range, infinity included.

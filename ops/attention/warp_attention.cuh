@@ -76,7 +76,7 @@ class WarpAttention {
       scaling.cap(scores[s]);
       mask_.apply(scores[s], first_key, s);
       softmax[s].template weigh<Operand<T, shape>>(weights_[s], scores[s], scaling.factor, sums[s],
-                                                   totals_[s]);
+                                                   totals_[s], restarts_sums<T, keys>(first_key));
     }
   }
 
@@ -86,20 +86,17 @@ class WarpAttention {
         [&](int s) { return is_live(s); });
   }
 
-  TILE_DEVICE void restart_sums() {
-#pragma unroll
-    for (int s = 0; s < slabs; ++s) totals_[s].take(sums[s]);
-  }
-  /// After the last block.
+  /// After the last block, unless the rows are stored.
   TILE_DEVICE void complete_sums() {
 #pragma unroll
     for (int s = 0; s < slabs; ++s) totals_[s].give_back(sums[s]);
   }
 
-  TILE_DEVICE void store(const View& view, const Sequence<int>& sequence, RowMap<pack> rows) const {
+  TILE_DEVICE void store(const View& view, const Sequence<int>& sequence, RowMap<pack> rows) {
 #pragma unroll
     for (int s = 0; s < slabs; ++s, rows.first_row += 16) {
-      if (is_live(s)) store_rows<T, shape.dv, order>(view, sequence, rows, softmax[s], sums[s]);
+      if (is_live(s))
+        store_rows<T, shape.dv, order>(view, sequence, rows, softmax[s], sums[s], totals_[s]);
     }
   }
 
