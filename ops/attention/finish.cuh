@@ -60,7 +60,7 @@ TILE_DEVICE float raise(Mass& mass, float peak) {
 }
 
 TILE_DEVICE float reciprocal_or_zero(float sum) {
-  return sum == 0 ? 0 : tile::fn::quick_reciprocal(sum);
+  return tile::fn::quick_reciprocal(sum == 0 ? infinity : sum);
 }
 
 /// One row of the results.
@@ -76,6 +76,7 @@ struct ResultRow {
 
   /// Adds the sink, stores the log-sum-exp if asked, and returns what normalises the row's sums.
   TILE_DEVICE float finish(const View& view, Mass mass, bool stores_lse) const {
+    if (!view.has_extras) return reciprocal_or_zero(mass.sum);
     float factor = 1;
     if (view.sinks.kind != Numbers::Kind::number) {
       const float sink = read(view.sinks, head) * tile::fn::log2_e;

@@ -39,9 +39,13 @@ class Consumer {
 
       take_turn(true, unstored >= 0, --left == 0, mask, key);
       const Softmax fresh(scores_, scaling_.factor);
+      // Where a tile follows another closely, this is hidden by the wait for its values. Otherwise
+      // it is hidden by the exponentials.
+      if constexpr (warpgroups > 1) scale_rows(scores_, {scaling_.factor, scaling_.factor});
       finish_values(unstored >= 0);
       if (unstored >= 0) store(unstored);
       softmax_ = fresh;
+      if constexpr (warpgroups == 1) scale_rows(scores_, {scaling_.factor, scaling_.factor});
       softmax_.template weigh<Operand<T, shape>>(weights_, scores_);
       adds_ = false;
       unstored = work_at.stage;
@@ -127,10 +131,7 @@ class Consumer {
     shared_.k_ring.release(k_at_.stage);
     k_at_.advance();
     if (design.holds_q ? is_first : is_last) shared_.q_ring.release(0);
-    if constexpr (converts_q) {
-#pragma unroll
-      for (int i = 0; i < design.keys / 2; ++i) scores_[i] *= row_scales_[i / 2 % 2];
-    }
+    if constexpr (converts_q) scale_rows(scores_, row_scales_);
     scaling_.cap(scores_);
     mask.apply(scores_, key);
   }

@@ -18,6 +18,13 @@ TILE_DEVICE bool restarts_sums(tile::u32 key) {
   return key % keys_per_sum<T> >= keys_per_sum<T> - block_keys;
 }
 
+/// Multiplies each of a lane's two rows.
+template <int count>
+TILE_DEVICE void scale_rows(float (&values)[count], const float (&factors)[2]) {
+#pragma unroll
+  for (int i = 0; i < count; ++i) values[i] *= factors[i / 2 % 2];
+}
+
 /// Local memory, since no register is free. It must be a variable of its own: as a member it would
 /// take its neighbours there with it.
 template <int count>
@@ -63,8 +70,7 @@ class Total {
 
   /// Multiplies each row of the sums and of the total.
   TILE_DEVICE void rescale(float (&sums)[count], const float (&corrections)[2]) const {
-#pragma unroll
-    for (int i = 0; i < count; ++i) sums[i] *= corrections[i / 2 % 2];
+    scale_rows(sums, corrections);
     if (is_empty_) return;
     memory_->corrections.x *= corrections[0];
     memory_->corrections.y *= corrections[1];
@@ -95,7 +101,7 @@ class Total {
     total = more;
   }
 
-  Memory* memory_;
+  Memory* memory_ = nullptr;
   bool is_empty_ = true;
 };
 

@@ -19,7 +19,6 @@ TILE_DEVICE void prefill_portably(const PrefillParameters& p) {
     typename Attention::KeyTile k;
     typename Attention::ValueTile v;
     QueryTile work;
-    u32 round;
     Window<int, u32> windows[tile::warp_size];
   };
   static_assert(sizeof(Shared) == design.shared_bytes(shape));
@@ -30,18 +29,12 @@ TILE_DEVICE void prefill_portably(const PrefillParameters& p) {
   const int first_row = warp * warp_rows;
 
   if (warp == 0) shared.windows[threadIdx.x] = {};
-  if (threadIdx.x == 0) shared.round = 0;
-  __syncwarp();
   tile::wait_for_predecessor();
   tile::release_successor();
-  for (;; __syncthreads()) {
+  for (u32 round = 0;; ++round, __syncthreads()) {
     if (warp == 0) {
-      const QueryTile next = Tiles::at(p, shared.round, shared.windows[threadIdx.x]);
-      __syncwarp();
-      if (threadIdx.x == 0) {
-        shared.work = next;
-        ++shared.round;
-      }
+      const QueryTile next = Tiles::at(p, round, shared.windows[threadIdx.x]);
+      if (threadIdx.x == 0) shared.work = next;
     }
     __syncthreads();
     if (work.blocks == 0) return;
@@ -61,14 +54,16 @@ TILE_DEVICE void prefill_portably(const PrefillParameters& p) {
     if (scaling.negates_q) Attention::negate_queries(shared.q, first_row);
 
     typename Attention::Totals totals;
-    Attention attention(view, work.sequence, rows, totals);
+    Attention attention(view, work.sequence, rows);
+    attention.keep_totals_in(totals);
     attention.template match_queries<0>(shared.q, first_row);
 #pragma unroll 1
     for (int left = work.blocks, key = work.last_key; left > 0; --left, key -= design.keys) {
       tile::wait_for_copies<0>();
       __syncthreads();
       copy(shared.v, view.v, key);
-      attention.weigh(shared.q, first_row, shared.k, scaling, key);
+      attention.weigh(shared.q, first_row, shared.k, scaling, key,
+                      restarts_sums<T, design.keys>(key));
       tile::wait_for_copies<0>();
       __syncthreads();
       if (left > 1) copy(shared.k, view.k, key - design.keys);

@@ -131,4 +131,20 @@ TILE_DEVICE void leave_row(float* to, const float (&sums)[count], int h) {
   }
 }
 
+/// Adds what leave_row() left, times `factor`.
+template <int width, ColumnOrder order, int count>
+TILE_DEVICE void add_row(float (&sums)[count], int h, const float* from, float factor) {
+  constexpr int run = order == ColumnOrder::pairs ? 2 : 4;
+  from += tile::lane_index() % 4 * run;
+#pragma unroll
+  for (int column = 0; column < width; column += 4 * run) {
+    const auto left = tile::load_vector<run>(from + column);
+#pragma unroll
+    for (int i = 0; i < run; ++i) {
+      float& sum = sum_at<order>(sums, h, column, i);
+      sum = fmaf(left[i], factor, sum);
+    }
+  }
+}
+
 }  // namespace opkiln::attention

@@ -77,11 +77,10 @@ class RowMask {
 class Softmax {
  public:
   Softmax() = default;
-  /// With the peaks of a first block, whose scores it scales.
+  /// With the peaks of a first block.
   template <int count>
-  TILE_DEVICE Softmax(float (&scores)[count], float factor)
+  TILE_DEVICE Softmax(const float (&scores)[count], float factor)
       : masses_{{top(scores, factor, 0), 0}, {top(scores, factor, 1), 0}} {
-    scale(scores, {factor, factor});
     note_peaks();
   }
 
@@ -106,7 +105,7 @@ class Softmax {
       }
       note_peaks();
       total.rescale(sums, corrections);
-      scale(scores, {moves[0] ? factor : 1, moves[1] ? factor : 1});
+      scale_rows(scores, {moves[0] ? factor : 1, moves[1] ? factor : 1});
       exponentiate<T>(weights, added, scores, {moves[0] ? 1 : factor, moves[1] ? 1 : factor});
       if (restarts) total.take(sums);
     }
@@ -135,8 +134,10 @@ class Softmax {
       const float peak = masses_[h].peak;
       corrections[h] = raise(masses_[h], highest > peak + near ? highest : peak);
     }
-    scale(scores, {factor, factor});
+    scale_rows(scores, {factor, factor});
   }
+
+  TILE_DEVICE float peak(int h) const { return masses_[h].peak; }
 
   /// Of the whole of this lane's row h. Until now, each lane has summed only its own columns.
   TILE_DEVICE Mass mass(int h) const {
@@ -170,12 +171,6 @@ class Softmax {
 
   TILE_DEVICE void note_peaks() { retry_above_ = is_huge(0) || is_huge(1) ? -1 : heaviest; }
 
-  template <int count>
-  static TILE_DEVICE void scale(float (&scores)[count], const float (&factors)[2]) {
-#pragma unroll
-    for (int i = 0; i < count; ++i) scores[i] *= factors[i / 2 % 2];
-  }
-
   template <class T, int count>
   TILE_DEVICE void exponentiate(tile::Fragment (&weights)[count / 8], float (&added)[2],
                                 const float (&scores)[count], const float (&factors)[2]) const {
@@ -197,8 +192,8 @@ class Softmax {
 enum class ColumnOrder { pairs, fours };
 
 /// Element i of this lane's run among the 8 or 16 columns from `column` on, in its row h.
-template <ColumnOrder order, int count>
-TILE_DEVICE float sum_at(const float (&sums)[count], int h, int column, int i) {
+template <ColumnOrder order, class Float, int count>
+TILE_DEVICE Float& sum_at(Float (&sums)[count], int h, int column, int i) {
   return sums[column / 2 + 2 * h + (order == ColumnOrder::pairs ? i : i % 2 * 4 + i / 2)];
 }
 

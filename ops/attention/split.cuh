@@ -87,25 +87,30 @@ class SplitWarp {
       left_ |= 1 << which;
     }
 
-    typename Attention::Totals totals;
-    Attention attention(view_, sequence, rows, totals, tile::ceil_div(live_rows, 16));
+    Attention attention(view_, sequence, rows, tile::ceil_div(live_rows, 16));
     attention.template match_queries<stages>(own().q, 0);
     int stage = 0;
+    // A long sum starts again now and then. Its total waits in the second part, which only a
+    // worker's last stint leaves.
 #pragma unroll 1
-    for (int key = first_key; key < end_key; key += step_keys) {
-      tile::wait_for_copies<stages - 1>();
-      __syncwarp();
-      attention.weigh(own().q, 0, own().ring[stage].k, scaling, key);
-      attention.add_values(own().ring[stage].v);
-      __syncwarp();
-      load(source, stage, key + stages * step_keys, end_key, entry);
-      stage = stage + 1 == stages ? 0 : stage + 1;
-    }
-    if (is_shared) {
-      attention.complete_sums();
-      leave(attention, 2 * warp_ + which, live_rows);
-    } else {
-      attention.store(view_, sequence, rows);
+    for (int key = first_key;;) {
+      const int pause = tile::min(key + keys_per_sum<T>, end_key);
+#pragma unroll 1
+      for (; key < pause; key += step_keys) {
+        tile::wait_for_copies<stages - 1>();
+        __syncwarp();
+        attention.weigh(own().q, 0, own().ring[stage].k, scaling, key);
+        attention.add_values(own().ring[stage].v);
+        __syncwarp();
+        load(source, stage, key + stages * step_keys, end_key, entry);
+        stage = stage + 1 == stages ? 0 : stage + 1;
+      }
+      if (key - first_key > keys_per_sum<T>) take_back(attention, 2 * warp_ + 1, live_rows);
+      const bool goes_on = key < end_key;
+      if (!goes_on && !is_shared) return attention.store(view_, sequence, rows);
+      leave(attention, 2 * warp_ + (goes_on ? 1 : which), live_rows);
+      if (!goes_on) return;
+      attention.clear_sums();
     }
   }
 
@@ -163,6 +168,20 @@ class SplitWarp {
       if (lane % 4 == 0) *reinterpret_cast<Mass*>(sums + shape.dv) = mass;
       leave_row<shape.dv, Attention::order>(sums, attention.sums[half / 2], half % 2);
     }
+  }
+
+  /// Adds the sums that `leave` left, when the peaks were perhaps lower.
+  TILE_DEVICE void take_back(Attention& attention, int slot, int live_rows) const {
+#pragma unroll
+    for (int half = 0; half < 2 * slabs; ++half) {
+      const int row = 8 * half + tile::lane_index() / 4;
+      if (row >= live_rows) continue;
+      const float* sums = part_row<shape>(p_, slot, row);
+      Mass mass = *reinterpret_cast<const Mass*>(sums + shape.dv);
+      add_row<shape.dv, Attention::order>(attention.sums[half / 2], half % 2, sums,
+                                          raise(mass, attention.softmax[half / 2].peak(half % 2)));
+    }
+    __syncwarp();
   }
 
   const SplitParameters& p_;

@@ -39,8 +39,11 @@ class WarpAttention {
   }
 
   TILE_DEVICE WarpAttention(const View& view, const Sequence<int>& sequence,
-                            const RowMap<pack>& rows, Totals& totals, int live_slabs = slabs)
-      : mask_(view, sequence, rows), live_slabs_(live_slabs) {
+                            const RowMap<pack>& rows, int live_slabs = slabs)
+      : mask_(view, sequence, rows), live_slabs_(live_slabs) {}
+
+  /// Before any block that `restarts`.
+  TILE_DEVICE void keep_totals_in(Totals& totals) {
 #pragma unroll
     for (int s = 0; s < slabs; ++s) totals_[s] = Total(totals[s]);
   }
@@ -60,7 +63,8 @@ class WarpAttention {
 
   template <class QTile>
   TILE_DEVICE void weigh(const QTile& q, int q_row, const KeyTile& k,
-                         const Scaling<shape.capped>& scaling, int first_key) {
+                         const Scaling<shape.capped>& scaling, int first_key,
+                         bool restarts = false) {
     float scores[slabs][keys / 2] = {};
     tile::multiply_by_warp(
         scores,
@@ -76,7 +80,7 @@ class WarpAttention {
       scaling.cap(scores[s]);
       mask_.apply(scores[s], first_key, s);
       softmax[s].template weigh<Operand<T, shape>>(weights_[s], scores[s], scaling.factor, sums[s],
-                                                   totals_[s], restarts_sums<T, keys>(first_key));
+                                                   totals_[s], restarts);
     }
   }
 
@@ -86,10 +90,9 @@ class WarpAttention {
         [&](int s) { return is_live(s); });
   }
 
-  /// After the last block, unless the rows are stored.
-  TILE_DEVICE void complete_sums() {
+  TILE_DEVICE void clear_sums() {
 #pragma unroll
-    for (int s = 0; s < slabs; ++s) totals_[s].give_back(sums[s]);
+    for (int i = 0; i < slabs * 8 * value_steps; ++i) sums[i % slabs][i / slabs] = 0;
   }
 
   TILE_DEVICE void store(const View& view, const Sequence<int>& sequence, RowMap<pack> rows) {
