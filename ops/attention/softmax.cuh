@@ -151,9 +151,10 @@ class Softmax {
   /// The most that a lane's weights of one block may add up to. float16 holds that much.
   static constexpr float heaviest = 0x1P14F;
 
-  /// Past 2^24, a peak's rounding can overflow the weight of a score that equals it, or leave none.
+  /// Past this, a fused weight and a rounded one differ by more than float16 would hide. Far past
+  /// it, the fused one overflows or vanishes.
   TILE_DEVICE bool is_huge(int h) const {
-    return fabsf(masses_[h].peak) > 0x1P24F && masses_[h].peak != no_peak;
+    return fabsf(masses_[h].peak) > 0x1P15F && masses_[h].peak != no_peak;
   }
 
   template <int count>

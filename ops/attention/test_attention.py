@@ -702,7 +702,7 @@ def with_whole_scores(batch, sign):
 @pytest.mark.parametrize("sign", [1, -1])
 def test_huge_scores_pick_the_highest_keys(scene, precision, sign):
     batch = Batch(*SCENES[scene], USUAL._replace(dtype=getattr(torch, precision)))
-    for scale in (3e6, 1.1e9, 1e10, 1e20, 1e36):
+    for scale in (1.1e4, 1.1e5, 3e6, 1.1e9, 1e10, 1e20, 1e36):
         hold(with_whole_scores(batch, sign), causal=True, scale=scale)
     hold(batch, causal=True, scale=1e10, sinks=normal(USUAL.heads), window=37)
 
