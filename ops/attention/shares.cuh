@@ -135,7 +135,8 @@ TILE_DEVICE void leave_row(float* to, const float (&sums)[count], int h) {
 template <int width, ColumnOrder order, int count>
 TILE_DEVICE void add_row(float (&sums)[count], int h, const float* from, float factor) {
   constexpr int run = order == ColumnOrder::pairs ? 2 : 4;
-  from += tile::lane_index() % 4 * run;
+  from += tile::fresh_lane_index() % 4 * run;
+  asm("" : "+l"(from));
 #pragma unroll
   for (int column = 0; column < width; column += 4 * run) {
     const auto left = tile::load_vector<run>(from + column);

@@ -174,7 +174,7 @@ class SplitWarp {
   TILE_DEVICE void take_back(Attention& attention, int slot, int live_rows) const {
 #pragma unroll
     for (int half = 0; half < 2 * slabs; ++half) {
-      const int row = 8 * half + tile::lane_index() / 4;
+      const int row = 8 * half + tile::fresh_lane_index() / 4;
       if (row >= live_rows) continue;
       const float* sums = part_row<shape>(p_, slot, row);
       Mass mass = *reinterpret_cast<const Mass*>(sums + shape.dv);
