@@ -43,7 +43,7 @@ class Consumer {
       // it is hidden by the exponentials.
       if constexpr (warpgroups > 1) scale_rows(scores_, {scaling_.factor, scaling_.factor});
       finish_values(unstored >= 0);
-      if (unstored >= 0) store(unstored);
+      if (unstored >= 0) store(unstored, [] {});
       softmax_ = fresh;
       if constexpr (warpgroups == 1) scale_rows(scores_, {scaling_.factor, scaling_.factor});
       softmax_.template weigh<Operand<T, shape>>(weights_, scores_);
@@ -63,8 +63,7 @@ class Consumer {
     wait_for_turn();
     start_values();
     pass_turn();
-    finish_values();
-    store(unstored);
+    store(unstored, [this] { finish_values(); });
   }
 
  private:
@@ -104,10 +103,11 @@ class Consumer {
       tile::wait_at<tile::warpgroup_size>(first_own_barrier + warpgroup());
     }
     if constexpr (design.holds_q) {
+      // A lone warpgroup has registers to spare.
+      const int row = 16 * warp_ + (warpgroups > 1 ? unknown_zero() : 0);
 #pragma unroll
       for (int step = 0; step < depth_steps; ++step) {
-        q_[step] = shared_.q.fragment(tile::Side::left, 16 * warp_ + unknown_zero(),
-                                      step * tile::wgmma_depth);
+        q_[step] = shared_.q.fragment(tile::Side::left, row, step * tile::wgmma_depth);
       }
     }
   }
@@ -163,10 +163,11 @@ class Consumer {
     v_at_.advance();
   }
 
-  TILE_DEVICE void store(int work_stage) {
+  template <class Wait>
+  TILE_DEVICE void store(int work_stage, Wait wait_for_sums) {
     const QueryTile& work = shared_.work[work_stage];
     store_rows<T, shape.dv>(view_, work.sequence, Tiles::rows_of(work, 16 * warp_), softmax_, sums_,
-                            total_);
+                            total_, wait_for_sums);
     __syncwarp();
     shared_.work_ring.release(work_stage);
   }

@@ -226,11 +226,11 @@ TILE_DEVICE void store_row(T* out, bool is_live, float factor, const float (&sum
   }
 }
 
-/// Finishes and stores a warp's rows.
-template <class T, int dv, ColumnOrder order = ColumnOrder::pairs, int pack, int count>
+/// Finishes and stores a warp's rows. It does all that it can before `wait_for_sums()`.
+template <class T, int dv, ColumnOrder order = ColumnOrder::pairs, int pack, int count, class Wait>
 TILE_DEVICE void store_rows(const View& view, const Sequence<int>& sequence,
                             const RowMap<pack>& rows, const Softmax& softmax, float (&sums)[count],
-                            Total<count>& total) {
+                            Total<count>& total, Wait wait_for_sums) {
   const int quad_lane = tile::lane_index() % 4;
   // The even lanes finish the first row while the odd ones finish the second.
   const int own = quad_lane % 2;
@@ -238,6 +238,9 @@ TILE_DEVICE void store_rows(const View& view, const Sequence<int>& sequence,
   const Mass own_mass{own == 0 ? masses[0].peak : masses[1].peak,
                       own == 0 ? masses[0].sum : masses[1].sum};
   float own_factor = view.v_scale.number * reciprocal_or_zero(own_mass.sum);
+  T* const outs[2] = {rows.result(sequence, 0).template out<T>(view),
+                      rows.result(sequence, 1).template out<T>(view)};
+  wait_for_sums();
   // One branch for all that most calls lack.
   if (view.has_extras || !total.is_empty()) {
     total.give_back(sums);
@@ -249,7 +252,7 @@ TILE_DEVICE void store_rows(const View& view, const Sequence<int>& sequence,
   for (int h = 0; h < 2; ++h) {
     const bool is_live = rows.is_live(h);
     const float factor = __shfl_sync(tile::all_lanes, own_factor, h, 4);
-    store_row<dv, order>(rows.result(sequence, h).template out<T>(view), is_live, factor, sums, h);
+    store_row<dv, order>(outs[h], is_live, factor, sums, h);
   }
 }
 

@@ -99,7 +99,8 @@ class WarpAttention {
 #pragma unroll
     for (int s = 0; s < slabs; ++s, rows.first_row += 16) {
       if (is_live(s))
-        store_rows<T, shape.dv, order>(view, sequence, rows, softmax[s], sums[s], totals_[s]);
+        store_rows<T, shape.dv, order>(view, sequence, rows, softmax[s], sums[s], totals_[s],
+                                       [] {});
     }
   }
 

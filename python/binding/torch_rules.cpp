@@ -74,7 +74,7 @@ void TorchRules::check_flags(nb::handle tensor) const {
         "requires grad, and opkiln is for inference only. Call it under torch.inference_mode() or "
         "torch.no_grad(), or detach the tensor");
   }
-  PyObject* level = PyDict_GetItem(forward_ad_.ptr(), level_name_.ptr());
+  PyObject* level = PyDict_GetItemWithError(forward_ad_.ptr(), level_name_.ptr());
   if ((level == nullptr || PyLong_AsLong(level) >= 0) &&
       adapter_.attr("has_tangent")(tensor).is(Py_True)) {
     refuse("has a forward-mode tangent, and opkiln has no derivatives. Detach the tensor");
