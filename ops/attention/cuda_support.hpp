@@ -90,7 +90,7 @@ class Sharing {
 namespace split {
 
 Status accepts(const Job& job, const Target& target, int most_queries);
-void add_entries(KernelSource& source, const Job& job);
+void add_entries(KernelSource& source, const Job& job, const Target& target);
 WorkspaceNeed workspace(const Job& job, const Target& target);
 /// Its entries are the first two.
 void describe(const Job& job, const Target& target, int most_queries, LaunchList& launches);

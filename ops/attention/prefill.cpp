@@ -56,10 +56,10 @@ class PrefillKernel : public TensorCoreKernel {
     return view.batch > 1 || !view.form.has_q_offsets ? std::max(time, mixed) + 1 : time;
   }
 
-  [[nodiscard]] KernelSource source(const Problem& problem, const Target& /*target*/) const final {
+  [[nodiscard]] KernelSource source(const Problem& problem, const Target& target) const final {
     const Job job = job_of(problem);
     KernelSource source;
-    if (is_mixed_) split::add_entries(source, job);
+    if (is_mixed_) split::add_entries(source, job, target);
     add_entry(source, job, design_for(job.shape));
     return source;
   }

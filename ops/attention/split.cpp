@@ -76,32 +76,42 @@ void Sharing::describe_combine(LaunchList& launches) const {
 namespace split {
 namespace {
 
-/// A warp's rows, in sixteens. Two fit in its registers unless the heads are wide.
-int slabs_of(const Job& job) {
-  const bool one_is_enough = job.has_single_queries() && job.shape.group <= 16;
-  return one_is_enough || job.shape.d + job.shape.dv > 256 || job.shape.dv > 128 ? 1 : 2;
+/// A warp's rows, in sixteens. Two fit in its registers unless the heads are wide, or it has to
+/// widen an fp8 cache on a GPU before Hopper.
+int slabs_of(const Job& job, const Target& target) {
+  const Shape& shape = job.shape;
+  const bool one_is_enough = job.has_single_queries() && shape.group <= 16;
+  const bool two_fit = shape.d + shape.dv <= 256 && shape.dv <= 128 &&
+                       (!shape.has_float8_cache || target.architecture >= 90);
+  return two_fit && !one_is_enough ? 2 : 1;
 }
 
-int shared_bytes(const Job& job) { return split_bytes(job.shape, slabs_of(job)); }
-int step_keys(const Job& job) { return split_design(job.shape, slabs_of(job)).keys; }
+int shared_bytes(const Job& job, const Target& target) {
+  return split_bytes(job.shape, slabs_of(job, target));
+}
+
+Design design_of(const Job& job, const Target& target) {
+  return split_design(job.shape, slabs_of(job, target));
+}
 
 Sharing sharing_of(const Job& job, const Target& target) {
-  return {job, split_design(job.shape, slabs_of(job)), target.sm_count * split_warps, split_warps};
+  return {job, design_of(job, target), target.sm_count * split_warps, split_warps};
 }
 
 }  // namespace
 
 Status accepts(const Job& job, const Target& target, int most_queries) {
-  if (shared_bytes(job) > target.shared_memory_per_block) {
+  if (shared_bytes(job, target) > target.shared_memory_per_block) {
     return decline("d is {} and dv is {}, too wide for the shared memory of {}", job.shape.d,
                    job.shape.dv, to_string(target));
   }
   return sharing_of(job, target).can_count(most_queries);
 }
 
-void add_entries(KernelSource& source, const Job& job) {
-  job.add_entry(source, "split_keys", "split", "attend_split", std::to_string(slabs_of(job)),
-                "SplitParameters", fmt::format("{}, 1", split_warps * tile::warp_size));
+void add_entries(KernelSource& source, const Job& job, const Target& target) {
+  job.add_entry(source, "split_keys", "split", "attend_split",
+                std::to_string(slabs_of(job, target)), "SplitParameters",
+                fmt::format("{}, 1", split_warps * tile::warp_size));
   Sharing::add_combine_entry(source, job);
 }
 
@@ -118,8 +128,8 @@ void describe(const Job& job, const Target& target, int most_queries, LaunchList
   // In a model it starts as the projection before it ends, and two blocks would land on each SM
   // that comes free first. Unless the work is short, over half an SM's memory keeps them apart.
   const bool spreads = has_constant_indices(job) && reading_microseconds(job, target) > 8;
-  launch.shared_bytes = static_cast<std::size_t>(
-      std::max(shared_bytes(job), spreads ? (target.shared_memory_per_block / 2) + 1024 : 0));
+  launch.shared_bytes = static_cast<std::size_t>(std::max(
+      shared_bytes(job, target), spreads ? (target.shared_memory_per_block / 2) + 1024 : 0));
   sharing.describe_combine(launches);
 }
 
@@ -129,8 +139,8 @@ double reading_microseconds(const Job& job, const Target& target) {
   const double keys =
       std::min(usual_kv_len(view), static_cast<double>(view.window) + job.usual_q_len());
   return static_cast<double>(view.batch * view.kv_heads) *
-         (keys + (start_cost(job.shape) * step_keys(job))) * job.shape.key_and_value_bytes() /
-         (sm_dram_rate * target.sm_count);
+         (keys + (start_cost(job.shape) * design_of(job, target).keys)) *
+         job.shape.key_and_value_bytes() / (sm_dram_rate * target.sm_count);
 }
 
 double microseconds(const Job& job, const Target& target) {
@@ -161,10 +171,9 @@ class SplitKernel final : public TensorCoreKernel {
     return split::microseconds(job, target) * (may_be_mixed ? 4 : 1);
   }
 
-  [[nodiscard]] KernelSource source(const Problem& problem,
-                                    const Target& /*target*/) const override {
+  [[nodiscard]] KernelSource source(const Problem& problem, const Target& target) const override {
     KernelSource source;
-    split::add_entries(source, job_of(problem));
+    split::add_entries(source, job_of(problem), target);
     return source;
   }
 
