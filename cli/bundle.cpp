@@ -11,6 +11,7 @@
 #include "commands.hpp"
 #include "opkiln/device.hpp"
 #include "opkiln/error.hpp"
+#include "opkiln/internal/replacement.hpp"
 #include "opkiln/registry.hpp"
 #include "output_file.hpp"
 #include "progress.hpp"
@@ -81,6 +82,7 @@ Report list(const std::string& path) {
 Report build(const std::vector<RecordedCall>& calls, BundleOptions options, const Request& request,
              const std::string& path) {
   const OutputFile can_be_written("bundle", path);
+  static_cast<void>(Replacement(path));  // Unlike text, a bundle cannot go to a pipe or a device.
   if (!request.targets.empty()) options.targets.clear();
   for (const std::string& target : request.targets) options.targets.push_back(parse_target(target));
   if (!request.tokens.empty()) options.tokens = parse_tokens(request.tokens);

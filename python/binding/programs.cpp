@@ -140,9 +140,9 @@ nb::tuple run(const Program& program, const nb::tuple& arguments, const nb::list
 /// Bytes that change if any of the constants' memory moves.
 nb::bytes whereabouts(const nb::tuple& constants) {
   const Visit visit;
-  std::vector<std::array<std::int64_t, 2>> spans(constants.size());
+  std::vector<std::int64_t> facts;
   Tensor view;
-  for (std::size_t index = 0; index < spans.size(); ++index) {
+  for (std::size_t index = 0; index < constants.size(); ++index) {
     const Framework* library = Framework::of(constants[index]);
     if (library == nullptr) continue;
     try {
@@ -150,9 +150,12 @@ nb::bytes whereabouts(const nb::tuple& constants) {
     } catch (const Error& error) {
       refuse("constant " + std::to_string(index) + " " + error.what());
     }
-    spans[index] = {reinterpret_cast<std::intptr_t>(view.data), view.byte_range().end};
+    facts.push_back(reinterpret_cast<std::intptr_t>(view.data));
+    facts.push_back(static_cast<std::int64_t>(view.dtype));
+    facts.insert(facts.end(), view.shape.begin(), view.shape.end());
+    facts.insert(facts.end(), view.strides.begin(), view.strides.end());
   }
-  return nb::bytes(spans.data(), std::span(spans).size_bytes());
+  return nb::bytes(facts.data(), std::span(facts).size_bytes());
 }
 
 /// For each result: whether it lies in an input, that tensor's index, and its view unless whole.

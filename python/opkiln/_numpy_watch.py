@@ -11,10 +11,17 @@ from opkiln._core import is_recording
 from opkiln._recording import refusal
 
 _READERS = (
-    *("item", "tolist", "tobytes", "nonzero", "argmax", "argmin", "searchsorted", "dot"),
+    *("item", "tolist", "tobytes", "nonzero", "argmax", "argmin", "searchsorted", "dot", "take"),
     *("__bool__", "__int__", "__index__", "__float__", "__complex__"),
-    "__array_wrap__",  # Every ufunc ends in it.
 )
+# These look at no element.
+_QUERIES = {"empty_like", "shape", "ndim", "size", "may_share_memory", "shares_memory"}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map(_plain, value))
+    return value.view(numpy.ndarray) if isinstance(value, Watched) else value
 
 
 class Watched(numpy.ndarray):  # type: ignore[misc]
@@ -22,6 +29,20 @@ class Watched(numpy.ndarray):  # type: ignore[misc]
         result = super().__getitem__(index)
         if is_recording() and not isinstance(result, numpy.ndarray):
             raise refusal("NumPy reads an element")
+        return result
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        if is_recording():
+            raise refusal("NumPy computes or reads values")
+        return getattr(ufunc, method)(*_plain(inputs), **{k: _plain(x) for k, x in kwargs.items()})
+
+    def __array_function__(self, function: Any, *rest: Any) -> Any:
+        result = super().__array_function__(function, *rest)
+        if is_recording() and function.__name__ not in _QUERIES:
+            for part in result if isinstance(result, list | tuple) else [result]:
+                is_view = isinstance(part, numpy.ndarray) and not part.flags.owndata
+                if not is_view or (part.size > 0 and not numpy.may_share_memory(part, self)):
+                    raise refusal(f"NumPy's {function.__name__} computes or reads values")
         return result
 
 

@@ -22,18 +22,18 @@ def refuse_tracing(what: str) -> None:
         mode.is_infra_mode() for mode in _get_current_dispatch_mode_stack()
     ):
         raise ArgumentError(
-            f"PyTorch is tracing, and its graph cannot hold {what}. Call the op itself, with no "
-            "stream= or workspace="
+            f"PyTorch is tracing, and its graph cannot hold {what}. Call the op itself, on "
+            "PyTorch's tensors, with no stream= or workspace="
         )
 
 
 def dispatch(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """A plain call, through torch.ops if that can express it."""
     operator = OPERATORS[op.name]
-    given = [f"{name}=" for name in ("stream", "workspace") if kwargs.get(name) is not None]
-    if given or operator.op is not op or torch.jit.is_tracing():
-        refuse_tracing(
-            f"a call with {given[0]}" if given else f"an earlier definition of {op.name}"
-        )
-        return op._run_directly(args, kwargs)
-    return operator.trace(args, kwargs)
+    obstacle = operator.obstacle_in(args, kwargs)
+    if operator.op is not op:
+        obstacle = f"an earlier definition of {op.name}"
+    if obstacle is None and not torch.jit.is_tracing():
+        return operator.trace(args, kwargs)
+    refuse_tracing(obstacle or "a call")
+    return op._run_directly(args, kwargs)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from opkiln._core import ArgumentError, is_recording
 from opkiln._recording import refusal
@@ -24,8 +25,11 @@ _ALLOCATIONS = {
 # These look at no element.
 _QUERIES = ("sym_", "is_contiguous", "is_same_size", "is_pinned", "record_stream", "size", "stride")
 
-# `tensor_split` reads the places to cut at, where those are a tensor.
-_READERS = {"tolist", "numpy", "__array__", "__dlpack__", "__reduce_ex__", "tensor_split"}
+_READERS = {"tolist", "numpy", "__array__", "__dlpack__", "__reduce_ex__"}
+# These read the places to cut at, where those are a tensor.
+_CUTTERS = {"narrow", "tensor_split"}
+# These read the tensors in a list.
+_MAKERS = {"as_tensor", "asarray", "new_tensor", "tensor"}
 
 
 def _storages(value: Any) -> set[int]:
@@ -77,10 +81,13 @@ class ReadWatch(TorchFunctionMode):  # type: ignore[misc]
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        name = getattr(func, "__name__", "")
-        if name in _READERS and is_recording():
-            given = (*args, *(value for key, value in kwargs.items() if key != "input"))
-            read = given[1:] if name == "tensor_split" and args else given
+        name = getattr(func, "__name__", "").partition(".")[0]
+        if (name in _READERS or name in _CUTTERS or name in _MAKERS) and is_recording():
+            read = [*args, *(value for key, value in kwargs.items() if key != "input")]
+            if name in _CUTTERS and args:
+                read = read[1:]
+            elif name in _MAKERS:
+                read = tree_leaves([each for each in read if not isinstance(each, torch.Tensor)])
             storages = (x.untyped_storage() for x in read if isinstance(x, torch.Tensor))
             if any(self._traces(each.data_ptr(), each.nbytes()) for each in storages):
                 raise refusal(f"PyTorch's {name} reads values")

@@ -29,8 +29,13 @@ def _base_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if base is None else base
 
 
+def _value_of(tensor: Any) -> torch.Tensor:
+    """What the graph holds for it now. After a write by PyTorch, that has a layout of its own."""
+    return tensor.from_functional()
+
+
 def _has_offset(tensor: torch.Tensor) -> bool:
-    return not statically_known_true(tensor.storage_offset() == 0)
+    return not statically_known_true(_value_of(tensor).storage_offset() == 0)
 
 
 def has_views(written: Sequence[torch.Tensor]) -> bool:
@@ -42,10 +47,10 @@ def as_bases(written: Sequence[torch.Tensor]) -> dict[str, Any]:
     bases = list({id(base): base for base in map(_base_of, written)}.values())
     bases.sort(key=_has_offset, reverse=True)
     layouts: list[Any] = []
-    for view in written:
-        base = _base_of(view)
+    for tensor in written:
+        base, view = _base_of(tensor), _value_of(tensor)
         # The distance runs back to the base, as Inductor takes a bare storage_offset() for 0.
-        distance = _byte_offset(base) - _byte_offset(view)
+        distance = _byte_offset(_value_of(base)) - _byte_offset(view)
         place = [id(each) for each in bases].index(id(base))
         layouts += [place, distance, view.dim(), *view.shape, *view.stride()]
     dtypes = [str(view.dtype).removeprefix("torch.") for view in written]
@@ -74,13 +79,12 @@ def _byte_offset(tensor: torch.Tensor) -> Any:
     return tensor.storage_offset() * tensor.element_size()
 
 
-def caches_share_a_buffer(arguments: dict[str, Any]) -> bool:
+def caches_share_a_buffer(op: str, arguments: dict[str, Any]) -> bool:
     """Whether two inputs of the graph do. Inductor would copy one, if one node wrote both."""
-    k_base, v_base = _base_of(arguments["k_cache"]), _base_of(arguments["v_cache"])
-    k_storage, v_storage = (
-        torch._from_functional_tensor(base.elem).untyped_storage() for base in (k_base, v_base)
-    )
-    return k_base is not v_base and k_storage is v_storage
+    if op not in ("append_kv", "rope_append_kv"):
+        return False
+    k, v = _base_of(arguments["k_cache"]), _base_of(arguments["v_cache"])
+    return k is not v and _value_of(k).untyped_storage() is _value_of(v).untyped_storage()
 
 
 def append_values_alone(arguments: dict[str, Any]) -> dict[str, Any]:

@@ -30,6 +30,8 @@ _SCHEMA_TYPES = {
     "dtype": "ScalarType",
 }
 
+_SCHEMA_VALUES = torch.Tensor, torch.dtype, torch.SymInt, torch.SymFloat, int, float, str
+
 
 def _schema_arguments(parameter: Parameter) -> dict[str, str]:
     """By name. A schema has no unions or mappings, so those take several arguments."""
@@ -82,6 +84,7 @@ class Operator:
         self._kinds = {each.name: each.kind for each in parameters}
         self._either = [each.name for each in parameters if each.kind == "tensor_or_number"]
         self._operands = next((each.name for each in parameters if each.kind == "operands"), None)
+        self._required = {each.name for each in parameters if each.required}
         self._mutated = [each.name for each in parameters if each.mutated]
         self._returns_list = op._has_variable_results() or any(each.only_if for each in results)
 
@@ -111,10 +114,22 @@ class Operator:
             elif self._kinds[name] == "tensor_or_number" and isinstance(value, torch.Tensor):
                 flat[f"{name}_tensor"] = value
             elif self._kinds[name] == "dtype" and isinstance(value, str):
-                flat[name] = getattr(torch, value)
+                flat[name] = getattr(torch, value.removeprefix("torch."))
             else:
                 flat[name] = value
         return flat
+
+    def obstacle_in(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+        """What keeps a schema from expressing the call, if anything does."""
+        given = {name: value for name, value in kwargs.items() if value is not None}
+        if unknown := given.keys() - self._kinds.keys() - {"out"}:
+            return f"a call with {min(unknown)}="
+        if missing := self._required - given.keys() - set(self._positional[: len(args)]):
+            return f"a call without {min(missing)}"
+        for value in tree_leaves((args, given)):
+            if value is not None and not isinstance(value, _SCHEMA_VALUES):
+                return f"an argument of type {type(value).__name__}"
+        return None
 
     def trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """`op(*args, **kwargs)` through the dispatcher, in Python that torch.compile can follow."""
@@ -239,12 +254,12 @@ class Operator:
 
     def _write_views(self, flat: dict[str, Any]) -> list[torch.Tensor] | None:
         """The results, or None if PyTorch can be left to functionalize the call."""
-        is_split = bool(self._mutated) and _torch_writes.caches_share_a_buffer(flat)
+        is_split = _torch_writes.caches_share_a_buffer(self.name, flat)
         written = [*(flat[name] for name in self._mutated), *flat.get("out", ())]
         if not is_split and not _torch_writes.has_views(written):
             return None
-        results = empty_results(self.op, self._unflatten(tuple(flat), tuple(flat.values())))
-        results = flat.get("out", results)
+        made = empty_results(self.op, self._unflatten(tuple(flat), tuple(flat.values())))
+        results: list[torch.Tensor] = flat.get("out", made)
         if is_split:
             flat = _torch_writes.append_values_alone(flat)
         mutated = [flat[name] for name in self._mutated]

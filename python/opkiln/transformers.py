@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import copy
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -77,12 +78,23 @@ class _Forward:
 
     def __init__(self, function: Callable[..., Any], module: Any) -> None:
         self._function, self._module = function, weakref.ref(module)
+        # It has the module's parameters, for a forward that outlives it, as a shallow copy's does.
+        self._twin = copy.copy(module)
+        vars(self._twin).pop("forward", None)
+
+    def _owner(self) -> Any:
+        module = self._module()
+        return self._twin if module is None else module
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._function(self._module(), *args, **kwargs)
+        return self._function(self._owner(), *args, **kwargs)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Forward, (self._function, self._module())
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self._function, self._owner(), self._twin
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self._function, module, self._twin = state
+        self._module = weakref.ref(module)
 
 
 def _has_foreign_forward(module: Any) -> bool:
@@ -139,17 +151,18 @@ def _gated_mlp(module: Any, x: torch.Tensor) -> Any:
 
 def _rope_arguments(cos: Any, sin: torch.Tensor, batch: int) -> _Rotation:
     """`rope`'s positions and table, from the model's own angles, so any scaling rule holds."""
-    is_eager = not torch.compiler.is_compiling()
     # All layers of a pass get the same angles, so the first leaves its work on them.
-    kept = getattr(cos, "_opkiln_rope", None) if is_eager else None
-    if kept is not None and kept[0] is sin and kept[1] == batch:
-        return kept[2], kept[3]
+    key = None
+    if not torch.compiler.is_compiling():
+        key = batch, id(sin), *(0 if x.is_inference() else x._version for x in (cos, sin))
+        if (kept := getattr(cos, "_opkiln_rope", None)) is not None and kept[0] == key:
+            return kept[1], kept[2]
     half = cos.size(-1) // 2  # The second half repeats the first.
-    table = torch.cat([cos[..., :half], sin[..., :half]], -1).flatten(0, 1)
+    table = torch.cat([x[..., :half].float() for x in (cos, sin)], -1).flatten(0, 1)
     rows = torch.arange(table.size(0), device=cos.device).view(cos.shape[:2])
     positions = rows.expand(batch, -1).flatten()
-    if is_eager:
-        cos._opkiln_rope = sin, batch, positions, table
+    if key is not None:
+        cos._opkiln_rope = key, positions, table, sin  # Held, sin keeps its id.
     return positions, table
 
 

@@ -106,6 +106,42 @@ def test_a_view_of_an_input_that_is_a_view_itself(dynamic, device):
     assert_no_kernel_of_inductors(compare(step, make, dynamic))
 
 
+@pytest.mark.parametrize(
+    "cut", [lambda t: t[:6, :6], lambda t: t[1:7], lambda t: t[6:], lambda t: t[2:8, 3:9].T]
+)
+def test_writes_by_pytorch_before_and_between(cut, dynamic, device):
+    def step(x, rows):
+        rows.add_(1)
+        opkiln.softmax(x[:2], out=rows[2:4])
+        rows[:, 0].zero_()
+        opkiln.softmax(x[2:], out=rows[4:])
+
+    def make():
+        whole = normal(12, 16, dtype=torch.float32).to(device)
+        return [whole], (torch.randn(4, cut(whole).size(1)), cut(whole))
+
+    compare(step, make, dynamic)
+
+
+def test_a_users_op_that_writes_views(dynamic):
+    def reference(k_cache, v_cache):
+        k_cache += 1
+        v_cache *= 2
+
+    op = opkiln.define(
+        "my_bump(mut k_cache: float32[n], mut v_cache: float32[n])", reference=reference
+    )
+
+    def step(whole):
+        op(whole[0], whole[2])
+
+    def make():
+        whole = torch.randn(4, 8, device="cpu")
+        return [whole], (whole[1:],)
+
+    compare(step, make, dynamic)
+
+
 def test_a_buffer_of_bytes_that_is_viewed_as_a_cache(dynamic, device):
     def step(k, v, slots, pool):
         caches = pool.view(torch.float8_e4m3fn)

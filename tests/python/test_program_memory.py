@@ -36,12 +36,28 @@ def test_a_constant_that_is_freed_or_changes_its_dtype_is_refused():
     with pytest.raises(ArgumentError, match="constant 0 is float32"):
         program(x)
     weight.data = weight.bfloat16()
+    program(x)
+    weight.data = weight.view(torch.float16)
+    with pytest.raises(ArgumentError, match="constant 0 is float16"):
+        program(x)
+    weight.data = weight.view(torch.bfloat16)
     weight.untyped_storage().resize_(0)
     with pytest.raises(ArgumentError, match="constant 0"):
         program(x)
 
 
+def test_a_constant_that_is_transposed_where_it_lies_is_refused():
+    x, weight = normal(2, 64), normal(64, 64)
+    program = record(lambda x: opkiln.linear(x, weight), x, constants=[weight])
+    weight.t_()
+    with pytest.raises(ArgumentError, match="constant 0"):
+        program(x)
+
+
 READS = {
+    "narrow": lambda x, n: x.narrow(0, n[0], 2),
+    "tensor": lambda x, n: x[: torch.tensor([n[0]]).tolist()[0]],
+    "aten": lambda x, n: torch.ops.aten.tensor_split.tensor_indices_or_sections(x, n)[0],
     "tolist": lambda x, n: x[: n.tolist()[0]],
     "numpy": lambda x, n: x[: n.numpy()[0]],
     "asarray": lambda x, n: x[: np.asarray(n)[0]],
@@ -52,15 +68,28 @@ READS = {
 
 
 @pytest.mark.parametrize("read", READS)
-def test_no_value_of_an_input_is_baked_in(read):
-    with torch.device("cpu"), pytest.raises(ArgumentError, match="reads values"):
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_no_value_of_an_input_is_baked_in(read, mode):
+    with torch.device("cpu"), mode(), pytest.raises(ArgumentError, match="reads values"):
         record(lambda x, n: rms_norm(READS[read](x, n)), normal(8, 32), torch.tensor([2]))
 
 
-@pytest.mark.parametrize("read", [lambda n: n[0], lambda n: n.tolist()[0], lambda n: n.max()])
+@pytest.mark.parametrize(
+    "read", [lambda n: n[0], lambda n: n.tolist()[0], np.max, np.count_nonzero, lambda n: n.take(0)]
+)
 def test_nor_is_that_of_a_numpy_array(read):
-    with pytest.raises(ArgumentError, match=r"NumPy .*reads"):
+    with pytest.raises(ArgumentError, match=r"NumPy.* reads"):
         record(lambda x, n: rms_norm(x[: read(n)]), np.ones((8, 32), "float32"), np.array([2]))
+
+
+def test_numpys_views_are_no_reads():
+    def function(x):
+        return rms_norm(
+            np.split(np.swapaxes(x[None].squeeze(0), 0, 1), 2)[1], out=np.empty((4, 8), "float32")
+        )
+
+    x, other = np.random.default_rng(0).normal(size=(2, 8, 8)).astype("float32")
+    np.testing.assert_array_equal(record(function, x)(other), function(other))
 
 
 def test_values_that_are_no_part_of_the_program_may_be_read():

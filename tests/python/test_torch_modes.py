@@ -1,5 +1,6 @@
 """Calls under autograd, tracers and transforms: each gives the right answer, or is refused."""
 
+import numpy as np
 import opkiln
 import opkiln.torch
 import pytest
@@ -8,6 +9,7 @@ from support import assert_same_bits, normal
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
 
 each_form = pytest.mark.parametrize("softmax", [opkiln.softmax, torch.ops.opkiln.softmax])
 
@@ -88,6 +90,16 @@ def test_a_dispatch_mode_sees_each_call_once(x):
         y = opkiln.softmax(x)
     assert seen == ["opkiln.softmax.default"]
     assert_same_bits(y, opkiln.softmax(x))
+
+
+def test_a_mode_that_only_observes_breaks_no_call():
+    x, weight = torch.randn(4, 8, device="cpu"), np.ones((2, 8), "float32")
+    expected = opkiln.linear(x, weight, out_dtype="float16")
+    with FlopCounterMode(display=False):
+        assert_same_bits(opkiln.linear(x, weight, out_dtype=np.float16), expected)
+        assert_same_bits(opkiln.linear(x, x.new_ones(2, 8), out_dtype="torch.float16"), expected)
+        with pytest.raises(opkiln.ArgumentError, match="weight"):
+            opkiln.linear(x)
 
 
 def test_what_a_graph_cannot_hold_is_refused(x):

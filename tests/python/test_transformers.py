@@ -223,6 +223,10 @@ def reversed_angles(module, inputs, output):
     return output[0], -output[1]
 
 
+def negates_sines_in_place(module, inputs, settings):
+    settings["position_embeddings"][1].neg_()
+
+
 class OwnAttention(transformers.models.qwen3.modeling_qwen3.Qwen3Attention):
     pass
 
@@ -235,6 +239,10 @@ CHANGES = {
     "pre-hook": lambda _, layer: layer.mlp.gate_proj.register_forward_pre_hook(lambda _, x: -x[0]),
     "norm hook": lambda _, layer: layer.self_attn.q_norm.register_forward_hook(weighs_rows),
     "rotary hook": lambda model, _: model.rotary_emb.register_forward_hook(reversed_angles),
+    "angles in place": lambda model, _: model.layers[1].register_forward_pre_hook(
+        negates_sines_in_place, with_kwargs=True
+    ),
+    "shallow copy": lambda model, _: setattr(model, "norm", copy.copy(model.norm)),
     "subclass": lambda _, layer: setattr(layer.self_attn, "__class__", OwnAttention),
     "bidirectional layer": lambda _, layer: setattr(layer.self_attn, "is_causal", False),
     "bidirectional model": lambda model, _: setattr(model.config, "is_causal", False),
@@ -270,7 +278,7 @@ def test_a_hook_on_every_module_sees_them_all():
 
 
 @pytest.mark.parametrize("name", ["llama-biased", "qwen3"])
-@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16, torch.float16])
 def test_autocast_is_followed(name, stored, device):
     original, converted = (model.to(stored) for model in both_models(name, attention="sdpa"))
     inputs = batch(MASKS["unpadded"])
