@@ -122,7 +122,7 @@ TILE_DEVICE float* part_row(const SplitParameters& p, int part, int row) {
 template <int width, ColumnOrder order = ColumnOrder::pairs, int count>
 TILE_DEVICE void leave_row(float* to, const float (&sums)[count], int h) {
   constexpr int run = order == ColumnOrder::pairs ? 2 : 4;
-  to += tile::fresh_lane_index() % 4 * run;
+  to += tile::lane_index() % 4 * run;
   asm("" : "+l"(to));  // Or each store works out an address of its own.
 #pragma unroll
   for (int column = 0; column < width; column += 4 * run) {

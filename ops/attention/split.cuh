@@ -90,33 +90,30 @@ class SplitWarp {
     Attention attention(view_, sequence, rows, tile::ceil_div(live_rows, 16));
     attention.template match_queries<stages>(own().q, 0);
     int stage = 0;
-    bool has_total = false;
     // A long sum starts again now and then. Its total waits in the second part, which only a
     // worker's last stint leaves.
 #pragma unroll 1
     for (int key = first_key;;) {
-      attention.clear_sums();
       const int pause = tile::min(key + keys_per_sum<T>, end_key);
 #pragma unroll 1
-      do {
+      for (; key < pause; key += step_keys) {
         tile::wait_for_copies<stages - 1>();
         __syncwarp();
-        // Always 0, but the compiler would hold the addresses of 32 rows of q, and spill.
+        // Always 0. Unknown, it keeps the addresses of 32 rows of q from being held and spilled.
         static_assert(stages <= 8);
-        const int first_row = slabs > 1 ? stage / 8 * 16 : 0;
-        attention.weigh(own().q, first_row, own().ring[stage].k, scaling, key);
+        const int q_row = slabs > 1 && !shape.has_float8_cache ? stage / 8 * 16 : 0;
+        attention.weigh(own().q, q_row, own().ring[stage].k, scaling, key);
         attention.add_values(own().ring[stage].v);
         __syncwarp();
         load(source, stage, key + stages * step_keys, end_key, entry);
         stage = stage + 1 == stages ? 0 : stage + 1;
-        key += step_keys;
-      } while (key < pause);
-      if (has_total) take_back(attention, 2 * warp_ + 1, live_rows);
+      }
+      if (key - first_key > keys_per_sum<T>) take_back(attention, 2 * warp_ + 1, live_rows);
       const bool goes_on = key < end_key;
       if (!goes_on && !is_shared) return attention.store(view_, sequence, rows);
       leave(attention, 2 * warp_ + (goes_on ? 1 : which), live_rows);
       if (!goes_on) return;
-      has_total = true;
+      attention.clear_sums();
     }
   }
 
@@ -163,7 +160,7 @@ class SplitWarp {
   }
 
   TILE_DEVICE void leave(const Attention& attention, int slot, int live_rows) const {
-    const int lane = tile::fresh_lane_index();
+    const int lane = tile::lane_index();
 #pragma unroll
     for (int half = 0; half < 2 * slabs; ++half) {
       if (8 * half >= live_rows) break;

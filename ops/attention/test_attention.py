@@ -1262,3 +1262,22 @@ def test_the_output_may_overlap_no_input(name):
     arguments = {each: normal(1, 4, 2, 64) for each in "qkv"}
     with pytest.raises(opkiln.ArgumentError, match=rf"^\[attention\] out.* overlaps {name}"):
         opkiln.attention(**arguments, out=arguments[name])
+
+
+# ---- Registers ----------------------------------------------------------------------------------
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90"])
+@pytest.mark.parametrize(
+    ("cache_dtype", "softcap"),
+    [("float8_e4m3fn", None), ("float8_e4m3fn", 30.0), ("bfloat16", 30.0)],
+)
+def test_drafts_over_fp8_or_under_a_cap_do_not_spill(cache_dtype, softcap, target):
+    """No workload has either, so `make kernels` does not compile them."""
+    cache = opkiln.fake((64, 16, 8, 128), cache_dtype)
+    indices = [opkiln.fake(shape, "int32") for shape in ((4, 16), (4,), (5,))]
+    arguments = (opkiln.fake((16, 32, 128), "bfloat16"), cache, cache, *indices)
+    settings = {"softcap": softcap, "target": target}
+    kernels = opkiln.paged_attention.kernels(*arguments, **settings)
+    (kernel,) = (kernel for kernel in kernels if kernel.metadata.name == "split_keys")
+    assert kernel.compile(*arguments, **settings).spill_bytes == 0
