@@ -34,10 +34,11 @@ TILE_DEVICE void kernel(const Arguments& p, Shared& shared) {
   Consumer q(shared.q);
   Consumer k(shared.k);
   Consumer v(shared.v);
-  const float factor = fn::log2_e / sqrtf(d);
-  // Rounded as the peak was. Fused, the highest of huge scores could overflow its own weight.
+  // A peak is a rounded product and a weight a fused one, so huge scores would overflow their own
+  // weights. They stay unscaled, as only the highest of them counts either way.
+  const auto factor = [](float x) { return fabsf(x) < 0x1P29F ? fn::log2_e / sqrtf(d) : 1; };
   const auto weight = [&](float score, float peak) {
-    return fn::quick_exp2(score * factor - peak);
+    return fn::quick_exp2(fmaf(score, factor(peak), -peak));
   };
   for (const RowsOf job : jobs(p)) {
     Output out(0);
@@ -54,7 +55,8 @@ TILE_DEVICE void kernel(const Arguments& p, Shared& shared) {
         scores = map_at(mask, scores);
       }
       // What was summed under the old peak fades to the new one.
-      const auto new_peak = map(fmaxf, peak, row_max(scores) * factor);
+      const auto top = row_max(scores);
+      const auto new_peak = map(fmaxf, peak, top * map(factor, top));
       const auto fade = map(fn::quick_exp2, peak - new_peak);
       peak = new_peak;
       scores = map(weight, scores, peak);

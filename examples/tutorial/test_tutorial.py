@@ -84,6 +84,15 @@ def test_attention(gpu, define, batch, sq, sk, heads, kv_heads, d):
     assert_checks(define("attention"), normal(batch, sq, heads, d), k, v)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("size", [100, 2000, 6000, 10000])
+def test_attention_over_huge_scores(gpu, define, dtype, size):
+    """Each query is its own key, whose score stands far above the others."""
+    k, v = normal(2, 1, 300, 2, 128, dtype=dtype)
+    k *= size
+    assert_near(define("attention")(k, k, v), v.double(), slack=2)
+
+
 def test_they_are_safe_under_pdl_without_knowing_of_it(gpu, define):
     weight, b = normal(256), normal(64, 256)
     assert_waits_for_producer(lambda x: define("rms_norm")(x, weight), 8, 256)

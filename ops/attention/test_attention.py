@@ -749,7 +749,9 @@ LONG_SUMS = {
 @pytest.mark.parametrize("slope", [0, 4e-5, -4e-5])
 def test_a_long_sum_of_one_sign_does_not_drift(gpu, name, slope):
     """On two SMs, even kernels that share out the keys sum many. A slope moves the peaks."""
-    batch = Batch("paged", [1, 20], [700, 2**20 + 99], LONG_SUMS[name])
+    model = LONG_SUMS[name]
+    length = 2**20 if model.d <= 128 else 2**18  # So that the float64 answer fits in 8 GB.
+    batch = Batch("paged", [1, 20], [700, length + 99], model)
     batch.q *= 0.1
     batch.v += 3
     add_to_scores(batch, lambda position: slope * position)

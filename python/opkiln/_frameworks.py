@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -15,6 +16,23 @@ Shape = tuple[int, ...]
 
 _CUDA_DEVICE_TYPES = (2, 13)  # Of DLPack: device memory, and managed memory.
 _LEGACY_STREAM = 1  # DLPack forbids 0 as ambiguous.
+
+
+def _has_torch() -> bool:
+    return "torch" in sys.modules
+
+
+# What `torch.compiler.assume_constant_result` does. Dynamo would otherwise walk through
+# sys.modules, and fail whenever an import adds to it meanwhile.
+_has_torch._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def is_dynamo_tracing() -> bool:
+    if not _has_torch():
+        return False
+    import torch
+
+    return bool(torch.compiler.is_dynamo_compiling())
 
 
 class Adapter:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from opkiln import _core
 from opkiln._core import CheckReport, Cost, Fake, KernelMetadata, ProfileReport, Status
 from opkiln._definition import KernelOptions, Source, kernel_fields, to_json
-from opkiln._frameworks import installed_adapter
+from opkiln._frameworks import installed_adapter, is_dynamo_tracing
 from opkiln._kernel import Kernel, TargetLike, as_target
 from opkiln._plan import Plan
 from opkiln._signature import docstring_of, signature_of
@@ -29,7 +28,7 @@ class Op(_core.Op):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """What torch.compile traces. A plain call skips it: see `restore_native_call` below."""
-        if "torch" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
+        if is_dynamo_tracing():
             from opkiln.torch import OPERATORS
 
             return OPERATORS[self.__name__].trace(args, kwargs)

@@ -10,7 +10,7 @@ from typing import Any
 
 from opkiln import _core, _fake_views
 from opkiln._core import ArgumentError, Fake, Target
-from opkiln._frameworks import adapter_for, stream_handle
+from opkiln._frameworks import adapter_for, is_dynamo_tracing, stream_handle
 from opkiln._kernel import TargetLike, as_target
 from opkiln._recording import launch_list, watched
 
@@ -49,9 +49,11 @@ class Program:
         self, *inputs: Any, out: Any = None, stream: Any = None, workspace: Any = None
     ) -> Any:
         """Launches the list that was recorded for these shapes."""
-        if "torch" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
+        if is_dynamo_tracing():
+            import torch
+
             # A break in the graph, as a plan is. Dynamo cannot trace the native call.
-            return sys.modules["torch"].compiler.disable(self._run)(inputs, out, stream, workspace)
+            return torch.compiler.disable(self._run)(inputs, out, stream, workspace)
         return self._run(inputs, out, stream, workspace)
 
     def _current(self) -> _core.Program:

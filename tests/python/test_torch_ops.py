@@ -210,8 +210,23 @@ def test_parallel_lists_must_pair_up():
 def test_an_eager_call_skips_the_python_that_is_traced(monkeypatch):
     x = normal(4, 64)
     expected = opkiln.rms_norm.__call__(x)
-    monkeypatch.setattr(opkiln._op, "sys", None)  # Which that code would trip over.
+    monkeypatch.setattr(opkiln._op, "is_dynamo_tracing", None)  # Which that code would trip over.
     assert_same_bits(opkiln.rms_norm(x), expected)
+
+
+def test_dynamo_is_kept_out_of_the_loaded_modules():
+    """Its walk through them fails if anything is imported meanwhile."""
+    sources = []
+
+    def note(guards):
+        sources.extend(guard.name for guard in guards)
+        return [True] * len(guards)
+
+    options = {"guard_filter_fn": note}
+    x = normal(2, 8)
+    torch.compile(lambda x: opkiln.softmax(x), fullgraph=True, options=options)(x)
+    assert sources
+    assert not [source for source in sources if ".modules" in source]
 
 
 def test_compiling_needs_no_other_import():
