@@ -5,7 +5,8 @@
 #   make test      the C++ and Python tests, on the GPU too if there is one
 #   make gpu-test  the same with compute-sanitizer and DRAWS random calls of each op; needs a GPU
 #   make kernels   compile every CUDA kernel, with no GPU; VARIANTS=N compiles more of each
-#   make old-nvrtc compile them and the tutorial's with the oldest NVRTC, and the oldest fast one
+#   make old-nvrtc compile them and the tutorial's with the oldest NVRTC, and the oldest fast one;
+#                  OPS=names takes only those ops
 #   make sanitize  the C++ tests under ASan and UBSan, then under TSan, each in a build of its own
 #   make fuzz      run each of FUZZERS (all by default) for FUZZ_SECONDS: see docs/limits.md
 #   make lint      clang-format, clang-tidy, ruff and mypy
@@ -77,11 +78,12 @@ kernels: package
 
 old-nvrtc: package
 	$(setup)
-	for version in 12.0 12.8; do
+	for version in 12.1 12.8; do
 	  find_old_nvrtc $$version
 	  export OPKILN_NVRTC=$$old_nvrtc OPKILN_CACHE_DIR=$$PWD/$(full)/cache/nvrtc-$$version
-	  $(full)/tools/opkiln_compile_kernels 1
-	  .venv/bin/python -m pytest --quiet -p no:cacheprovider examples/tutorial -k compile
+	  $(full)/tools/opkiln_compile_kernels 1 $(OPS)
+	  .venv/bin/python -m pytest --quiet -p no:cacheprovider -k compile examples/tutorial \
+	    tests/python/test_nvrtc.py
 	done
 
 # A child of fork() starts threads, which TSan refuses by default. ASan must leave room for CUDA.

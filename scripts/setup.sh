@@ -46,7 +46,7 @@ find_cuda() {
   export OPKILN_NVRTC=${OPKILN_NVRTC:-$cuda_home/lib/libnvrtc.so.13}
 }
 
-# Sets old_nvrtc to the library of NVRTC $1, such as 12.0.
+# Sets old_nvrtc to the library of NVRTC $1, such as 12.1.
 find_old_nvrtc() {
   local folder=$downloads/nvrtc-$1
   old_nvrtc=$folder/nvidia/cuda_nvrtc/lib/libnvrtc.so.12

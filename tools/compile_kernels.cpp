@@ -35,9 +35,9 @@ std::string name_of(const Kernel& kernel) {
 }
 
 /// Each workload of each op, in each floating dtype that it allows.
-std::vector<Problem> workload_problems() {
+std::vector<Problem> workload_problems(const std::vector<const Op*>& ops) {
   std::vector<Problem> problems;
-  for (const Op* op : registry().ops()) {
+  for (const Op* op : ops) {
     for (const Workload& workload : op->workloads) {
       problems.emplace_back(example_call(*op, workload));
       for (const DType dtype : {DType::bfloat16, DType::float16, DType::float32}) {
@@ -61,11 +61,11 @@ struct Survey {
   std::size_t variant_count = 0;
 };
 
-Survey survey_kernels(const std::vector<Problem>& problems) {
+Survey survey_kernels(const std::vector<const Op*>& ops, const std::vector<Problem>& problems) {
   Survey survey;
   for (const int architecture : architectures) {
     const Target target = Target::cuda(architecture);
-    for (const Op* op : registry().ops()) {
+    for (const Op* op : ops) {
       for (const Kernel* kernel : registry().kernels(*op, target)) {
         survey.reached.try_emplace(name_of(*kernel), false);
       }
@@ -132,11 +132,14 @@ std::size_t count_faults(const std::vector<Variant>& variants, bool needs_speed)
 
 int main(int argc, char** argv) try {
   const std::string_view budget = argc > 1 ? argv[1] : "";
-  if (argc > 2 || budget.find_first_not_of("0123456789") != std::string_view::npos) {
-    throw std::runtime_error("usage: opkiln_compile_kernels [NUMBER OF VARIANTS]");
+  if (budget.find_first_not_of("0123456789") != std::string_view::npos) {
+    throw std::runtime_error("usage: opkiln_compile_kernels [NUMBER OF VARIANTS [OP...]]");
   }
-  const std::vector<Problem> problems = workload_problems();
-  Survey survey = survey_kernels(problems);
+  std::vector<const Op*> ops;
+  for (int i = 2; i < argc; ++i) ops.push_back(&registry().op(argv[i]));
+  if (ops.empty()) ops = registry().ops();
+  const std::vector<Problem> problems = workload_problems(ops);
+  Survey survey = survey_kernels(ops, problems);
   std::size_t faults = 0;
   for (const auto& [name, reached] : survey.reached) {
     if (reached) continue;

@@ -108,18 +108,11 @@ struct Exchange {
 
  private:
   TILE_DEVICE void send(Part own, u32 warp, u32 block) {
-    const u32 part = tile::address_in_block(tile::shared_address(&parts[warp]), block);
-    const u32 barrier = tile::address_in_block(filled.address(), block);
-#if TILE_COMPILER_VERSION >= 1201
-#define OPKILN_SEND \
-  "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%1, %2}, [%3];"
-#else
-#define OPKILN_SEND                                                   \
-  "st.shared::cluster.v2.f32 [%0], {%1, %2}; fence.acq_rel.cluster; " \
-  "mbarrier.complete_tx.relaxed.cluster.shared::cluster.b64 [%3], 8;"
-#endif
-    asm volatile(OPKILN_SEND ::"r"(part), "f"(own.peak), "f"(own.sum), "r"(barrier) : "memory");
-#undef OPKILN_SEND
+    asm volatile(
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%1, %2}, [%3];" ::
+            "r"(tile::address_in_block(tile::shared_address(&parts[warp]), block)),
+        "f"(own.peak), "f"(own.sum), "r"(tile::address_in_block(filled.address(), block))
+        : "memory");
   }
 };
 

@@ -1,11 +1,11 @@
-"""Which NVRTC is loaded, and what `doctor` says of it. Mocks that only tell a version serve."""
+"""Which NVRTC is loaded, and what `doctor` says of it. Most tests use a mock with a version."""
 
 import os
 import shutil
 import subprocess
 
 import pytest
-from support import command_json
+from support import command_json, run_python
 
 FUNCTIONS = """GetErrorString CreateProgram DestroyProgram CompileProgram GetProgramLogSize
     GetProgramLog GetCUBINSize GetCUBIN"""
@@ -39,8 +39,27 @@ def test_the_newest_is_loaded_wherever_it_lies(toolkit):
     assert not found["cure"]
 
 
-@pytest.mark.parametrize(("minor", "is_slow"), [(0, True), (6, True), (8, False)])
+@pytest.mark.parametrize(("minor", "is_slow"), [(1, True), (6, True), (8, False)])
 def test_a_slow_one_works_and_has_a_cure(toolkit, minor, is_slow):
     found = finding(OPKILN_NVRTC=toolkit(12, minor) / "lib/libnvrtc.so.12")
     assert found["ok"]
     assert ("pip install --upgrade nvidia-cuda-nvrtc" in found["cure"]) == is_slow
+
+
+def test_one_that_is_too_old_is_refused_with_a_cure(toolkit):
+    found = finding(OPKILN_NVRTC=toolkit(12, 0) / "lib/libnvrtc.so.12")
+    assert not found["ok"]
+    assert found["state"] == "NVRTC is 12.0, needs 12.1 or later"
+    assert "pip install --upgrade nvidia-cuda-nvrtc" in found["cure"]
+
+
+def test_a_compile_leaves_the_locale_alone(tmp_path):
+    """`make old-nvrtc` runs it with a version that does not."""
+    program = """
+        import locale, opkiln
+        x = opkiln.fake((4, 64), "bfloat16")
+        opkiln.rms_norm.kernels(x, target="sm_90")[0].compile(x, target="sm_90")
+        assert opkiln.stats().compiles == 1
+        assert locale.nl_langinfo(locale.CODESET) == "UTF-8"
+    """
+    run_python(program, LC_ALL="C.UTF-8", OPKILN_CACHE_DIR=tmp_path)

@@ -1,6 +1,7 @@
 #include <dlfcn.h>
 #include <nvrtc.h>
 
+#include <clocale>
 #include <filesystem>
 #include <memory>
 
@@ -27,6 +28,8 @@ namespace {
   X(nvrtcGetCUBINSize)            \
   X(nvrtcGetCUBIN)
 
+/// 12.0 can miscompile the address of a kernel's parameters, so that the kernel faults.
+constexpr int oldest_version = nvrtc_version(12, 1);
 /// Older ones compile every kernel, but some of those spill or serialise wgmma.
 constexpr int full_speed_version = nvrtc_version(12, 8);
 
@@ -51,7 +54,7 @@ struct Nvrtc {
   Finding finding;
 };
 
-/// Its version is 0 unless the library is NVRTC 12 or later.
+/// Its version is 0 unless the library is NVRTC.
 Nvrtc open(const std::string& path) {
   void* library = dlopen(path.c_str(), RTLD_LAZY | RTLD_LOCAL);
   if (library == nullptr) return {};
@@ -65,7 +68,7 @@ Nvrtc open(const std::string& path) {
   api.set_flow_callback =
       reinterpret_cast<decltype(api.set_flow_callback)>(dlsym(library, "nvrtcSetFlowCallback"));
   const bool answers = complete && api.nvrtcVersion(&api.major, &api.minor) == NVRTC_SUCCESS;
-  return answers && api.major >= 12 ? api : Nvrtc();
+  return answers ? api : Nvrtc();
 }
 
 Nvrtc open_newest() {
@@ -80,12 +83,14 @@ Nvrtc open_newest() {
       "Run `pip install --upgrade nvidia-cuda-nvrtc{}` or install the CUDA toolkit, {}",
       cuda12 ? "-cu12" : "",
       named.empty() ? "or set OPKILN_NVRTC to the library's path" : "and unset OPKILN_NVRTC");
-  if (newest.version() == 0) {
-    newest.finding = {"nvrtc", false,
-                      named.empty()
-                          ? fmt::format("libnvrtc.so.{} was not found", cuda12 ? 12 : 13)
-                          : fmt::format("OPKILN_NVRTC={} is not NVRTC 12 or later", named),
-                      cure + ". Until then only cached GPU kernels run."};
+  if (newest.version() < oldest_version) {
+    std::string state = named.empty()
+                            ? fmt::format("libnvrtc.so.{} was not found", cuda12 ? 12 : 13)
+                            : fmt::format("OPKILN_NVRTC={} is not NVRTC", named);
+    if (newest.version() != 0) {
+      state = fmt::format("NVRTC is {}.{}, needs 12.1 or later", newest.major, newest.minor);
+    }
+    newest.finding = {"nvrtc", false, state, cure + ". Until then only cached GPU kernels run."};
     return newest;
   }
   Dl_info where{};
@@ -162,8 +167,11 @@ Compiled compile_cubin(const Recipe& recipe) {
     };
     api.check(api.set_flow_callback(program.get(), cancels, interruption));
   }
+  // Before 12.6, NVRTC leaves the thread in the C locale, where Python reads files as ASCII.
+  const locale_t locale = uselocale(nullptr);
   const nvrtcResult result =
       api.nvrtcCompileProgram(program.get(), static_cast<int>(options.size()), options.data());
+  uselocale(locale);
   if (interruption != nullptr && interruption->has_happened()) Interruption::poll();
 
   Compiled compiled;
