@@ -74,8 +74,7 @@ class WarpAttention {
     for (int s = 0; s < slabs; ++s) {
       if (!is_live(s)) continue;
       if constexpr (is_float8 && tile::is_same<T, tile::bfloat16>) {
-#pragma unroll
-        for (int i = 0; i < keys / 2; ++i) scores[s][i] *= row_scales_[2 * s + i / 2 % 2];
+        scale_rows(scores[s], {row_scales_[2 * s], row_scales_[2 * s + 1]});
       }
       scaling.cap(scores[s]);
       mask_.apply(scores[s], first_key, s);
