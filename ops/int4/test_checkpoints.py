@@ -48,7 +48,7 @@ def test_each_format_at_each_group_size(size):
     layer.assert_is(opkiln.int4_from_gptq(*layer.gptq(less=0)[:3], config=second))
 
 
-@pytest.mark.parametrize("library", [torch.as_tensor, np.asarray])
+@pytest.mark.parametrize("library", [torch.as_tensor, lambda tensor: tensor.cpu().numpy()])
 @pytest.mark.parametrize(
     "quantizer", ["GPTQModel:0.9.0", ["gptqmodel:5.6.12"], ["optimum:2.0.0", "gptqmodel:5.6.12"]]
 )
