@@ -67,11 +67,10 @@ TILE_DEVICE void multiply_by_warp(float (&sums)[slabs][count], Left left, const 
                                   IsLive is_live) {
 #pragma unroll
   for (int k = 0; k < Right::columns; k += 16) {
+    // Of dead slabs too, since ptxas does not load ahead under a condition.
     Fragment held[slabs];
 #pragma unroll
-    for (int slab = 0; slab < slabs; ++slab) {
-      if (is_live(slab)) held[slab] = left(slab, k);
-    }
+    for (int slab = 0; slab < slabs; ++slab) held[slab] = left(slab, k);
 #pragma unroll
     for (int column = 0; column < 2 * count; column += 16) {
       const Fragment other = right.fragment(Side::right, column, k);

@@ -13,6 +13,14 @@ struct Cursor {
 
   static TILE_DEVICE Cursor after(u32 steps) { return {steps % stages, steps / stages % 2}; }
 
+  /// The same tile, though the compiler cannot know it. So addresses in it are worked out at each
+  /// stage, and not held in registers throughout.
+  template <class Tile>
+  TILE_DEVICE const Tile& anew(const Tile& tile) const {
+    static_assert(stages <= 4);
+    return (&tile)[stage / 4];
+  }
+
   TILE_DEVICE void advance() {
     if (++stage == stages) {
       stage = 0;

@@ -104,15 +104,23 @@ TILE_DEVICE void widen_in_place(tile::SharedTile<T, rows, columns>& to, int firs
 /// of row `first_row + lane / 4` must be multiplied by.
 template <bool reorders, class T, int rows, int d>
 TILE_DEVICE float match_float8_keys(tile::SharedTile<T, rows, d>& q, int first_row) {
-  const int lane = tile::fresh_lane_index();
-  const int row = first_row + lane / 4;
-  const int quad_lane = lane % 4;
-  const auto four_from = [&](int column) {
-    const auto bits = *reinterpret_cast<const tile::u64*>(&q.at(row, column + 4 * quad_lane));
-    return tile::bit_cast<tile::Vector<T, 4>>(bits);
+  const u32 lane = tile::fresh_lane_index();
+  const u32 row = first_row + lane / 4;
+  const u32 quad_lane = lane % 4;
+  const auto load = [&](int column) {
+    return *reinterpret_cast<const tile::u64*>(&q.at(row, column + 4 * quad_lane));
   };
-  // The widest heads leave no registers for more.
-  constexpr int unrolling = d > 128 ? 1 : 8;
+  // Held, no load waits behind a store. The widest heads leave no registers for that.
+  constexpr bool holds_row = d <= 128;
+  constexpr int unrolling = holds_row ? 8 : 1;
+  tile::u64 held[d / 16];
+  if constexpr (holds_row) {
+#pragma unroll
+    for (int column = 0; column < d; column += 16) held[column / 16] = load(column);
+  }
+  const auto four_from = [&](int column) {
+    return tile::bit_cast<tile::Vector<T, 4>>(holds_row ? held[column / 16] : load(column));
+  };
   u32 exponent = 127;
   if constexpr (tile::is_same<T, tile::bfloat16>) {
     float largest = 0x1P-100F;

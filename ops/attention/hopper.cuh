@@ -74,8 +74,6 @@ class Consumer {
   static constexpr int first_own_barrier = first_turn_barrier + warpgroups;
 
   TILE_DEVICE int warpgroup() const { return warp_ / 4; }
-  /// Added to a row, it keeps the compiler from holding every step's address in registers.
-  TILE_DEVICE int unknown_zero() const { return k_at_.stage / 4 * 8; }
   TILE_DEVICE void wait_for_turn() const {
     if constexpr (warpgroups > 1) {
       tile::wait_at<2 * tile::warpgroup_size>(first_turn_barrier + warpgroup());
@@ -104,10 +102,10 @@ class Consumer {
     }
     if constexpr (design.holds_q) {
       // A lone warpgroup has registers to spare.
-      const int row = 16 * warp_ + (warpgroups > 1 ? unknown_zero() : 0);
+      const auto& q = warpgroups > 1 ? k_at_.anew(shared_.q) : shared_.q;
 #pragma unroll
       for (int step = 0; step < depth_steps; ++step) {
-        q_[step] = shared_.q.fragment(tile::Side::left, row, step * tile::wgmma_depth);
+        q_[step] = q.fragment(tile::Side::left, 16 * warp_, step * tile::wgmma_depth);
       }
     }
   }
@@ -138,12 +136,12 @@ class Consumer {
 
   TILE_DEVICE void start_scores() {
     const auto& k = shared_.k[k_at_.stage];
-    const int q_row = warpgroup() * tile::wgmma_rows + unknown_zero();
+    const int q_row = warpgroup() * tile::wgmma_rows;
     tile::wgmma_begin();
     if constexpr (design.holds_q) {
       tile::multiply_by_warpgroup(scores_, q_, k, false);
     } else {
-      tile::multiply_by_warpgroup(scores_, shared_.q, q_row, k, false);
+      tile::multiply_by_warpgroup(scores_, k_at_.anew(shared_.q), q_row, k, false);
     }
     tile::wgmma_commit();
   }

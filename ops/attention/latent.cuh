@@ -103,16 +103,15 @@ class LatentScorer {
   /// goes through mma.sync.
   template <int steps>
   TILE_DEVICE void start_scores(float (&scores)[keys / 2], const tile::Fragment (&q)[steps]) const {
-    const int index = tile::uniform(at_.stage);
-    const Stage& stage = shared_.stages[index];
+    const tile::Cursor<latent_stages> at{tile::uniform(at_.stage)};
+    const Stage& stage = shared_.stages[at.stage];
 #pragma unroll
     for (int key = 0; key < keys; key += 16) {
       tile::mma<T>(scores + key / 2, q[0], stage.values.fragment(tile::Side::right, key, 0));
     }
     tile::pin_registers(scores);
     tile::wgmma_begin();
-    // The row is 0. Unknown, it keeps the descriptors from being held in registers.
-    tile::multiply_by_warpgroup(scores, shared_.q_tail, index / 4 * 8, stage.tail, true);
+    tile::multiply_by_warpgroup(scores, at.anew(shared_.q_tail), 0, stage.tail, true);
 #pragma unroll
     for (int step = 1; step < steps; ++step) {
       tile::wgmma<T, true>(scores, q[step], stage.values.descriptor(0, step * tile::wgmma_depth),
@@ -150,9 +149,7 @@ class LatentScorer {
   /// What this lane gives for the fragment of the warp's rows at a step of 16 columns.
   template <class Tile>
   TILE_DEVICE u32 address_of(const Tile& rows, int step) const {
-    // The last term is 0. Unknown, it keeps the address from being held in a register.
-    const u32 first = rows.panels[0].fragment_address(tile::Side::left, 16 * warp_, 0) +
-                      at_.stage / 4 * tile::line_bytes;
+    const u32 first = at_.anew(rows).panels[0].fragment_address(tile::Side::left, 16 * warp_, 0);
     return (first ^ (step % 4 * 32)) + step / 4 * Tile::panel_bytes;
   }
 
@@ -213,11 +210,7 @@ class LatentAdder {
     for (u32 index = 0;; ++index) {
       const int count = tile::uniform(shared_.work(index).blocks) << loader_.has_own_values;
       if (count == 0) return;
-      if (count < keys_per_sum<T> / Shared::keys) {
-        add_stint<false>(index, count, ahead);
-      } else {
-        add_stint<true>(index, count, ahead);
-      }
+      add_stint(index, count, ahead);
     }
   }
 
@@ -228,27 +221,37 @@ class LatentAdder {
   TILE_DEVICE int warpgroup() const { return warp_ / 4; }
   TILE_DEVICE int own_row(int h) const { return warp_ % 4 * 16 + tile::lane_index() / 4 + 8 * h; }
 
-  /// A short stint has a loop of its own, since a total costs registers even where it stays empty.
-  template <bool is_long>
+  /// The first stage holds the queries, and `count` more follow.
   TILE_DEVICE void add_stint(u32 index, int count, tile::Cursor<latent_stages>& ahead) {
     float sums[width / 2] = {};
-    TotalMemory<width / 2> memory;
-    Total total(memory);
-    // The first stage holds the queries.
-#pragma unroll 1
-    for (int i = 0; i <= count; ++i, at_.advance()) {
+    int i = 0;
+    const auto add_stage = [&](const Total<width / 2>& total, auto then) {
       shared_.weighed[at_.stage].wait(at_.lap);
       loader_.look_up();
       if (i > 0 && (!loader_.has_own_values || i % 2 == 0)) add(sums, total);
-      if (i == count) {
-        total.give_back(sums);
-        store(shared_.work(index), sums);
-      } else if (is_long && restarts_sums<T, Shared::keys>(i * Shared::keys)) {
-        total.take(sums);
-      }
+      then();
       refill();
       loader_.widen(ahead);
       ahead.advance();
+      at_.advance();
+    };
+    // A long stint has a loop of its own, since a total costs registers even where it stays empty.
+    if (count >= keys_per_sum<T> / Shared::keys) {
+      TotalMemory<width / 2> memory;
+      Total total(memory);
+#pragma unroll 1
+      for (; i < count; ++i) {
+        add_stage(total, [&] {
+          if (restarts_sums<T, Shared::keys>(i * Shared::keys)) total.take(sums);
+        });
+      }
+      total.give_back(sums);
+    }
+#pragma unroll 1
+    for (; i <= count; ++i) {
+      add_stage({}, [&] {
+        if (i == count) store(shared_.work(index), sums);
+      });
     }
   }
 

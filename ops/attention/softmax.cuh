@@ -36,25 +36,26 @@ class RowMask {
         first_end_(view.seen_by(sequence, rows.first_token, rows.first_token).end),
         first_row_(rows.first_row) {}
 
+  /// Whether any of the first `rows` misses one of the `keys` from `first_key` on.
+  TILE_DEVICE bool hides_any(int rows, int first_key, int keys) const {
+    return end_of(0, first_key) < keys || end_of(rows - 1, first_key) > window();
+  }
+
   /// For the 16 rows from 16 * slab on. Most blocks reach neither edge.
   template <int count>
   TILE_DEVICE void apply(float (&scores)[count], int first_key, int slab = 0) const {
-    const int window = static_cast<int>(view_.window);
-    const auto end_of = [&](u32 row) {
-      return first_end_ - first_key +
-             static_cast<int>(view_.causal ? (first_row_ + 16 * slab + row) / pack : 0);
-    };
+    const auto slab_end = [&](u32 row) { return end_of(16 * slab + row, first_key); };
     const int lane = tile::lane_index();
-    const auto own_end = [&](int h) { return end_of(lane / 4 + 8 * h) - lane % 4 * 2; };
-    if (end_of(0) < 2 * count) {
+    const auto own_end = [&](int h) { return slab_end(lane / 4 + 8 * h) - lane % 4 * 2; };
+    if (slab_end(0) < 2 * count) {
       const int ends[2] = {own_end(0), own_end(1)};
 #pragma unroll
       for (int i = 0; i < count; ++i) {
         if (i / 4 * 8 + i % 2 >= ends[i / 2 % 2]) scores[i] = -infinity;
       }
     }
-    if (end_of(15) > window) {
-      const int begins[2] = {own_end(0) - window, own_end(1) - window};
+    if (slab_end(15) > window()) {
+      const int begins[2] = {own_end(0) - window(), own_end(1) - window()};
 #pragma unroll
       for (int i = 0; i < count; ++i) {
         if (i / 4 * 8 + i % 2 < begins[i / 2 % 2]) scores[i] = -infinity;
@@ -63,6 +64,12 @@ class RowMask {
   }
 
  private:
+  TILE_DEVICE int window() const { return static_cast<int>(view_.window); }
+  /// Of the keys that a row sees, counted from `first_key`.
+  TILE_DEVICE int end_of(u32 row, int first_key) const {
+    return first_end_ - first_key + static_cast<int>(view_.causal ? (first_row_ + row) / pack : 0);
+  }
+
   const View& view_;
   int first_end_;
   int first_row_;

@@ -6,6 +6,7 @@
 
 #include "ops/attention/shares.cuh"
 #include "ops/attention/warp_attention.cuh"
+#include "tile/stages.cuh"
 
 namespace opkiln::attention {
 
@@ -89,7 +90,7 @@ class SplitWarp {
 
     Attention attention(view_, sequence, rows, tile::ceil_div(live_rows, 16));
     attention.template match_queries<stages>(own().q, 0);
-    int stage = 0;
+    tile::Cursor<stages> at;
     // A long sum starts again now and then. Its total waits in the second part, which only a
     // worker's last stint leaves.
 #pragma unroll 1
@@ -99,14 +100,14 @@ class SplitWarp {
       for (; key < pause; key += step_keys) {
         tile::wait_for_copies<stages - 1>();
         __syncwarp();
-        // Always 0. Unknown, it keeps the addresses of 32 rows of q from being held and spilled.
-        static_assert(stages <= 8);
-        const int q_row = slabs > 1 && !shape.has_float8_cache ? stage / 8 * 16 : 0;
-        attention.weigh(own().q, q_row, own().ring[stage].k, scaling, key);
-        attention.add_values(own().ring[stage].v);
+        // Beside a cap, the addresses of 32 rows of q would spill if they were held.
+        constexpr bool is_tight = slabs > 1 && shape.capped && !shape.has_float8_cache;
+        const auto& q = is_tight ? at.anew(own().q) : own().q;
+        attention.weigh(q, 0, own().ring[at.stage].k, scaling, key);
+        attention.add_values(own().ring[at.stage].v);
         __syncwarp();
-        load(source, stage, key + stages * step_keys, end_key, entry);
-        stage = stage + 1 == stages ? 0 : stage + 1;
+        load(source, at.stage, key + stages * step_keys, end_key, entry);
+        at.advance();
       }
       if (key - first_key > keys_per_sum<T>) take_back(attention, 2 * warp_ + 1, live_rows);
       const bool goes_on = key < end_key;

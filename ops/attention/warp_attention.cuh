@@ -77,7 +77,15 @@ class WarpAttention {
         scale_rows(scores[s], {row_scales_[2 * s], row_scales_[2 * s + 1]});
       }
       scaling.cap(scores[s]);
-      mask_.apply(scores[s], first_key, s);
+    }
+    // One branch for both edges of all the slabs, as each that is jumped over costs time.
+    if (mask_.hides_any(16 * slabs, first_key, keys)) {
+#pragma unroll
+      for (int s = 0; s < slabs; ++s) mask_.apply(scores[s], first_key, s);
+    }
+#pragma unroll
+    for (int s = 0; s < slabs; ++s) {
+      if (!is_live(s)) continue;
       softmax[s].template weigh<Operand<T, shape>>(weights_[s], scores[s], scaling.factor, sums[s],
                                                    totals_[s], restarts);
     }
