@@ -5,8 +5,8 @@
 #   make test      the C++ and Python tests, on the GPU too if there is one
 #   make gpu-test  the same with compute-sanitizer and DRAWS random calls of each op; needs a GPU
 #   make kernels   compile every CUDA kernel, with no GPU; VARIANTS=N compiles more of each
-#   make old-nvrtc compile them and the tutorial's with the oldest NVRTC, and the oldest fast one;
-#                  OPS=names takes only those ops
+#   make old-nvrtc compile them and the tutorial's with each target's oldest NVRTC, and the oldest
+#                  fast one; OPS=names takes only those ops
 #   make sanitize  the C++ tests under ASan and UBSan, then under TSan, each in a build of its own
 #   make fuzz      run each of FUZZERS (all by default) for FUZZ_SECONDS: see docs/limits.md
 #   make lint      clang-format, clang-tidy, ruff and mypy
@@ -78,12 +78,13 @@ kernels: package
 
 old-nvrtc: package
 	$(setup)
-	for version in 12.1 12.8; do
+	for oldest in 12.1:sm_80 12.4:sm_90 12.8:; do
+	  version=$${oldest%:*} target=$${oldest#*:}
 	  find_old_nvrtc $$version
 	  export OPKILN_NVRTC=$$old_nvrtc OPKILN_CACHE_DIR=$$PWD/$(full)/cache/nvrtc-$$version
-	  $(full)/tools/opkiln_compile_kernels 1 $(OPS)
-	  .venv/bin/python -m pytest --quiet -p no:cacheprovider -k compile examples/tutorial \
-	    tests/python/test_nvrtc.py
+	  $(full)/tools/opkiln_compile_kernels 1 $$target $(OPS)
+	  .venv/bin/python -m pytest --quiet -p no:cacheprovider examples/tutorial \
+	    tests/python/test_nvrtc.py -k "compile and ($${target:-compile} or locale)"
 	done
 
 # A child of fork() starts threads, which TSan refuses by default. ASan must leave room for CUDA.

@@ -11,6 +11,7 @@ struct Coordinates {
   int x, y, z, w;
 };
 
+/// Name the map outright: NVRTC 12.4 loses the address of one that is chosen at run time.
 TILE_DEVICE void prefetch_descriptor(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }

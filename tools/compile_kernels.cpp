@@ -22,7 +22,6 @@ namespace {
 using namespace opkiln;
 
 constexpr std::size_t default_budget = 300;
-constexpr std::array architectures{80, 90};
 
 struct Variant {
   const Kernel* kernel = nullptr;
@@ -61,10 +60,10 @@ struct Survey {
   std::size_t variant_count = 0;
 };
 
-Survey survey_kernels(const std::vector<const Op*>& ops, const std::vector<Problem>& problems) {
+Survey survey_kernels(const std::vector<const Op*>& ops, const std::vector<Problem>& problems,
+                      const std::vector<Target>& targets) {
   Survey survey;
-  for (const int architecture : architectures) {
-    const Target target = Target::cuda(architecture);
+  for (const Target& target : targets) {
     for (const Op* op : ops) {
       for (const Kernel* kernel : registry().kernels(*op, target)) {
         survey.reached.try_emplace(name_of(*kernel), false);
@@ -133,16 +132,26 @@ std::size_t count_faults(const std::vector<Variant>& variants, bool needs_speed)
 int main(int argc, char** argv) try {
   const std::string_view budget = argc > 1 ? argv[1] : "";
   if (budget.find_first_not_of("0123456789") != std::string_view::npos) {
-    throw std::runtime_error("usage: opkiln_compile_kernels [NUMBER OF VARIANTS [OP...]]");
+    throw std::runtime_error(
+        "usage: opkiln_compile_kernels [NUMBER OF VARIANTS [OP or TARGET...]]");
   }
   std::vector<const Op*> ops;
-  for (int i = 2; i < argc; ++i) ops.push_back(&registry().op(argv[i]));
+  std::vector<Target> targets;
+  for (int i = 2; i < argc; ++i) {
+    if (std::string_view(argv[i]).starts_with("sm_")) {
+      targets.push_back(parse_target(argv[i]));
+    } else {
+      ops.push_back(&registry().op(argv[i]));
+    }
+  }
+  const bool has_every_target = targets.empty();
+  if (has_every_target) targets = {Target::cuda(80), Target::cuda(90)};
   if (ops.empty()) ops = registry().ops();
   const std::vector<Problem> problems = workload_problems(ops);
-  Survey survey = survey_kernels(ops, problems);
+  Survey survey = survey_kernels(ops, problems, targets);
   std::size_t faults = 0;
   for (const auto& [name, reached] : survey.reached) {
-    if (reached) continue;
+    if (reached || !has_every_target) continue;
     fmt::print("FAILED {}: no workload reaches it\n", name);
     ++faults;
   }
@@ -151,8 +160,8 @@ int main(int argc, char** argv) try {
   const std::vector<Finding> findings = doctor();
   const Finding& compiler = *std::ranges::find(findings, "nvrtc", &Finding::subject);
   faults += count_faults(chosen, compiler.cure.empty());
-  fmt::print("Compiled {} of {} variants of {} kernels with {}; {} failed\n", chosen.size(),
-             survey.variant_count, survey.reached.size(), compiler.state, faults);
+  fmt::print("Compiled {} of {} variants with {}; {} failed\n", chosen.size(), survey.variant_count,
+             compiler.state, faults);
   return faults == 0 && !chosen.empty() ? 0 : 1;
 } catch (const std::exception& error) {
   fmt::print(stderr, "{}\n", error.what());

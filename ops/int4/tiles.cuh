@@ -231,7 +231,7 @@ class Tiles {
                                  const matmul::TileGrid::Place& place, int first_step, int steps) {
     const matmul::Feed<XPanel, design.tile_m, 1, 1> feed(p.x, place, place.tile_m * design.tile_m,
                                                          p.grid.m, 0);
-    feed.prefetch_descriptor();
+    matmul::prefetch_descriptors(p.x);
     tile::wait_for_predecessor();
     Cursor at;
 #pragma unroll 1

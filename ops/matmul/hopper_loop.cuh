@@ -9,6 +9,11 @@
 
 namespace opkiln::matmul {
 
+TILE_DEVICE void prefetch_descriptors(const Input& input) {
+  tile::prefetch_descriptor(input.whole);
+  tile::prefetch_descriptor(input.edge);
+}
+
 /// One thread's share of the loads of one input's tile: box `feeder`, and every `feeders`-th after
 /// it. A thread that issued all of a stage's boxes would take longer than their products do.
 ///
@@ -59,14 +64,16 @@ class Feed {
       }
     }
   }
-  TILE_DEVICE void prefetch(int k) const {
+  /// The condition stays outside the loop over k: inside, NVRTC 12.6 leaves out a wait, and faults.
+  TILE_DEVICE void prefetch(int first_k, int end_k) const {
 #pragma unroll
     for (int i = 0; i < count; ++i) {
-      if (issues_ && boxes_[i].is_live) tile::prefetch_box(*boxes_[i].map, coordinates(i, k));
+      if (!issues_ || !boxes_[i].is_live) continue;
+#pragma unroll 1
+      for (int k = first_k; k < end_k; k += tile::line_bytes / sizeof(typename Tile::Element)) {
+        tile::prefetch_box(*boxes_[i].map, coordinates(i, k));
+      }
     }
-  }
-  TILE_DEVICE void prefetch_descriptor() const {
-    if (boxes_[0].is_live) tile::prefetch_descriptor(*boxes_[0].map);
   }
 
  private:
@@ -148,9 +155,7 @@ struct HopperLoop {
           in.b, place, place.tile_n * (design.tile_n / accumulators), in.grid.n, warp);
       // A constant b fills the ring at once. Any other can still come as far as L2.
       if (is_first_tile && !in.constant_b) {
-        const int early = tile::min(steps, stages) * step_depth;
-#pragma unroll 1
-        for (int k = 0; k < early; k += line_depth) b.prefetch(first_k + k);
+        b.prefetch(first_k, first_k + tile::min(steps, stages) * step_depth);
         tile::wait_for_predecessor();
       }
       fill(b, &Stage::b, first_k, steps, ring, pipeline, at);
@@ -158,7 +163,7 @@ struct HopperLoop {
       const Feed<ATile, a_box_rows, 1, feeders, may_multicast> a(
           in.a, place, place.tile_m * design.tile_m, in.grid.m, warp - feeders);
       if (is_first_tile) {
-        a.prefetch_descriptor();
+        prefetch_descriptors(in.a);
         tile::wait_for_predecessor();
       }
       fill(a, &Stage::a, first_k, steps, ring, pipeline, at);

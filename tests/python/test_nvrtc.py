@@ -39,7 +39,7 @@ def test_the_newest_is_loaded_wherever_it_lies(toolkit):
     assert not found["cure"]
 
 
-@pytest.mark.parametrize(("minor", "is_slow"), [(1, True), (6, True), (8, False)])
+@pytest.mark.parametrize(("minor", "is_slow"), [(1, True), (4, True), (6, True), (8, False)])
 def test_a_slow_one_works_and_has_a_cure(toolkit, minor, is_slow):
     found = finding(OPKILN_NVRTC=toolkit(12, minor) / "lib/libnvrtc.so.12")
     assert found["ok"]
@@ -53,12 +53,25 @@ def test_one_that_is_too_old_is_refused_with_a_cure(toolkit):
     assert "pip install --upgrade nvidia-cuda-nvrtc" in found["cure"]
 
 
+@pytest.mark.parametrize("minor", [1, 3])
+def test_one_that_is_too_old_for_hopper_refuses_it_with_a_cure(toolkit, own_cache, minor):
+    program = """
+        import opkiln, pytest
+        x = opkiln.fake((4, 64), "bfloat16")
+        with pytest.raises(opkiln.Error, match="Hopper needs NVRTC 12.4.*pip install --upgrade"):
+            opkiln.rms_norm.kernels(x, target="sm_90")[0].compile(x, target="sm_90")
+    """
+    library = toolkit(12, minor) / "lib/libnvrtc.so.12"
+    run_python(program, OPKILN_NVRTC=library)
+    assert "Hopper needs NVRTC 12.4" in finding(OPKILN_NVRTC=library)["cure"]
+
+
 def test_a_compile_leaves_the_locale_alone(tmp_path):
     """`make old-nvrtc` runs it with a version that does not."""
     program = """
         import locale, opkiln
         x = opkiln.fake((4, 64), "bfloat16")
-        opkiln.rms_norm.kernels(x, target="sm_90")[0].compile(x, target="sm_90")
+        opkiln.rms_norm.kernels(x, target="sm_80")[0].compile(x, target="sm_80")
         assert opkiln.stats().compiles == 1
         assert locale.nl_langinfo(locale.CODESET) == "UTF-8"
     """

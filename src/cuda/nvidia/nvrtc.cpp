@@ -30,7 +30,10 @@ namespace {
 
 /// 12.0 can miscompile the address of a kernel's parameters, so that the kernel faults.
 constexpr int oldest_version = nvrtc_version(12, 1);
-/// Older ones compile every kernel, but some of those spill or serialise wgmma.
+/// Older ones miscompile Hopper's kernels: 12.1 overruns a warpgroup's registers, and 12.3 makes a
+/// product hang.
+constexpr int oldest_for_hopper = nvrtc_version(12, 4);
+/// With older ones, some kernels spill or serialise wgmma.
 constexpr int full_speed_version = nvrtc_version(12, 8);
 
 struct Nvrtc {
@@ -102,7 +105,9 @@ Nvrtc open_newest() {
   dlopen(builtins.c_str(), RTLD_LAZY | RTLD_LOCAL);
   newest.finding = {"nvrtc", true,
                     fmt::format("{}.{}, {}", newest.major, newest.minor, where.dli_fname)};
-  if (newest.version() < full_speed_version) {
+  if (newest.version() < oldest_for_hopper) {
+    newest.finding.cure = "Hopper needs NVRTC 12.4, and full speed needs 12.8. " + cure + ".";
+  } else if (newest.version() < full_speed_version) {
     newest.finding.cure = "Some kernels are slower with an NVRTC older than 12.8. " + cure + ".";
   }
   return newest;
@@ -150,6 +155,10 @@ Compiled compile_cubin(const Recipe& recipe) {
   const Nvrtc& api = nvrtc();
   if (!api.finding.ok) {
     fail(ErrorCode::unavailable, "cannot compile: {}. {}", api.finding.state, api.finding.cure);
+  }
+  if (recipe.target.starts_with("sm_90") && api.version() < oldest_for_hopper) {
+    fail(ErrorCode::unavailable, "cannot compile for {} with NVRTC {}.{}. {}", recipe.target,
+         api.major, api.minor, api.finding.cure);
   }
   const std::vector<std::string>& entries = recipe.source.entries;
   const nvtx::Range compiling(
