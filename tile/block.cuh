@@ -17,13 +17,6 @@ inline constexpr int producer_warps = warpgroup_size / warp_size;
 /// The most bytes of shared memory that a block can have.
 inline constexpr int shared_limit = TILE_SHARED_LIMIT;
 
-/// Whether copies use TMA and products wgmma, rather than cp.async and mma.sync.
-#if __CUDA_ARCH__ == 900 && !defined(TILE_PORTABLE_FORM)
-inline constexpr bool is_hopper = true;
-#else
-inline constexpr bool is_hopper = false;
-#endif
-
 /// Among the threads that run `kernel`.
 TILE_DEVICE void sync_block() { sync_threads<block_threads>(); }
 

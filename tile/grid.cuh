@@ -5,6 +5,13 @@
 
 namespace tile {
 
+/// Whether copies use TMA and products wgmma, rather than cp.async and mma.sync.
+#if __CUDA_ARCH__ == 900 && !defined(TILE_PORTABLE_FORM)
+inline constexpr bool is_hopper = true;
+#else
+inline constexpr bool is_hopper = false;
+#endif
+
 /// Returns once the previous kernel has finished and its writes are visible. Every kernel calls it,
 /// even with nothing to do, or the one after could overtake the one before.
 TILE_DEVICE void wait_for_predecessor() {

@@ -100,8 +100,9 @@ class SplitWarp {
       for (; key < pause; key += step_keys) {
         tile::wait_for_copies<stages - 1>();
         __syncwarp();
-        // Beside a cap, the addresses of 32 rows of q would spill if they were held.
-        constexpr bool is_tight = slabs > 1 && shape.capped && !shape.has_float8_cache;
+        // Where holding the addresses of 32 rows of q would spill.
+        constexpr bool is_tight =
+            slabs > 1 && !shape.has_float8_cache && (shape.capped || !tile::is_hopper);
         const auto& q = is_tight ? at.anew(own().q) : own().q;
         attention.weigh(q, 0, own().ring[at.stage].k, scaling, key);
         attention.add_values(own().ring[at.stage].v);

@@ -65,13 +65,13 @@ class Feed {
     }
   }
   /// The condition stays outside the loop over k: inside, NVRTC 12.6 leaves out a wait, and faults.
-  TILE_DEVICE void prefetch(int first_k, int end_k) const {
+  TILE_DEVICE void prefetch(int first_k, int depth) const {
 #pragma unroll
     for (int i = 0; i < count; ++i) {
       if (!issues_ || !boxes_[i].is_live) continue;
 #pragma unroll 1
-      for (int k = first_k; k < end_k; k += tile::line_bytes / sizeof(typename Tile::Element)) {
-        tile::prefetch_box(*boxes_[i].map, coordinates(i, k));
+      for (int k = 0; k < depth; k += tile::line_bytes / sizeof(typename Tile::Element)) {
+        tile::prefetch_box(*boxes_[i].map, coordinates(i, first_k + k));
       }
     }
   }
@@ -155,7 +155,7 @@ struct HopperLoop {
           in.b, place, place.tile_n * (design.tile_n / accumulators), in.grid.n, warp);
       // A constant b fills the ring at once. Any other can still come as far as L2.
       if (is_first_tile && !in.constant_b) {
-        b.prefetch(first_k, first_k + tile::min(steps, stages) * step_depth);
+        b.prefetch(first_k, tile::min(steps, stages) * step_depth);
         tile::wait_for_predecessor();
       }
       fill(b, &Stage::b, first_k, steps, ring, pipeline, at);
