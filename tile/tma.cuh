@@ -63,8 +63,10 @@ TILE_DEVICE void multicast_box_once(void* to, const TensorMap& map, Coordinates 
       : "memory");
 }
 
-/// Into L2, which is safe before wait_for_predecessor().
+/// Into L2, which is safe before wait_for_predecessor(). Before NVRTC 12.8 it does nothing, as a
+/// loop of them can fault.
 TILE_DEVICE void prefetch_box(const TensorMap& map, Coordinates at) {
+  if constexpr (TILE_COMPILER_VERSION < 1208) return;
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
                "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w));
 }

@@ -64,7 +64,6 @@ class Feed {
       }
     }
   }
-  /// The condition stays outside the loop over k: inside, NVRTC 12.6 leaves out a wait, and faults.
   TILE_DEVICE void prefetch(int first_k, int depth) const {
 #pragma unroll
     for (int i = 0; i < count; ++i) {
