@@ -64,14 +64,10 @@ class Feed {
       }
     }
   }
-  TILE_DEVICE void prefetch(int first_k, int depth) const {
+  TILE_DEVICE void prefetch(int k) const {
 #pragma unroll
     for (int i = 0; i < count; ++i) {
-      if (!issues_ || !boxes_[i].is_live) continue;
-#pragma unroll 1
-      for (int k = 0; k < depth; k += tile::line_bytes / sizeof(typename Tile::Element)) {
-        tile::prefetch_box(*boxes_[i].map, coordinates(i, first_k + k));
-      }
+      if (issues_ && boxes_[i].is_live) tile::prefetch_box(*boxes_[i].map, coordinates(i, k));
     }
   }
 
@@ -154,7 +150,9 @@ struct HopperLoop {
           in.b, place, place.tile_n * (design.tile_n / accumulators), in.grid.n, warp);
       // A constant b fills the ring at once. Any other can still come as far as L2.
       if (is_first_tile && !in.constant_b) {
-        b.prefetch(first_k, tile::min(steps, stages) * step_depth);
+        const int early = tile::min(steps, stages) * step_depth;
+#pragma unroll 1
+        for (int k = 0; k < early; k += line_depth) b.prefetch(first_k + k);
         tile::wait_for_predecessor();
       }
       fill(b, &Stage::b, first_k, steps, ring, pipeline, at);
