@@ -1275,7 +1275,7 @@ def test_the_output_may_overlap_no_input(name):
     [("float8_e4m3fn", None), ("float8_e4m3fn", 30.0), ("bfloat16", 30.0)],
 )
 def test_drafts_over_fp8_or_under_a_cap_do_not_spill(cache_dtype, softcap, target):
-    """No workload has either, so `make kernels` does not compile them."""
+    """No paged workload has a cap, and `make kernels` compiles only some variants of a kernel."""
     cache = opkiln.fake((64, 16, 8, 128), cache_dtype)
     indices = [opkiln.fake(shape, "int32") for shape in ((4, 16), (4,), (5,))]
     arguments = (opkiln.fake((16, 32, 128), "bfloat16"), cache, cache, *indices)
