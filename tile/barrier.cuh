@@ -94,10 +94,14 @@ TILE_DEVICE void signal_at(int barrier) {
 /// True in one lane of a converged warp. Unlike a test of the lane's number, it tells the compiler
 /// that the code it guards can use uniform registers.
 TILE_DEVICE bool elect_lane() {
+#if __CUDA_ARCH__ >= 900
   u32 elected;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
                : "=r"(elected));
   return elected != 0;
+#else
+  return lane_index() == 0;
+#endif
 }
 
 }  // namespace tile

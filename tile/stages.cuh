@@ -58,9 +58,9 @@ class StageBarriers {
   }
 
   TILE_DEVICE void wait(const Cursor<stages>& at) { full_[at.stage].wait(at.lap); }
-  /// By a whole consumer warp.
+  /// By a whole consumer warp. Working out the address in vector registers would hold up its wgmma.
   TILE_DEVICE void release(u32 stage) {
-    if (threadIdx.x % warp_size == 0) free_[stage].arrive();
+    if (elect_lane()) free_[stage].arrive();
   }
   /// The sharers' ranks in the cluster start at `first_rank`.
   TILE_DEVICE void release(u32 stage, u32 sharers, u32 first_rank = 0) {

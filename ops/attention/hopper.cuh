@@ -37,6 +37,7 @@ class Consumer {
       const RowMask mask(view_, work.sequence, Tiles::rows_of(work, 16 * warp_));
       take_q();
 
+      shared_.k_ring.wait(k_at_);
       take_turn(true, unstored >= 0, --left == 0, mask, key);
       const Softmax fresh(scores_, scaling_.factor);
       // Where a tile follows another closely, this is hidden by the wait for its values. Otherwise
@@ -49,10 +50,13 @@ class Consumer {
       softmax_.template weigh<Operand<T, shape>>(weights_, scores_);
       adds_ = false;
       unstored = work_at.stage;
+      if (left > 0) shared_.k_ring.wait(k_at_);
 #pragma unroll 1
       while (left > 0) {
         key -= design.keys;
         take_turn(false, true, --left == 0, mask, key);
+        // Even a wait that is over takes time. Here the product with the values hides it.
+        if (left > 0) shared_.k_ring.wait(k_at_);
         finish_values();
         softmax_.template weigh<Operand<T, shape>>(weights_, scores_, scaling_.factor, sums_,
                                                    total_, restarts_sums<T, design.keys>(key));
@@ -110,10 +114,10 @@ class Consumer {
     }
   }
 
-  /// Leaves this block's scores ready, and the last block's values being added.
+  /// Once this block's keys have come: leaves its scores ready, and the last block's values being
+  /// added.
   TILE_DEVICE void take_turn(bool is_first, bool has_values, bool is_last,
                              const RowMask<Tiles::pack>& mask, int key) {
-    shared_.k_ring.wait(k_at_);
     wait_for_turn();
     start_scores();
 
@@ -205,6 +209,7 @@ TILE_DEVICE void prefill_on_hopper(const HopperParameters& p) {
     }
     shared.initialize();
   }
+  clear_spare_queries(shared);
   __syncthreads();
 
   if (warp >= Shared::consumer_warps) {

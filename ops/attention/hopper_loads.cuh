@@ -33,6 +33,22 @@ struct HopperShared {
   tile::StageBarriers<design.stages> v_ring;
 };
 
+/// By the whole block: zeroes the last rows of q, which are too few for another token's heads. No
+/// load fills them, and what they held could score so high that their warp weighs each block twice.
+template <class T, Shape shape, Design design>
+TILE_DEVICE void clear_spare_queries(HopperShared<T, shape, design>& shared) {
+  constexpr int spare = design.rows % shape.pack();
+  constexpr int words = spare * tile::line_bytes / sizeof(u32);
+  if constexpr (spare > 0) {
+    for (int i = threadIdx.x; i < words; i += design.hopper_threads()) {
+      for (auto& panel : shared.q.panels) {
+        reinterpret_cast<u32*>(panel.from_row(design.rows - spare))[i] = 0;
+      }
+    }
+    tile::publish_to_copy_engine();
+  }
+}
+
 /// By one warp: tells the others of each tile, and loads its queries.
 template <class T, Shape shape, Design design>
 TILE_DEVICE void announce_tiles(const HopperParameters& p, HopperShared<T, shape, design>& shared) {
