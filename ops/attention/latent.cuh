@@ -70,13 +70,12 @@ class LatentScorer {
 
       scaling_.cap(scores);
       if (!is_plain) RowMask(view_, stint.sequence, stint.rows(16 * warp_)).apply(scores, key);
-      float corrections[2];
-      softmax.follow(scores, scaling_.factor, corrections);
-      if (const int h = tile::lane_index() % 4; h < 2) {
-        shared_.corrections[at_.stage][own_row(h)] = h == 0 ? corrections[0] : corrections[1];
-      }
       tile::Fragment weights[keys / tile::wgmma_depth];
-      softmax.weigh<T>(weights, scores);
+      softmax.weigh_once<T>(weights, scores, scaling_.factor, [&](const float(&corrections)[2]) {
+        if (const int h = tile::lane_index() % 4; h < 2) {
+          shared_.corrections[at_.stage][own_row(h)] = h == 0 ? corrections[0] : corrections[1];
+        }
+      });
 
       sync();  // Every warp has read the keys.
       Stage& stage = shared_.stages[at_.stage];
@@ -226,8 +225,9 @@ class LatentAdder {
     float sums[width / 2] = {};
     int i = 0;
     const auto add_stage = [&](const Total<width / 2>& total, auto then) {
-      shared_.weighed[at_.stage].wait(at_.lap);
+      // Here it delays no product. The scorer's lead has already scheduled the stint that it reads.
       loader_.look_up();
+      shared_.weighed[at_.stage].wait(at_.lap);
       if (i > 0 && (!loader_.has_own_values || i % 2 == 0)) add(sums, total);
       then();
       refill();

@@ -129,19 +129,34 @@ class Softmax {
     masses_[1].sum += added[1];
   }
 
-  /// Where registers are too few to keep the scores for a second try: makes the peaks a block's own
-  /// unless they are near enough, scales the scores, and gives what each row's sums must be
-  /// multiplied by.
-  template <int count>
-  TILE_DEVICE void follow(float (&scores)[count], float factor, float (&corrections)[2]) {
+  /// The same, where registers are too few to keep the scores for a second try, so it first looks
+  /// for any far above the peaks. `correct` gets what each row's sums must be multiplied by.
+  template <class T, int count, class Correct>
+  TILE_DEVICE void weigh_once(tile::Fragment (&weights)[count / 8], float (&scores)[count],
+                              float factor, Correct correct) {
     constexpr float near = 8;
+    const float own[2] = {own_top(scores, factor, 0), own_top(scores, factor, 1)};
+    const auto must_move = [&](int h, float highest) {
+      return highest > (is_huge(h) ? -infinity : masses_[h].peak + near);
+    };
+    float corrections[2] = {1, 1};
+    float factors[2] = {factor, factor};
+    if (__any_sync(tile::all_lanes, must_move(0, own[0]) | must_move(1, own[1]))) {
+      bool moves[2];
 #pragma unroll
-    for (int h = 0; h < 2; ++h) {
-      const float highest = top(scores, factor, h);
-      const float peak = masses_[h].peak;
-      corrections[h] = raise(masses_[h], highest > peak + near ? highest : peak);
+      for (int h = 0; h < 2; ++h) {
+        const float highest = fmaxf(quad_max(own[h]), masses_[h].peak);
+        moves[h] = must_move(h, highest);
+        corrections[h] = raise(masses_[h], moves[h] ? highest : masses_[h].peak);
+        if (moves[h]) factors[h] = 1;
+      }
+      scale_rows(scores, {moves[0] ? factor : 1, moves[1] ? factor : 1});
     }
-    scale_rows(scores, {factor, factor});
+    correct(corrections);
+    float added[2];
+    exponentiate<T>(weights, added, scores, factors);
+    masses_[0].sum += added[0];
+    masses_[1].sum += added[1];
   }
 
   TILE_DEVICE float peak(int h) const { return masses_[h].peak; }
@@ -166,13 +181,22 @@ class Softmax {
 
   template <int count>
   static TILE_DEVICE float top(const float (&scores)[count], float factor, int h) {
+    return quad_max(own_top(scores, factor, h));
+  }
+
+  /// Of this lane's columns alone.
+  template <int count>
+  static TILE_DEVICE float own_top(const float (&scores)[count], float factor, int h) {
     float pair[2] = {scores[2 * h], scores[2 * h + 1]};
 #pragma unroll
     for (int i = 4 + 2 * h; i < count; i += 4) {
       pair[0] = fmaxf(pair[0], scores[i]);
       pair[1] = fmaxf(pair[1], scores[i + 1]);
     }
-    float highest = fmaxf(fmaxf(pair[0], pair[1]) * factor, no_peak);
+    return fmaxf(fmaxf(pair[0], pair[1]) * factor, no_peak);
+  }
+
+  static TILE_DEVICE float quad_max(float highest) {
     highest = fmaxf(highest, __shfl_xor_sync(tile::all_lanes, highest, 1));
     return fmaxf(highest, __shfl_xor_sync(tile::all_lanes, highest, 2));
   }

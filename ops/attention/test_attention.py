@@ -716,12 +716,11 @@ def test_huge_scores_under_a_cap_that_is_none(batch, softcap):
 @pytest.mark.parametrize("fp8", [False, True])
 @pytest.mark.parametrize("latent", [False, True])
 def test_huge_scores_over_other_caches(latent, fp8):
-    model = Model(16, 1, 576, 512, page_size=64, latent=True) if latent else USUAL
+    model = LATENT if latent else USUAL
     hold(with_whole_scores(Batch("paged", *MIXED, model._replace(fp8=fp8)), 1), scale=1e10)
 
 
-@scenes("dense")
-def test_a_huge_row_changes_no_bit_of_the_rows_beside_it(batch):
+def hold_rows_beside_huge_ones(batch):
     plain = Stage(batch.op, batch.arguments() | {"causal": True})
     queries = batch.arguments()["q"].clone()
     queries[:, ::2] *= 2.0**40
@@ -735,6 +734,16 @@ def test_a_huge_row_changes_no_bit_of_the_rows_beside_it(batch):
         assert_same_bits(result[:, 1::2], expected[:, 1::2])
 
     for_each_kernel(plain.kernels, test)
+
+
+@scenes("dense")
+def test_a_huge_row_changes_no_bit_of_the_rows_beside_it(batch):
+    hold_rows_beside_huge_ones(batch)
+
+
+@pytest.mark.parametrize("heads", [16, 128])
+def test_a_huge_latent_row_changes_no_bit_of_the_rows_beside_it(heads):
+    hold_rows_beside_huge_ones(Batch("paged", *MIXED, LATENT._replace(heads=heads)))
 
 
 LONG_SUMS = {
