@@ -127,7 +127,9 @@ void describe(const Job& job, const Target& target, int most_queries, LaunchList
   launch.block.x = split_warps * tile::warp_size;
   // In a model it starts as the projection before it ends, and two blocks would land on each SM
   // that comes free first. Unless the work is short, over half an SM's memory keeps them apart.
-  const bool spreads = has_constant_indices(job) && reading_microseconds(job, target) > 8;
+  // With several queries each, two blocks on an SM would also contend for its tensor cores.
+  const bool spreads = (has_constant_indices(job) || !job.has_single_queries()) &&
+                       reading_microseconds(job, target) > 8;
   launch.shared_bytes = static_cast<std::size_t>(std::max(
       shared_bytes(job, target), spreads ? (target.shared_memory_per_block / 2) + 1024 : 0));
   sharing.describe_combine(launches);
