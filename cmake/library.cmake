@@ -1,7 +1,7 @@
 # libopkiln. Sources are found by folder, so that a new op touches only its own.
 set(generated ${PROJECT_BINARY_DIR}/generated)
 
-file(GLOB sources CONFIGURE_DEPENDS src/*/*.cpp ops/*/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS src/*/*.cpp ops/*/*.cpp ops/*/*/*.cpp)
 list(FILTER sources EXCLUDE REGEX "_test\\.cpp$")
 # Only these files need NVIDIA's headers; one stand-in replaces them in a CPU-only build.
 if(OPKILN_CUDA)
@@ -23,7 +23,7 @@ endforeach()
 configure_file(cmake/builtin_ops.cpp.in ${generated}/builtin_ops.cpp @ONLY)
 
 file(GLOB device_headers CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}
-     tile/*.cuh ops/*/*.cuh src/*/*.cuh)
+     tile/*.cuh tile/*/*.cuh ops/*/*.cuh ops/*/*/*.cuh src/*/*.cuh)
 add_custom_command(
   OUTPUT ${generated}/embedded_headers.cpp
   COMMAND ${CMAKE_COMMAND} "-DHEADERS=${device_headers}" -DOUTPUT=${generated}/embedded_headers.cpp

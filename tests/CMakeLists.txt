@@ -28,7 +28,8 @@ function(opkiln_test_binary name)
   set_tests_properties(${name} PROPERTIES ENVIRONMENT OPKILN_CACHE_DIR=${cache})
 endfunction()
 
-opkiln_test_binary(opkiln_tests *_test.cpp ${PROJECT_SOURCE_DIR}/ops/*/*_test.cpp)
+opkiln_test_binary(opkiln_tests *_test.cpp ${PROJECT_SOURCE_DIR}/ops/*/*_test.cpp
+                   ${PROJECT_SOURCE_DIR}/ops/*/*/*_test.cpp)
 target_link_libraries(opkiln_tests PRIVATE rapidcheck)
 add_dependencies(opkiln_tests opkiln_cli)
 set_source_files_properties(cli_test.cpp PROPERTIES

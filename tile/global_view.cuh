@@ -35,8 +35,10 @@ struct Matrix {
     return static_cast<u32>(row) < static_cast<u32>(rows) &&
            static_cast<u32>(column) < static_cast<u32>(columns);
   }
+  /// Call it once for each row: where the rows are several axes, it divides.
+  TILE_DEVICE T* row_address(int row) const { return data + row * row_stride; }
   TILE_DEVICE T* address(int row, int column) const {
-    return data + row * row_stride + column * column_stride;
+    return row_address(row) + column * column_stride;
   }
   TILE_DEVICE Coordinates coordinates(int row, int column) const {
     constexpr int axis = access.tiled_axis;
