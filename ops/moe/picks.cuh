@@ -6,7 +6,7 @@
 #pragma once
 
 #include "ops/moe/parameters.cuh"
-#include "ops/quantize/codes.cuh"
+#include "tile/fp8_codes.cuh"
 
 namespace opkiln::moe {
 
@@ -103,8 +103,8 @@ TILE_DEVICE void quantize_picks(const QuantizeParameters& p) {
 #pragma unroll
   for (int i = 0; i < quantized_passes; ++i) {
     // Lanes past the end hold the row's last values, which belong to the last block anyway.
-    const quantize::BlockScale scale(quantize::peak_among<matmul::scale_block / vector_width>(
-        quantize::fold_peak(0, values[i])));
+    const tile::fp8::BlockScale scale(tile::fp8::peak_among<matmul::scale_block / vector_width>(
+        tile::fp8::fold_peak(0, values[i])));
     const int column = first + i * pass;
     if (column >= p.width) continue;
     tile::store_vector(codes + column, scale.encode(values[i]));

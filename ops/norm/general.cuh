@@ -3,7 +3,7 @@
 
 #include "ops/norm/formula.cuh"
 #include "ops/norm/parameters.cuh"
-#include "ops/quantize/codes.cuh"
+#include "tile/fp8_codes.cuh"
 #include "tile/grid.cuh"
 #include "tile/tree_sum.cuh"
 
@@ -101,7 +101,7 @@ TILE_DEVICE void normalize_any(const auto& p) {
     if constexpr (!F::quantizes) {
       write(0, width, [](T result) { return result; });
     } else {
-      __shared__ quantize::GroupPeak<row_threads> group_peaks[block_rows];
+      __shared__ tile::fp8::GroupPeak<row_threads> group_peaks[block_rows];
       const i64 side = F::scale_columns == quantize::whole_axis ? p.width : F::scale_columns;
 #pragma unroll 1
       for (i64 block = 0; block * side < p.width; ++block) {
@@ -109,9 +109,9 @@ TILE_DEVICE void normalize_any(const auto& p) {
         float peak = 0;
 #pragma unroll 1
         for (i64 column = block * side + thread; column < end; column += row_threads) {
-          peak = quantize::fold_peak(peak, tile::to_float(result_for(value_at(column), column)));
+          peak = tile::fp8::fold_peak(peak, tile::to_float(result_for(value_at(column), column)));
         }
-        const quantize::BlockScale found(group_peaks[group](peak, thread));
+        const tile::fp8::BlockScale found(group_peaks[group](peak, thread));
         __syncthreads();
         write(block * side, end, [&](T result) { return found.encode(tile::to_float(result)); });
         if (thread == 0 && width > 0) *p.scales.at(first + group, block) = found.value;

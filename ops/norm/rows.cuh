@@ -4,7 +4,7 @@
 
 #include "ops/norm/formula.cuh"
 #include "ops/norm/parameters.cuh"
-#include "ops/quantize/codes.cuh"
+#include "tile/fp8_codes.cuh"
 #include "tile/grid.cuh"
 #include "tile/tree_sum.cuh"
 
@@ -169,20 +169,20 @@ TILE_DEVICE void normalize_rows(const auto& p) {
     }
 #pragma unroll
     for (int c = 0; c < count; ++c) {
-      peaks[c] = quantize::fold_peak(0, values[c]);
+      peaks[c] = tile::fp8::fold_peak(0, values[c]);
       row_peak = fmaxf(row_peak, peaks[c]);
     }
     if constexpr (is_whole) {
-      __shared__ quantize::GroupPeak<row_threads> group_peaks[block_rows];
+      __shared__ tile::fp8::GroupPeak<row_threads> group_peaks[block_rows];
       row_peak = group_peaks[group](row_peak, thread);
     } else {
 #pragma unroll
-      for (int c = 0; c < count; ++c) peaks[c] = quantize::peak_among<block_chunks>(peaks[c]);
+      for (int c = 0; c < count; ++c) peaks[c] = tile::fp8::peak_among<block_chunks>(peaks[c]);
     }
     auto* codes = static_cast<tile::float8_e4m3fn*>(operands.y) + start.y;
 #pragma unroll
     for (int c = 0; c < count; ++c) {
-      const quantize::BlockScale block(is_whole ? row_peak : peaks[c]);
+      const tile::fp8::BlockScale block(is_whole ? row_peak : peaks[c]);
       if (!holds(c)) continue;
       tile::store_vector(codes + column(c), block.encode(values[c]));
       if (is_whole ? c == 0 && thread == 0 : thread % block_chunks == 0) {

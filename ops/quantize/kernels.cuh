@@ -1,7 +1,8 @@
 // The quantising kernels: one that holds a block in registers, and three passes for any block.
 #pragma once
 
-#include "ops/quantize/codes.cuh"
+#include "ops/quantize/parameters.cuh"
+#include "tile/fp8_codes.cuh"
 
 namespace opkiln::quantize {
 

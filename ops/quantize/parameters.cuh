@@ -1,20 +1,16 @@
 // What the host and the quantising kernels agree on.
 #pragma once
 
+#include "tile/fp8_scale.cuh"
 #include "tile/leading_axes.cuh"
 
 namespace opkiln::quantize {
 
-inline constexpr float largest_code = 448;
-/// Keeps the scale of a block of zeros above zero.
-inline constexpr float least_peak = 1e-10F;
+using namespace tile::fp8;
+
 /// The side of a block that is neither one element nor a whole axis.
 inline constexpr int block_side = 128;
 inline constexpr int whole_axis = -1;
-
-TILE_PORTABLE constexpr float scale_for(float peak) {
-  return tile::max(peak, least_peak) * (1 / largest_code);
-}
 
 /// Elements that a tuned kernel's thread moves at once.
 inline constexpr int chunk_size = 8;

@@ -4,11 +4,11 @@
 //   const BlockScale scale(peak);   store scale.value and scale.encode(value)
 #pragma once
 
-#include "ops/quantize/parameters.cuh"
+#include "tile/fp8_scale.cuh"
 #include "tile/functions.cuh"
 #include "tile/grid.cuh"
 
-namespace opkiln::quantize {
+namespace tile::fp8 {
 
 /// The larger of `peak` and the size of `value`, if that is finite.
 TILE_DEVICE float fold_peak(float peak, float value) {
@@ -17,7 +17,7 @@ TILE_DEVICE float fold_peak(float peak, float value) {
 }
 
 template <class T, int count>
-TILE_DEVICE float fold_peak(float peak, const tile::Vector<T, count>& values) {
+TILE_DEVICE float fold_peak(float peak, const Vector<T, count>& values) {
 #pragma unroll
   for (int i = 0; i < count; ++i) peak = fold_peak(peak, values[i]);
   return peak;
@@ -26,12 +26,12 @@ TILE_DEVICE float fold_peak(float peak, const tile::Vector<T, count>& values) {
 /// Over each `lanes` neighbouring lanes, a power of two. The whole warp calls it.
 template <int lanes>
 TILE_DEVICE float peak_among(float peak) {
-  if constexpr (lanes == tile::warp_size) {
-    return __uint_as_float(__reduce_max_sync(tile::all_lanes, __float_as_uint(peak)));
+  if constexpr (lanes == warp_size) {
+    return __uint_as_float(__reduce_max_sync(all_lanes, __float_as_uint(peak)));
   }
 #pragma unroll
   for (int half = lanes / 2; half > 0; half /= 2) {
-    peak = fmaxf(peak, __shfl_xor_sync(tile::all_lanes, peak, half));
+    peak = fmaxf(peak, __shfl_xor_sync(all_lanes, peak, half));
   }
   return peak;
 }
@@ -40,15 +40,15 @@ TILE_DEVICE float peak_among(float peak) {
 /// __shared__, one for each group; the whole block calls it, and synchronises before the next use.
 template <int threads>
 struct GroupPeak {
-  static constexpr int warps = tile::ceil_div(threads, tile::warp_size);
+  static constexpr int warps = ceil_div(threads, warp_size);
 
   TILE_DEVICE float operator()(float peak, int thread) {
-    peak = peak_among<tile::min(threads, tile::warp_size)>(peak);
+    peak = peak_among<min(threads, warp_size)>(peak);
     if constexpr (warps == 1) return peak;
-    const int lane = thread % tile::warp_size;
-    if (lane == 0) peaks[thread / tile::warp_size] = peak;
+    const int lane = thread % warp_size;
+    if (lane == 0) peaks[thread / warp_size] = peak;
     __syncthreads();
-    return peak_among<tile::warp_size>(lane < warps ? peaks[lane] : 0);
+    return peak_among<warp_size>(lane < warps ? peaks[lane] : 0);
   }
 
   float peaks[warps];
@@ -62,20 +62,20 @@ struct BlockScale {
   /// From a scale that was stored.
   static TILE_DEVICE BlockScale of(float scale) { return {scale, invert(scale)}; }
 
-  [[nodiscard]] TILE_DEVICE tile::float8_e4m3fn encode(float element) const {
-    return tile::from_float<tile::float8_e4m3fn>(element * inverse);
+  [[nodiscard]] TILE_DEVICE float8_e4m3fn encode(float element) const {
+    return from_float<float8_e4m3fn>(element * inverse);
   }
   /// Two codes, the first in the low byte.
-  [[nodiscard]] TILE_DEVICE tile::u16 encode(float first, float second) const {
-    return tile::pack_float8_pair(first * inverse, second * inverse);
+  [[nodiscard]] TILE_DEVICE u16 encode(float first, float second) const {
+    return pack_float8_pair(first * inverse, second * inverse);
   }
   template <class T, int count>
-  [[nodiscard]] TILE_DEVICE auto encode(const tile::Vector<T, count>& values) const {
-    tile::Vector<tile::float8_e4m3fn, count> codes;
+  [[nodiscard]] TILE_DEVICE auto encode(const Vector<T, count>& values) const {
+    Vector<float8_e4m3fn, count> codes;
 #pragma unroll
     for (int i = 0; i < count; i += 4) {
       codes.words[i / 4] =
-          encode(values[i], values[i + 1]) | tile::u32{encode(values[i + 2], values[i + 3])} << 16;
+          encode(values[i], values[i + 1]) | u32{encode(values[i + 2], values[i + 3])} << 16;
     }
     return codes;
   }
@@ -85,9 +85,9 @@ struct BlockScale {
 
   /// Rounded as the CPU's division is. No scale is near the ends of the range, so one step does.
   static TILE_DEVICE float invert(float scale) {
-    const float rough = tile::fn::quick_reciprocal(scale);
+    const float rough = fn::quick_reciprocal(scale);
     return fmaf(rough, fmaf(-scale, rough, 1), rough);
   }
 };
 
-}  // namespace opkiln::quantize
+}  // namespace tile::fp8
