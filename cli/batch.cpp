@@ -14,16 +14,9 @@ namespace {
 /// Keeps a run of every workload short on a CPU, which would take minutes over a large matmul.
 constexpr double cpu_gigaflop_budget = 4;
 
-const Kernel* kernel_named(const std::string& name, const Op& op, const Target& target) {
-  for (const Kernel* kernel : registry().kernels(op, target)) {
-    if (kernel->metadata().name == name) return kernel;
-  }
-  return nullptr;
-}
-
 /// Gives the case the kernel that `--kernel` names, or says why it cannot have it.
 Status use_kernel(const std::string& name, Case& one, const Target& target) {
-  one.kernel = kernel_named(name, *one.call.op, target);
+  one.kernel = registry().kernel(*one.call.op, target, name);
   if (one.kernel == nullptr) return Status::refused("the op has no kernel " + name);
   if (current_options().batch_invariant && !one.kernel->metadata().batch_invariant) {
     return Status::refused("it is not batch-invariant");
@@ -51,7 +44,7 @@ Batch::Batch(const Request& request) {
   target = target_of(device);
   options = {.device = device, .seed = request.seed};
   const auto has_kernel = [&](const Case& one) {
-    return kernel_named(request.kernel, *one.call.op, target) != nullptr;
+    return registry().kernel(*one.call.op, target, request.kernel) != nullptr;
   };
   if (!request.kernel.empty() && std::ranges::none_of(wanted, has_kernel)) {
     // Throws, with the names that there are.

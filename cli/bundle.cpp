@@ -99,12 +99,8 @@ Report build(const std::vector<RecordedCall>& calls, BundleOptions options, cons
 RecordedCall without_retired_kernels(RecordedCall call) {
   std::erase_if(call.options.kernels, [](const auto& chosen) {
     const Op& op = registry().op(chosen.first);
-    for (const Target& target : {Target::cpu(), Target::cuda(90)}) {
-      for (const Kernel* kernel : registry().kernels(op, target)) {
-        if (kernel->metadata().name == chosen.second) return false;
-      }
-    }
-    return true;
+    return registry().kernel(op, Target::cpu(), chosen.second) == nullptr &&
+           registry().kernel(op, Target::cuda(90), chosen.second) == nullptr;
   });
   return call;
 }

@@ -36,7 +36,8 @@ INSTANTIATE_TEST_SUITE_P(
     DType, NarrowFloat,
     testing::Values(Format{DType::bfloat16, 0x3f80, 0x7f7f, 0x1.fep127, 0x1p-133},
                     Format{DType::float16, 0x3c00, 0x7bff, 65504, 0x1p-24},
-                    Format{DType::float8_e4m3fn, 0x38, 0x7e, 448, 0x1p-9}),
+                    Format{DType::float8_e4m3fn, 0x38, 0x7e, 448, 0x1p-9},
+                    Format{DType::float8_e5m2, 0x3c, 0x7b, 57344, 0x1p-16}),
     [](const auto& format) { return std::string(to_string(format.param.dtype)); });
 
 TEST_P(NarrowFloat, DecodesItsLandmarks) {
@@ -77,6 +78,7 @@ TEST_P(NarrowFloat, KeepsNanAndFlushesWhatIsTooSmall) {
 
 TEST(DType, OverflowsToInfinityFromHalfAStepPastTheLargestValue) {
   for (const auto& [dtype, limit] : {std::pair{DType::float16, 65520.0},
+                                     {DType::float8_e5m2, 61440.0},
                                      {DType::bfloat16, 0x1.ffp127},
                                      {DType::float32, 0x1.ffffffp127}}) {
     EXPECT_TRUE(std::isfinite(rounded(dtype, std::nextafter(limit, 0.0))));
@@ -91,15 +93,25 @@ TEST(DType, Float8SaturatesSinceItHasNoInfinity) {
   EXPECT_EQ(rounded(DType::float8_e4m3fn, -infinity), -448);
 }
 
+TEST(DType, APowerOfTwoRoundsOnceWithTiesUp) {
+  EXPECT_EQ(rounded(DType::float8_e8m0fnu, std::nextafter(3.0, 0.0)), 2);
+  EXPECT_EQ(rounded(DType::float8_e8m0fnu, -3), 4);
+  EXPECT_EQ(rounded(DType::float8_e8m0fnu, 0), 0x1p-127);
+  EXPECT_TRUE(std::isnan(rounded(DType::float8_e8m0fnu, 1e300)));
+}
+
 TEST(DType, HoldsIntegers) {
   EXPECT_EQ(rounded(DType::int32, -2147483648.0), -2147483648.0);
   EXPECT_EQ(rounded(DType::int64, 0x1p53), 0x1p53);
   EXPECT_EQ(encode(DType::uint8, 255), 255);
+  EXPECT_EQ(rounded(DType::int8, -128), -128);
+  EXPECT_EQ(rounded(DType::int16, -32768), -32768);
+  EXPECT_EQ(encode(DType::boolean, 0.25), 1);
+  EXPECT_EQ(decode(DType::boolean, 2), 1);
 }
 
 TEST(DType, RoundTripsThroughItsNameAndDLPack) {
-  for (const DType dtype : {DType::bfloat16, DType::float16, DType::float32, DType::float8_e4m3fn,
-                            DType::int32, DType::int64, DType::uint8}) {
+  for (const DType dtype : all_dtypes) {
     EXPECT_EQ(parse_dtype(to_string(dtype)), dtype);
     EXPECT_EQ(from_dlpack(dlpack_code(dtype), 8 * size_of(dtype), 1), dtype);
     EXPECT_FALSE(from_dlpack(dlpack_code(dtype), 8 * size_of(dtype), 2));
@@ -107,6 +119,7 @@ TEST(DType, RoundTripsThroughItsNameAndDLPack) {
   EXPECT_FALSE(from_dlpack(dlpack_code(DType::float32), 64, 1));
   EXPECT_ERROR(parse_dtype("float64"), invalid_argument, "float64", "bfloat16");
   EXPECT_EQ(to_string(floating_dtypes), "bfloat16, float16 or float32");
+  EXPECT_EQ(half_dtypes | DTypeSet{DType::float32}, floating_dtypes);
 }
 
 }  // namespace

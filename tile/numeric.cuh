@@ -14,6 +14,13 @@ struct float16 {
 struct float8_e4m3fn {
   u8 bits;
 };
+struct float8_e5m2 {
+  u8 bits;
+};
+/// A power of two, with no sign and no zero.
+struct float8_e8m0fnu {
+  u8 bits;
+};
 
 // The one spelling that every NVRTC takes as a constant.
 #pragma nv_diag_suppress 39, 222
@@ -37,10 +44,12 @@ template <class A>
 inline constexpr bool is_same<A, A> = true;
 
 template <class T>
-inline constexpr bool is_vector_element =
-    is_same<T, float> || is_same<T, bfloat16> || is_same<T, float16>;
+inline constexpr bool is_half = is_same<T, bfloat16> || is_same<T, float16>;
 template <class T>
-inline constexpr bool is_integer = is_same<T, i32> || is_same<T, i64> || is_same<T, u8>;
+inline constexpr bool is_vector_element = is_same<T, float> || is_half<T>;
+template <class T>
+inline constexpr bool is_integer = is_same<T, i32> || is_same<T, i64> || is_same<T, u8> ||
+                                   is_same<T, i8> || is_same<T, i16> || is_same<T, bool>;
 
 TILE_DEVICE float to_float(float value) { return value; }
 TILE_DEVICE float to_float(bfloat16 value) { return __uint_as_float(u32{value.bits} << 16); }
@@ -55,6 +64,31 @@ TILE_DEVICE float to_float(float8_e4m3fn value) {
   const u32 bits =
       (u32{value.bits} >> 7 << 31) | (magnitude == 0x7f ? 0x7fffffffU : magnitude << 20);
   return __uint_as_float(bits) * 0x1P120F;
+}
+
+TILE_DEVICE float to_float(float8_e5m2 value) {
+  return to_float(float16{static_cast<u16>(value.bits << 8)});
+}
+TILE_DEVICE float to_float(float8_e8m0fnu value) {
+  // The lowest code is the subnormal 2^-127, and the highest is NaN. Both set the same bit.
+  const bool is_extreme = value.bits == 0 || value.bits == 0xff;
+  return __uint_as_float(u32{value.bits} << 23 | (is_extreme ? 0x400000U : 0));
+}
+
+/// The GPU's own conversion saturates. This one overflows to infinity, as PyTorch's does.
+TILE_DEVICE u8 encode_e5m2(float value) {
+  if (value != value) return 0x7f;
+  const float magnitude = fminf(fabsf(value), 0x1P16F);
+  const u32 bits = __float_as_uint(magnitude);
+  const u32 code = magnitude < 0x1P-14F ? __float2uint_rn(magnitude * 0x1P16F)
+                                        : ((bits + 0xfffff + (bits >> 21 & 1)) >> 21) - (112 << 2);
+  return static_cast<u8>(__float_as_uint(value) >> 31 << 7 | code);
+}
+
+/// As PyTorch converts: the sign is dropped, a tie rounds up, and overflow gives NaN.
+TILE_DEVICE u8 encode_e8m0(float value) {
+  const u32 bits = __float_as_uint(value) & 0x7fffffffU;
+  return static_cast<u8>(bits <= 0x400000 ? 0 : min((bits + 0x400000) >> 23, 0xffU));
 }
 
 /// Rounds two values into 16 bits, the first in the low byte. Past ±448 they saturate.
@@ -101,6 +135,10 @@ TILE_DEVICE T from_float(float value) {
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(result.bits) : "f"(value));
   } else if constexpr (is_same<T, float8_e4m3fn>) {
     result.bits = static_cast<u8>(pack_float8_pair(value, 0));
+  } else if constexpr (is_same<T, float8_e5m2>) {
+    result.bits = encode_e5m2(value);
+  } else if constexpr (is_same<T, float8_e8m0fnu>) {
+    result.bits = encode_e8m0(value);
   } else {
     result = value;
   }
@@ -128,7 +166,7 @@ TILE_DEVICE T narrow(Value value) {
 /// Rounds two values into one register, the first in its low half.
 template <class T>
 TILE_DEVICE u32 pack_pair(float first, float second) {
-  static_assert(sizeof(T) == 2, "only 16-bit elements come in pairs");
+  static_assert(is_half<T>, "only bfloat16 and float16 come in pairs");
   u32 word;
   if constexpr (is_same<T, bfloat16>) {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(second), "f"(first));
@@ -165,7 +203,7 @@ struct Vector {
     for (int word = 0; word < word_count; ++word) {
       if constexpr (sizeof(T) == 4) {
         vector.words[word] = __float_as_uint(value(word));
-      } else if constexpr (sizeof(T) == 1) {
+      } else if constexpr (is_same<T, float8_e4m3fn>) {
         vector.words[word] = pack_float8_pair(value(4 * word), value(4 * word + 1)) |
                              u32{pack_float8_pair(value(4 * word + 2), value(4 * word + 3))} << 16;
       } else {

@@ -34,11 +34,12 @@ struct Operand {
   Argument value;
 };
 
-inline constexpr std::size_t max_parameters = 16;
+inline constexpr std::size_t max_parameters = 32;
 inline constexpr std::size_t max_operands = 16;
-inline constexpr std::size_t max_results = 4;
+inline constexpr std::size_t max_results = 8;
 
 /// Where a value sits in a call: parameters in declared order, then named operands, then results.
+/// The numbers change between releases, so files store names.
 using Slot = std::size_t;
 inline constexpr Slot first_result_slot = max_parameters + max_operands;
 inline constexpr std::size_t slot_count = first_result_slot + max_results;
@@ -54,7 +55,14 @@ struct OPKILN_API Call {
         inputs(std::span(other.inputs)),
         operand_names(std::span(other.operand_names)),
         outputs(std::span(other.outputs)) {}
-  Call& operator=(const Call&) = default;
+  Call& operator=(const Call& other) {
+    if (this == &other) return *this;
+    op = other.op;
+    inputs.assign(other.inputs);
+    operand_names.assign(other.operand_names);
+    outputs.assign(other.outputs);
+    return *this;
+  }
   ~Call() = default;
 
   Call& set(std::string_view parameter, const Argument& value);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <initializer_list>
 #include <optional>
@@ -10,15 +11,39 @@
 
 namespace opkiln {
 
-enum class DType : std::uint8_t { bfloat16, float16, float32, float8_e4m3fn, int32, int64, uint8 };
+enum class DType : std::uint8_t {
+  bfloat16,
+  float16,
+  float32,
+  float8_e4m3fn,
+  int32,
+  int64,
+  uint8,
+  boolean,  ///< Named "bool". One byte, which is true unless it is zero.
+  int8,
+  int16,
+  float8_e5m2,
+  float8_e8m0fnu,  ///< A power of two with no sign and no zero: the scale of the MX formats.
+};
+
+/// In the order of the enum.
+inline constexpr std::array all_dtypes{
+    DType::bfloat16, DType::float16, DType::float32,     DType::float8_e4m3fn,
+    DType::int32,    DType::int64,   DType::uint8,       DType::boolean,
+    DType::int8,     DType::int16,   DType::float8_e5m2, DType::float8_e8m0fnu};
 
 constexpr int size_of(DType dtype) noexcept {
   switch (dtype) {
     case DType::float8_e4m3fn:
+    case DType::float8_e5m2:
+    case DType::float8_e8m0fnu:
+    case DType::boolean:
+    case DType::int8:
     case DType::uint8:
       return 1;
     case DType::bfloat16:
     case DType::float16:
+    case DType::int16:
       return 2;
     case DType::float32:
     case DType::int32:
@@ -53,6 +78,12 @@ class DTypeSet {
   }
   [[nodiscard]] constexpr bool empty() const noexcept { return bits_ == 0; }
 
+  friend constexpr DTypeSet operator|(DTypeSet a, DTypeSet b) noexcept {
+    a.bits_ |= b.bits_;
+    return a;
+  }
+  friend constexpr bool operator==(DTypeSet, DTypeSet) = default;
+
  private:
   unsigned bits_ = 0;
 };
@@ -63,5 +94,7 @@ OPKILN_API std::string to_string(DTypeSet dtypes);
 inline constexpr DTypeSet half_dtypes{DType::bfloat16, DType::float16};
 inline constexpr DTypeSet floating_dtypes{DType::bfloat16, DType::float16, DType::float32};
 inline constexpr DTypeSet index_dtypes{DType::int32, DType::int64};
+inline constexpr DTypeSet integer_dtypes =
+    index_dtypes | DTypeSet{DType::uint8, DType::int8, DType::int16};
 
 }  // namespace opkiln

@@ -24,10 +24,13 @@ class InlineVector {
   // Leaves the storage untouched: `= default` would let `{}` zero all of it.
   InlineVector() noexcept {}  // NOLINT(modernize-use-equals-default)
   InlineVector(std::initializer_list<T> items) : InlineVector(std::span(items)) {}
-  explicit InlineVector(std::span<const T> items) {
+  explicit InlineVector(std::span<const T> items) { assign(items); }
+
+  /// Copies the items alone, where `=` copies the whole capacity.
+  void assign(std::span<const T> items) {
+    clear();
     for (const T& item : items) push_back(item);
   }
-
   template <class... Arguments>
   T& emplace_back(const Arguments&... arguments) {
     if (size_ == Capacity) throw_capacity_exceeded(Capacity);

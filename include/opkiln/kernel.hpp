@@ -51,17 +51,44 @@ struct KernelMetadata {
   [[nodiscard]] bool is_general() const noexcept { return name.ends_with("_general"); }
 };
 
-/// The run-time values of one call, by slot.
-struct Bindings {
-  union Value {
-    void* pointer;  ///< Null for a tensor that the call leaves out.
-    float number;   ///< Rounded to nearest even.
-  };
-  std::array<Value, slot_count> values{};
+/// The run-time values of one call, by slot. A mask says which slots are set, so that a call pays
+/// only for those that it uses.
+class Bindings {
+ public:
+  Bindings() noexcept {}  // NOLINT(modernize-use-equals-default): leaves the values untouched
+
+  void set_pointer(Slot slot, void* pointer) noexcept { set(slot).pointer = pointer; }
+  /// Rounds to nearest even.
+  void set_number(Slot slot, double number) noexcept {
+    set(slot).number = static_cast<float>(number);
+  }
+
+  /// Null for a tensor that the call leaves out.
+  [[nodiscard]] void* pointer(Slot slot) const noexcept {
+    return is_set(slot) ? values_[slot].pointer : nullptr;
+  }
+  /// Zero for a number that the call leaves out.
+  [[nodiscard]] float number(Slot slot) const noexcept {
+    return is_set(slot) ? values_[slot].number : 0;
+  }
+
   void* workspace = nullptr;
 
-  [[nodiscard]] void* pointer(Slot slot) const noexcept { return values[slot].pointer; }
-  [[nodiscard]] float number(Slot slot) const noexcept { return values[slot].number; }
+ private:
+  union Value {
+    void* pointer;
+    float number;
+  };
+  static_assert(slot_count <= 64, "the mask has a bit for each slot");
+
+  [[nodiscard]] bool is_set(Slot slot) const noexcept { return ((mask_ >> slot) & 1U) != 0; }
+  Value& set(Slot slot) noexcept {
+    mask_ |= std::uint64_t{1} << slot;
+    return values_[slot];
+  }
+
+  std::uint64_t mask_ = 0;
+  std::array<Value, slot_count> values_;
 };
 
 struct WorkspaceNeed {

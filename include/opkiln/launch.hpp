@@ -52,7 +52,7 @@ struct Patch {
 /// One launch of a function that takes a single struct by value.
 class Launch {
  public:
-  static constexpr std::size_t max_parameter_bytes = 3072;
+  static constexpr std::size_t max_parameter_bytes = 4096;  ///< What every GPU and driver takes.
   static constexpr std::size_t parameter_alignment = 128;
 
   std::size_t entry = 0;  ///< Index into KernelSource::entries.
@@ -126,6 +126,8 @@ class Launch {
   alignas(parameter_alignment) std::array<std::byte, max_parameter_bytes> bytes_;
 };
 
-using LaunchList = InlineVector<Launch, 6>;
+inline constexpr std::size_t max_launches = 16;
+/// Large, but only the launches in use are ever touched. Pass it by reference.
+using LaunchList = InlineVector<Launch, max_launches>;
 
 }  // namespace opkiln

@@ -58,10 +58,13 @@ enum {
   OPKILN_DTYPE_UINT = 1,
   OPKILN_DTYPE_FLOAT = 2,
   OPKILN_DTYPE_BFLOAT = 4,
-  OPKILN_DTYPE_FLOAT8_E4M3FN = 10
+  OPKILN_DTYPE_BOOL = 6,
+  OPKILN_DTYPE_FLOAT8_E4M3FN = 10,
+  OPKILN_DTYPE_FLOAT8_E5M2 = 12,
+  OPKILN_DTYPE_FLOAT8_E8M0FNU = 14
 };
 
-/* bfloat16 is {OPKILN_DTYPE_BFLOAT, 16, 1}. */
+/* bfloat16 is {OPKILN_DTYPE_BFLOAT, 16, 1}, and bool is {OPKILN_DTYPE_BOOL, 8, 1}. */
 typedef struct opkiln_dtype {
   uint8_t code;
   uint8_t bits;

@@ -36,7 +36,7 @@ class OPKILN_API Program {
   };
 
   /// What one launch list takes and gives. Every tensor is a fake.
-  struct Signature {
+  struct Interface {
     struct View {
       Place place;
       Tensor layout;
@@ -61,7 +61,7 @@ class OPKILN_API Program {
 
   [[nodiscard]] Target target() const noexcept;
   [[nodiscard]] std::size_t list_count() const noexcept;
-  [[nodiscard]] const Signature& signature(std::size_t list = 0) const;
+  [[nodiscard]] const Interface& interface(std::size_t list = 0) const;
   /// The launch list for tensors of these layouts. The error names those that there are.
   [[nodiscard]] std::size_t list_for(std::span<const Tensor> inputs) const;
   /// Op names in order, repeats included.

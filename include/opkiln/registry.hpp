@@ -35,6 +35,9 @@ class OPKILN_API Registry {
   [[nodiscard]] const Op& op(std::string_view name) const;
   /// Every kernel of the target's back end, whether or not it runs on this architecture.
   [[nodiscard]] std::vector<const Kernel*> kernels(const Op& op, const Target& target) const;
+  /// The one of those with this name, or null.
+  [[nodiscard]] const Kernel* kernel(const Op& op, const Target& target,
+                                     std::string_view name) const;
   /// Grows whenever a provider is added.
   [[nodiscard]] std::uint64_t revision() const noexcept;
 

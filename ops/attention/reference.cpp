@@ -10,11 +10,10 @@ namespace {
 
 View host_view(const Problem& problem, const Call& host) {
   Bindings bindings;
-  for (const Slot slot : host.tensor_slots())
-    bindings.values[slot].pointer = host.tensor(slot).data;
+  for (const Slot slot : host.tensor_slots()) bindings.set_pointer(slot, host.tensor(slot).data);
   for (Slot slot = 0; slot < problem.call().inputs.size(); ++slot) {
     if (const auto* number = std::get_if<double>(&problem.call().inputs[slot])) {
-      bindings.values[slot].number = static_cast<float>(*number);
+      bindings.set_number(slot, *number);
     }
   }
   return view_of(problem, Roles(problem.op()), bindings);

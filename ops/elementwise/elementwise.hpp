@@ -13,7 +13,7 @@ inline const expression::Expression& expression_of(const Problem& problem) {
 
 /// The tensors that a call reads and writes, over as few axes as they allow together.
 struct Layout {
-  static constexpr std::size_t max_tensors = max_operands + max_results;
+  static constexpr std::size_t max_tensors = max_operands + expression::max_results;
 
   /// Adds a tensor operand, or after them all a result: the part of the tensor in `slot` that
   /// starts `offset` elements in, and has these strides over `shape`.

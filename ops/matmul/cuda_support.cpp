@@ -12,7 +12,8 @@
 namespace opkiln::matmul {
 namespace {
 
-static_assert(max_views == max_results + max_operands && max_result_maps == max_results);
+static_assert(max_views == max_result_maps + max_operands &&
+              max_result_maps == expression::max_results);
 
 constexpr int vector_bytes = 16;
 

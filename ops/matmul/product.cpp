@@ -24,7 +24,7 @@ Product::Product(const Problem& problem) : epilogue(problem.details<Epilogue>())
 
   // The rows of the result, as axes, and every matrix's strides along them. b's are first.
   batch = leading(result.shape);
-  constexpr std::size_t most = 3 + max_results + max_operands;
+  constexpr std::size_t most = 3 + expression::max_results + max_operands;
   InlineVector<Extents, most> strides;
   InlineVector<Matrix*, most> matrices;
   const auto add = [&](Matrix& matrix, Slot slot, const Tensor& tensor) {

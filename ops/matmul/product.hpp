@@ -62,7 +62,7 @@ struct Product {
   Matrix b;
   ScaleMatrix a_scale;  ///< Only if it is scaled.
   ScaleMatrix b_scale;
-  InlineVector<Matrix, max_results> results;
+  InlineVector<Matrix, expression::max_results> results;
   InlineVector<Matrix, max_operands> operands;  ///< As in the epilogue; a number has only a slot.
 };
 

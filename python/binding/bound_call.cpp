@@ -253,15 +253,17 @@ nb::object BoundCall::allocate(const Tensor& wanted, Tensor& view) const {
 }
 
 nb::object BoundCall::allocate_results(const Plan& plan) {
-  std::optional<Problem> resized;
-  for (Slot slot = 0; slot < call_.inputs.size() && !resized; ++slot) {
+  for (Slot slot = 0; slot < call_.inputs.size(); ++slot) {
     const Tensor* given = call_.find_tensor(slot);
     const Tensor* planned = plan.problem().call().find_tensor(slot);
     if (given != nullptr && planned != nullptr && given->shape != planned->shape) {
-      resized.emplace(call_);
+      return allocate_results(Problem(call_).results());
     }
   }
-  const std::span<const Tensor> wanted = (resized ? *resized : plan.problem()).results();
+  return allocate_results(plan.problem().results());
+}
+
+nb::object BoundCall::allocate_results(std::span<const Tensor> wanted) {
   call_.outputs.resize(wanted.size());
   if (wanted.empty()) return nb::none();
   if (wanted.size() == 1) return allocate(wanted[0], call_.outputs[0]);

@@ -84,6 +84,7 @@ class BoundCall {
   void require_memory() const;
   nb::object allocate(const Tensor& wanted, Tensor& view) const;
   nb::object allocate_results(const Plan& plan);
+  nb::object allocate_results(std::span<const Tensor> wanted);
 
   static constexpr Slot workspace_slot = slot_count;
 

@@ -22,7 +22,7 @@ nb::object checked(PyObject* result) {
 
 std::string name_of(DLDataType dtype) {
   constexpr std::array kinds{"int", "uint", "float", "handle", "bfloat", "complex"};
-  if (dtype.code == kDLBool) return "bool";
+  if (dtype.code == kDLBool) return "bool" + std::to_string(dtype.bits);
   if (dtype.code < kinds.size()) return kinds[dtype.code] + std::to_string(dtype.bits);
   // DLPack's codes that follow bool's, which older copies of its header lack.
   constexpr std::array narrow_floats{"float8_e3m4",     "float8_e4m3",     "float8_e4m3b11fnuz",
@@ -107,9 +107,7 @@ Framework::Framework(nb::handle type, nb::object adapter)
       takes_stream_(exchange_ == nullptr && nb::cast<bool>(adapter_.attr("takes_stream"))) {
   if (nb::cast<bool>(adapter_.attr("is_torch"))) torch_.emplace(type, adapter_);
   if (empty_on_current_gpu_.is_none()) return;
-  for (int dtype = 0; dtype <= static_cast<int>(DType::uint8); ++dtype) {
-    dtypes_.append(adapter_.attr("dtype")(to_string(static_cast<DType>(dtype))));
-  }
+  for (const DType dtype : all_dtypes) dtypes_.append(adapter_.attr("dtype")(to_string(dtype)));
 }
 
 const Framework* Framework::of(nb::handle object) {

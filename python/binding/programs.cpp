@@ -100,9 +100,9 @@ nb::tuple run(const Program& program, const nb::tuple& arguments, const nb::list
   if (library != nullptr && Recording::current() == nullptr) library->refuse_tracing("a program");
   const Borrowed inputs(arguments, "input", stream);
   const std::size_t list = program.list_for(inputs.views);
-  const Program::Signature& signature = program.signature(list);
+  const Program::Interface& interface = program.interface(list);
   for (std::size_t index = 0; index < inputs.views.size(); ++index) {
-    if (signature.mutated[index]) inputs.prepare_write(index, arguments[index]);
+    if (interface.mutated[index]) inputs.prepare_write(index, arguments[index]);
   }
   Borrowed outputs(out, "output", has_inputs ? to_object(inputs.stream()) : nb::borrow(stream));
   for (std::size_t index = 0; index < outputs.views.size(); ++index) {
@@ -116,7 +116,7 @@ nb::tuple run(const Program& program, const nb::tuple& arguments, const nb::list
 
   nb::list results = out;
   if (outputs.views.empty()) {
-    for (const Tensor& wanted : signature.outputs) {
+    for (const Tensor& wanted : interface.outputs) {
       results.append(allocate(wanted, outputs.views.emplace_back()));
     }
   }
@@ -160,11 +160,11 @@ nb::bytes whereabouts(const nb::tuple& constants) {
 
 /// For each result: whether it lies in an input, that tensor's index, and its view unless whole.
 nb::list describe_results(const Program& program, std::size_t list) {
-  const Program::Signature& signature = program.signature(list);
+  const Program::Interface& interface = program.interface(list);
   nb::list described;
-  for (const auto& [place, layout] : signature.results) {
+  for (const auto& [place, layout] : interface.results) {
     const bool in_input = place.kind == Program::Place::Kind::input;
-    const Tensor& base = (in_input ? signature.inputs : signature.outputs)[place.index];
+    const Tensor& base = (in_input ? interface.inputs : interface.outputs)[place.index];
     const bool whole = place.offset == 0 && layout.dtype == base.dtype &&
                        layout.shape == base.shape && layout.strides == base.strides;
     described.append(nb::make_tuple(in_input, place.index, place.offset,
@@ -209,7 +209,7 @@ void define_program(nb::module_& module) {
       .def("run", run, "inputs"_a, "out"_a, "stream"_a.none(), "workspace"_a.none())
       .def("results", describe_results)
       .def("inputs",
-           [](const Program& self, std::size_t list) { return self.signature(list).inputs; })
+           [](const Program& self, std::size_t list) { return self.interface(list).inputs; })
       .def("calls", [](const Program& self) { return self.calls(); })
       .def("device_source", &Program::device_source)
       .def("module_source", &Program::module_source)

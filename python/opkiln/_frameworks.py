@@ -71,7 +71,7 @@ class NumPy(Adapter):
         self.numpy = importlib.import_module("numpy")
 
     def empty(self, like: Any, shape: Shape, dtype: str, stream: int | None) -> Any:
-        if not hasattr(self.numpy, dtype):
+        if dtype.startswith(("bfloat", "float8")):
             raise ArgumentError(f"NumPy has no {dtype}: use PyTorch, or another dtype")
         return self.numpy.empty(shape, dtype)
 

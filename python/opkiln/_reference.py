@@ -34,12 +34,13 @@ def run_reference(
     with library.device("cpu") if isinstance(adapter, Torch) else nullcontext():
         given = dict(arguments)
         for name, lent in tensors.items():
-            dtype = library.int64 if "int" in lent.dtype else library.float64
+            whole = library.bool if lent.dtype == "bool" else library.int64
+            dtype = library.float64 if "float" in lent.dtype else whole
             given[name] = library.asarray(_view(library, lent), dtype=dtype)
         returned = reference(**given)
 
         for name, lent in tensors.items():
-            if lent.written and "int" in lent.dtype:
+            if lent.written and "float" not in lent.dtype:
                 _view(library, lent)[...] = given[name]
         if not results:
             return

@@ -50,7 +50,7 @@ opkiln_status opkiln_program_load(const char* path, const opkiln_tensor* constan
     }
     for (std::size_t index = 0; index < loaded->program.list_count(); ++index) {
       std::vector<opkiln_tensor>& outputs = loaded->outputs.emplace_back();
-      for (const Tensor& fake : loaded->program.signature(index).outputs) {
+      for (const Tensor& fake : loaded->program.interface(index).outputs) {
         outputs.push_back(from_fake(fake));
       }
     }

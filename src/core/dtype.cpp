@@ -19,7 +19,7 @@ struct Description {
   int dlpack_code;
 };
 
-constexpr std::array<Description, 7> descriptions{{
+constexpr std::array<Description, all_dtypes.size()> descriptions{{
     {DType::bfloat16, "bfloat16", 4},
     {DType::float16, "float16", 2},
     {DType::float32, "float32", 2},
@@ -27,6 +27,11 @@ constexpr std::array<Description, 7> descriptions{{
     {DType::int32, "int32", 0},
     {DType::int64, "int64", 0},
     {DType::uint8, "uint8", 1},
+    {DType::boolean, "bool", 6},
+    {DType::int8, "int8", 0},
+    {DType::int16, "int16", 0},
+    {DType::float8_e5m2, "float8_e5m2", 12},
+    {DType::float8_e8m0fnu, "float8_e8m0fnu", 14},
 }};
 
 /// A binary floating-point format narrower than float32.
@@ -70,6 +75,26 @@ struct SmallFloat {
 constexpr SmallFloat bfloat16_format{8, 7, true};
 constexpr SmallFloat float16_format{5, 10, true};
 constexpr SmallFloat e4m3_format{4, 3, false};
+constexpr SmallFloat e5m2_format{5, 2, true};
+
+constexpr int e8m0_bias = 127;
+constexpr int e8m0_nan = 255;
+
+double decode_e8m0(int bits) {
+  return bits == e8m0_nan ? std::numeric_limits<double>::quiet_NaN()
+                          : std::ldexp(1, bits - e8m0_bias);
+}
+
+/// As PyTorch converts: the sign is dropped, a tie rounds up, and overflow gives NaN. Only what is
+/// at most 2^-127 gets the lowest code.
+int encode_e8m0(double value) {
+  const double magnitude = std::fabs(value);
+  if (!std::isfinite(magnitude)) return e8m0_nan;
+  if (magnitude <= decode_e8m0(0)) return 0;
+  const int exponent = std::ilogb(magnitude);
+  const int rounded = magnitude < std::ldexp(1.5, exponent) ? exponent : exponent + 1;
+  return std::clamp(rounded + e8m0_bias, 1, e8m0_nan);
+}
 
 template <class T>
 T read(const void* address) {
@@ -139,6 +164,16 @@ double load_element(const void* address, DType dtype) noexcept {
       return static_cast<double>(read<std::int64_t>(address));
     case DType::uint8:
       return read<std::uint8_t>(address);
+    case DType::boolean:
+      return read<std::uint8_t>(address) != 0 ? 1 : 0;
+    case DType::int8:
+      return read<std::int8_t>(address);
+    case DType::int16:
+      return read<std::int16_t>(address);
+    case DType::float8_e5m2:
+      return e5m2_format.decode(read<std::uint8_t>(address));
+    case DType::float8_e8m0fnu:
+      return decode_e8m0(read<std::uint8_t>(address));
   }
   return 0;
 }
@@ -146,26 +181,28 @@ double load_element(const void* address, DType dtype) noexcept {
 void store_element(void* address, DType dtype, double value) noexcept {
   switch (dtype) {
     case DType::bfloat16:
-      write<std::uint16_t>(address, bfloat16_format.encode(value));
-      break;
+      return write<std::uint16_t>(address, bfloat16_format.encode(value));
     case DType::float16:
-      write<std::uint16_t>(address, float16_format.encode(value));
-      break;
+      return write<std::uint16_t>(address, float16_format.encode(value));
     case DType::float32:
-      write<float>(address, value);
-      break;
+      return write<float>(address, value);
     case DType::float8_e4m3fn:
-      write<std::uint8_t>(address, e4m3_format.encode(value));
-      break;
-    case DType::int32:
-      write<std::int32_t>(address, std::llrint(value));
-      break;
-    case DType::int64:
-      write<std::int64_t>(address, std::llrint(value));
-      break;
+      return write<std::uint8_t>(address, e4m3_format.encode(value));
+    case DType::float8_e5m2:
+      return write<std::uint8_t>(address, e5m2_format.encode(value));
+    case DType::float8_e8m0fnu:
+      return write<std::uint8_t>(address, encode_e8m0(value));
+    case DType::boolean:
+      return write<std::uint8_t>(address, value != 0);
+    case DType::int8:
     case DType::uint8:
-      write<std::uint8_t>(address, std::llrint(value));
-      break;
+      return write<std::uint8_t>(address, std::llrint(value));
+    case DType::int16:
+      return write<std::int16_t>(address, std::llrint(value));
+    case DType::int32:
+      return write<std::int32_t>(address, std::llrint(value));
+    case DType::int64:
+      return write<std::int64_t>(address, std::llrint(value));
   }
 }
 

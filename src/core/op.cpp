@@ -50,11 +50,11 @@ Extents example_shape(const Op& op, const ShapePattern& pattern, const Workload&
 }
 
 DType example_dtype(const Parameter& parameter, DType wanted) {
-  for (const DType dtype : {wanted, DType::float32, DType::int32, DType::int64, DType::bfloat16,
-                            DType::float16, DType::float8_e4m3fn, DType::uint8}) {
-    if (parameter.dtypes.empty() || parameter.dtypes.contains(dtype)) return dtype;
+  const auto allows = [&](DType dtype) { return parameter.dtypes.contains(dtype); };
+  for (const DType dtype : {wanted, DType::float32, DType::int32, DType::int64}) {
+    if (allows(dtype)) return dtype;
   }
-  return wanted;
+  return parameter.dtypes.empty() ? wanted : *std::ranges::find_if(all_dtypes, allows);
 }
 
 }  // namespace

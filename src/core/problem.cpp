@@ -1,7 +1,7 @@
 #include "opkiln/problem.hpp"
 
+#include "core/call_key.hpp"
 #include "core/fail.hpp"
-#include "core/signature.hpp"
 #include "core/text.hpp"
 #include "core/validation.hpp"
 
@@ -46,7 +46,7 @@ Problem::Problem(const Call& call) : call_(call) {
 Problem::Problem(const Call& call, const Problem& same_settings)
     : call_(call), text_(same_settings.text_), details_(same_settings.details_) {
   validate(call);
-  call_.operand_names = same_settings.call_.operand_names;
+  call_.operand_names.assign(same_settings.call_.operand_names);
   for (Slot slot = 0; slot < call_.inputs.size(); ++slot) {
     if (std::holds_alternative<std::string_view>(call_.inputs[slot])) {
       call_.inputs[slot] = same_settings.call_.inputs[slot];
@@ -61,7 +61,7 @@ void Problem::validate(const Call& call) {
   infer_results(inference);
   details_ = std::move(inference.details);
   if (call.outputs.empty()) {
-    call_.outputs = inference.results;
+    call_.outputs.assign(inference.results);
   } else {
     check_outputs(call_, inference.results);
   }
@@ -82,10 +82,10 @@ bool Problem::is_empty() const noexcept {
   });
 }
 
-std::uint64_t Problem::hash() const noexcept { return signature_hash(call_); }
+std::uint64_t Problem::hash() const noexcept { return key_hash(call_); }
 
 bool Problem::operator==(const Problem& other) const noexcept {
-  return same_signature(call_, other.call_);
+  return same_key(call_, other.call_);
 }
 
 std::string to_string(const Problem& problem) {

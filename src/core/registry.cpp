@@ -196,6 +196,13 @@ std::vector<const Kernel*> Registry::kernels(const Op& op, const Target& target)
   return entry.offered(shelf);
 }
 
+const Kernel* Registry::kernel(const Op& op, const Target& target, std::string_view name) const {
+  for (const Kernel* each : kernels(op, target)) {
+    if (each->metadata().name == name) return each;
+  }
+  return nullptr;
+}
+
 std::uint64_t Registry::revision() const noexcept { return state_->revision; }
 
 }  // namespace opkiln

@@ -2,9 +2,9 @@
 
 #include <bit>
 
+#include "core/call_key.hpp"
 #include "core/collapse.hpp"
 #include "core/fail.hpp"
-#include "core/signature.hpp"
 #include "core/text.hpp"
 
 namespace opkiln {

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <array>
 
+#include "core/call_key.hpp"
 #include "core/fail.hpp"
 #include "core/overlap.hpp"
 #include "core/shape_pattern.hpp"
-#include "core/signature.hpp"
 #include "core/text.hpp"
 
 namespace opkiln {
@@ -105,7 +105,7 @@ void check_operands(Call& call) {
 }
 
 /// The slot of the first tensor to name each axis.
-using Binders = std::array<std::optional<Slot>, max_axes>;
+using Binders = InlineVector<std::optional<Slot>, max_axes>;
 
 void bind_axes(Inference& inference, Slot slot, Binders& binders) {
   const Call& call = inference.call;
@@ -201,6 +201,7 @@ void infer_results(Inference& inference) {
   const Op& op = *inference.call.op;
   inference.axes.resize(op.axes.size());
   Binders binders;
+  binders.resize(op.axes.size());
   for (Slot slot = 0; slot < op.parameters.size(); ++slot) {
     if (inference.call.find_tensor(slot) != nullptr) bind_axes(inference, slot, binders);
   }

@@ -17,6 +17,10 @@ std::string_view short_name(DType dtype) {
       return "f32";
     case DType::float8_e4m3fn:
       return "e4m3";
+    case DType::float8_e5m2:
+      return "e5m2";
+    case DType::float8_e8m0fnu:
+      return "e8m0";
     default:
       return to_string(dtype);
   }

@@ -98,6 +98,16 @@ std::string_view device_type(DType dtype) {
       return "tile::i64";
     case DType::uint8:
       return "tile::u8";
+    case DType::boolean:
+      return "bool";
+    case DType::int8:
+      return "tile::i8";
+    case DType::int16:
+      return "tile::i16";
+    case DType::float8_e5m2:
+      return "tile::float8_e5m2";
+    case DType::float8_e8m0fnu:
+      return "tile::float8_e8m0fnu";
   }
   return "void";
 }

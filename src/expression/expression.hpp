@@ -17,6 +17,8 @@ namespace opkiln::expression {
 inline constexpr std::size_t max_length = 4096;  ///< Bytes of text.
 inline constexpr std::size_t max_depth = 32;     ///< Open parentheses.
 inline constexpr std::size_t max_nodes = 256;    ///< Distinct inputs, constants and operations.
+/// Fewer than an op may have, since a product's parameters hold a tensor map for each.
+inline constexpr std::size_t max_results = 4;
 
 using NodeIndex = std::uint16_t;
 

@@ -37,6 +37,11 @@ Precision precision_of(DType dtype) {
       return {.step = 0x1p-14, .smallest_normal = 0x1p-126, .overflow = 0x1.ffffffp127};
     case DType::float8_e4m3fn:
       return {.step = 0x1p-3, .smallest_normal = 0x1p-6};
+    case DType::float8_e5m2:
+      return {.step = 0x1p-2, .smallest_normal = 0x1p-14, .overflow = 0x1.ep15};
+    case DType::float8_e8m0fnu:  // Half its spacing, since a whole one would let any smaller value
+                                 // by.
+      return {.step = 0x1p-1, .smallest_normal = 0x1p-126};
     default:
       return {};
   }
@@ -59,6 +64,7 @@ double share_of_tolerance(double got, double exact, double allowed, double overf
 class RowView {
  public:
   RowView(const Tensor& tensor, std::int64_t row) : start_(bytes_of(tensor)), dtype_(tensor.dtype) {
+    if (dtype_ == DType::boolean) dtype_ = DType::uint8;  // Poison must not pass for true.
     if (tensor.rank() == 0) return;
     start_ += tensor.row_offset(row) * size_of(dtype_);
     step_ = tensor.stride(-1) * size_of(dtype_);

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "core/arithmetic.hpp"
-#include "core/signature.hpp"
+#include "core/call_key.hpp"
 #include "harness/memory.hpp"
 
 namespace opkiln::harness {

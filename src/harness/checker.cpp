@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/call_key.hpp"
 #include "core/fail.hpp"
-#include "core/signature.hpp"
 #include "harness/memory.hpp"
 #include "harness/workspace.hpp"
 

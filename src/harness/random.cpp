@@ -15,8 +15,9 @@ constexpr unsigned palette_bits = 16;
 constexpr std::uint64_t palette_size = 1U << palette_bits;
 
 double palette_value(DType dtype, std::uint64_t index) {
-  if (index_dtypes.contains(dtype) || dtype == DType::uint8)
-    return static_cast<double>(index % 128);
+  if (dtype == DType::boolean) return static_cast<double>(index % 2);
+  if (dtype == DType::int8 || dtype == DType::int16) return static_cast<double>(index % 256) - 128;
+  if (integer_dtypes.contains(dtype)) return static_cast<double>(index % 128);
   const auto uniform = [&](std::uint64_t seed) {
     return static_cast<double>((random_bits(seed, index) >> 11U) + 1) * 0x1p-53;
   };

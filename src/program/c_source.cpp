@@ -95,8 +95,8 @@ static CUresult run_list_{}(const @_state* state, const CUdeviceptr* inputs,
   unsigned char* const p = storage + (128 - (uintptr_t)storage % 128) % 128;
   (void)state, (void)inputs, (void)outputs, (void)workspace, (void)stream, (void)p;
 )",
-                    layouts_of(list_->signature.inputs), index_, Launch::max_parameter_bytes);
-    text += checks("inputs", list_->signature.inputs) + checks("outputs", list_->signature.outputs);
+                    layouts_of(list_->interface.inputs), index_, Launch::max_parameter_bytes);
+    text += checks("inputs", list_->interface.inputs) + checks("outputs", list_->interface.outputs);
     if (layout_->bytes > 0) text += check("workspace", max_alignment);
     for (std::size_t step = 0; step < list_->steps.size(); ++step) {
       text += heading(step);
@@ -175,9 +175,8 @@ static CUresult run_list_{}(const @_state* state, const CUdeviceptr* inputs,
     std::string puts;
     for (const Patch& patch : launch.patches) {
       if (patch.kind == Patch::Kind::number) {
-        const auto found =
-            std::ranges::find(step.numbers, patch.slot, &std::pair<Slot, float>::first);
-        const float number = found != step.numbers.end() ? found->second : 0;
+        const auto found = std::ranges::find(step.numbers, patch.slot, &Number::slot);
+        const float number = found != step.numbers.end() ? found->value : 0;
         std::memcpy(&fixed[patch.offset], &number, sizeof number);
         puts += fmt::format("    /* The float at p + {} is {}. */\n", patch.offset, number);
       } else if (patch.is_map()) {
@@ -255,7 +254,7 @@ std::string dispatch(const Contents& contents) {
   std::string running;
   for (std::size_t index = 0; index < contents.lists.size(); ++index) {
     std::vector<std::string> tests;
-    const std::vector<Tensor>& inputs = contents.lists[index].signature.inputs;
+    const std::vector<Tensor>& inputs = contents.lists[index].interface.inputs;
     for (std::size_t input = 0; input < inputs.size(); ++input) {
       for (std::size_t axis = 0; axis < inputs[input].rank(); ++axis) {
         tests.push_back(
@@ -285,17 +284,17 @@ CUresult @_run(const @_state* state, int list, const CUdeviceptr* inputs,
                      finding, running);
 }
 
-std::string described(const Signature& signature) {
+std::string described(const Interface& interface) {
   std::string text;
-  for (std::size_t index = 0; index < signature.inputs.size(); ++index) {
-    text += fmt::format(" *   input {}: {}{}\n", index, to_string(signature.inputs[index]),
-                        signature.mutated[index] ? ", written" : "");
+  for (std::size_t index = 0; index < interface.inputs.size(); ++index) {
+    text += fmt::format(" *   input {}: {}{}\n", index, to_string(interface.inputs[index]),
+                        interface.mutated[index] ? ", written" : "");
   }
-  for (std::size_t index = 0; index < signature.outputs.size(); ++index) {
-    text += fmt::format(" *   output {}: {}\n", index, to_string(signature.outputs[index]));
+  for (std::size_t index = 0; index < interface.outputs.size(); ++index) {
+    text += fmt::format(" *   output {}: {}\n", index, to_string(interface.outputs[index]));
   }
-  for (std::size_t index = 0; index < signature.results.size(); ++index) {
-    const auto& [place, layout] = signature.results[index];
+  for (std::size_t index = 0; index < interface.results.size(); ++index) {
+    const auto& [place, layout] = interface.results[index];
     text += fmt::format(" *   result {}: {} at byte {} of {}\n", index, to_string(layout),
                         place.offset, name_of(place.kind, place.index));
   }
@@ -321,9 +320,9 @@ std::string c_header(const Contents& contents, std::string_view name) {
   }
   std::size_t outputs = 0;
   for (std::size_t index = 0; index < contents.lists.size(); ++index) {
-    const Signature& signature = contents.lists[index].signature;
-    text += fmt::format(" * Launch list {}\n{}", index, described(signature));
-    outputs = std::max(outputs, signature.outputs.size());
+    const Interface& interface = contents.lists[index].interface;
+    text += fmt::format(" * Launch list {}\n{}", index, described(interface));
+    outputs = std::max(outputs, interface.outputs.size());
   }
   text += fmt::format(R"( */
 #ifndef $_GENERATED_H
@@ -342,7 +341,7 @@ std::string c_header(const Contents& contents, std::string_view name) {
 extern "C" {{
 #endif
 )",
-                      contents.lists.size(), contents.lists.front().signature.inputs.size(),
+                      contents.lists.size(), contents.lists.front().interface.inputs.size(),
                       outputs, contents.constants.size(), WorkspaceLayout(contents).bytes);
   return finished(text.append(c_templates::declarations), name);
 }

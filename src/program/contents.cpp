@@ -4,8 +4,8 @@
 #include <bitset>
 
 #include "core/arithmetic.hpp"
+#include "core/call_key.hpp"
 #include "core/fail.hpp"
-#include "core/signature.hpp"
 #include "core/text.hpp"
 #include "program/byte_set.hpp"
 
@@ -26,11 +26,11 @@ Tensor whole_of(const Contents& contents, const List& list, const Place& place) 
   };
   switch (place.kind) {
     case Place::Kind::input:
-      return at(list.signature.inputs);
+      return at(list.interface.inputs);
     case Place::Kind::constant:
       return at(contents.constants).layout;
     case Place::Kind::output:
-      return at(list.signature.outputs);
+      return at(list.interface.outputs);
     default:
       return Tensor::fake({at(list.intermediate_bytes)}, DType::uint8);
   }
@@ -51,7 +51,7 @@ void validate_use(const Contents& contents, const List& list, const Use& use) {
   require(use.layout.numel() > 0, "the shape of a call's tensor");
   validate_view(contents, list, use.place, use.layout);
   const bool is_read_only = kind == Place::Kind::constant ||
-                            (kind == Place::Kind::input && !list.signature.mutated[index]);
+                            (kind == Place::Kind::input && !list.interface.mutated[index]);
   if (use.written && is_read_only) {
     fail(ErrorCode::invalid_argument, "a call writes {}, which is read-only", name_of(kind, index));
   }
@@ -110,7 +110,7 @@ void validate_step(const Contents& contents, const List& list, const Step& step)
     take(use.slot, "a tensor's slot");
     validate_use(contents, list, use);
   }
-  for (const auto& [slot, number] : step.numbers) take(slot, "a number's slot");
+  for (const Number& number : step.numbers) take(number.slot, "a number's slot");
   require(step.workspace.zeroed_bytes <= step.workspace.bytes, "a kernel's workspace");
   for (const Launch& launch : step.launches) {
     require(step.artifact < contents.artifacts.size() &&
@@ -205,14 +205,14 @@ Constant copied_to(Device device, const Constant& constant) {
 void validate(const Contents& contents) {
   require(!contents.lists.empty(), "the number of launch lists");
   for (const List& list : contents.lists) {
-    const Signature& signature = list.signature;
-    require_within(signature.inputs.size(), Program::max_inputs, "inputs");
-    require_within(signature.outputs.size(), Program::max_outputs, "outputs");
-    require(signature.mutated.size() == signature.inputs.size() &&
-                signature.inputs.size() == contents.lists.front().signature.inputs.size(),
+    const Interface& interface = list.interface;
+    require_within(interface.inputs.size(), Program::max_inputs, "inputs");
+    require_within(interface.outputs.size(), Program::max_outputs, "outputs");
+    require(interface.mutated.size() == interface.inputs.size() &&
+                interface.inputs.size() == contents.lists.front().interface.inputs.size(),
             "the number of inputs");
     validate_memory(list);
-    for (const auto& [place, layout] : signature.results) {
+    for (const auto& [place, layout] : interface.results) {
       require(place.kind == Place::Kind::input || place.kind == Place::Kind::output, "a result");
       validate_view(contents, list, place, layout);
     }

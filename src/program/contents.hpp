@@ -15,7 +15,7 @@
 namespace opkiln::program {
 
 using Place = Program::Place;
-using Signature = Program::Signature;
+using Interface = Program::Interface;
 
 /// One tensor of a call. A tensor without elements has none.
 struct Use {
@@ -23,6 +23,14 @@ struct Use {
   Place place;
   Tensor layout;
   bool written = false;
+  std::string name;  ///< As Call::slot_name gives it. A file holds this, and not the slot.
+};
+
+/// One number of a call.
+struct Number {
+  Slot slot = 0;
+  float value = 0;
+  std::string name;
 };
 
 /// One op call.
@@ -31,7 +39,7 @@ struct Step {
   std::string kernel;
   std::string line;  ///< The call, as to_line() gives it.
   std::vector<Use> uses;
-  std::vector<std::pair<Slot, float>> numbers;
+  std::vector<Number> numbers;
   WorkspaceNeed workspace;
 
   // A GPU runs these, whatever kernels the running release has.
@@ -45,7 +53,7 @@ struct Step {
 };
 
 struct List {
-  Signature signature;
+  Interface interface;
   std::vector<std::int64_t> intermediate_bytes;
   std::vector<Step> steps;
 };
@@ -77,11 +85,11 @@ inline bool intersect(ByteRange a, ByteRange b) {
   return std::max(a.begin, b.begin) < std::min(a.end, b.end);
 }
 
-inline std::vector<std::pair<Slot, float>> numbers_of(const Call& call) {
-  std::vector<std::pair<Slot, float>> numbers;
+inline std::vector<Number> numbers_of(const Call& call) {
+  std::vector<Number> numbers;
   for (Slot slot = 0; slot < call.inputs.size(); ++slot) {
     if (const auto* number = std::get_if<double>(&call.inputs[slot])) {
-      numbers.emplace_back(slot, static_cast<float>(*number));
+      numbers.push_back({slot, static_cast<float>(*number), call.slot_name(slot)});
     }
   }
   return numbers;

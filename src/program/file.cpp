@@ -20,13 +20,14 @@ namespace {
 using Json = nlohmann::json;
 using program::Constant;
 using program::Contents;
+using program::Interface;
 using program::List;
+using program::Number;
 using program::Place;
-using program::Signature;
 using program::Step;
 using program::Use;
 
-constexpr FileFormat program_format{"program", 1};
+constexpr FileFormat program_format{"program", 2};
 constexpr ErrorCode invalid = ErrorCode::invalid_argument;
 
 // In the order of their enums.
@@ -71,26 +72,48 @@ Tensor read_layout(const Json& map) {
                       integer_from<int>(map.at("alignment")));
 }
 
-Json write_view(const Signature::View& view) {
+Json write_view(const Interface::View& view) {
   return {{"in", place_kinds[static_cast<std::size_t>(view.place.kind)]},
           {"index", view.place.index},
           {"offset", view.place.offset},
           {"layout", write_layout(view.layout)}};
 }
 
-Signature::View read_view(const Json& map) {
+Interface::View read_view(const Json& map) {
   return {
       {kind_from<Place::Kind>(map.at("in"), place_kinds),
        integer_from<std::size_t>(map.at("index")), integer_from<std::int64_t>(map.at("offset"))},
       read_layout(map.at("layout"))};
 }
 
-Json write_launch(const Launch& launch) {
+/// Empty if the call leaves that argument out.
+std::string name_at(const Step& step, Slot slot) {
+  const auto use = std::ranges::find(step.uses, slot, &Use::slot);
+  if (use != step.uses.end()) return use->name;
+  const auto number = std::ranges::find(step.numbers, slot, &Number::slot);
+  return number != step.numbers.end() ? number->name : "";
+}
+
+/// A step that is read numbers its arguments in the file's order. The slot after those stays unset.
+Slot slot_of(const Step& step, const std::string& name) {
+  const auto use = std::ranges::find(step.uses, name, &Use::name);
+  if (use != step.uses.end()) return use->slot;
+  const auto number = std::ranges::find(step.numbers, name, &Number::name);
+  return step.uses.size() + static_cast<Slot>(number - step.numbers.begin());
+}
+
+/// Format 1 has the slot of release 0.1, which becomes a name that no parameter can have.
+std::string read_name(const Json& map) {
+  if (!map.contains("slot")) return map.at("argument");
+  return fmt::format("#{}", integer_from<Slot>(map.at("slot")));
+}
+
+Json write_launch(const Step& step, const Launch& launch) {
   const auto dims = [](const Dim3& sizes) { return Json{sizes.x, sizes.y, sizes.z}; };
-  const auto patch = [](const Patch& each) -> Json {
+  const auto patch = [&](const Patch& each) -> Json {
     return {{"kind", patch_kinds[static_cast<std::size_t>(each.kind)]},
             {"offset", each.offset},
-            {"slot", each.slot},
+            {"argument", each.is_in_workspace() ? "" : name_at(step, each.slot)},
             {"tensor_map", each.tensor_map},
             {"displacement", each.displacement}};
   };
@@ -114,7 +137,7 @@ Json write_launch(const Launch& launch) {
           {"tensor_maps", array_of(launch.tensor_maps, tensor_map)}};
 }
 
-Launch read_launch(const Json& map) {
+Launch read_launch(const Step& step, const Json& map) {
   const auto dims = [&](const char* name) {
     const auto size = [&](int axis) { return integer_from<std::uint32_t>(map.at(name).at(axis)); };
     return Dim3{size(0), size(1), size(2)};
@@ -133,10 +156,10 @@ Launch read_launch(const Json& map) {
          Launch::max_parameter_bytes);
   }
   std::ranges::copy(bytes, launch.parameters(bytes.size()).begin());
-  fill(launch.patches, map.at("patches"), [](const Json& each) {
+  fill(launch.patches, map.at("patches"), [&](const Json& each) {
     return Patch{kind_from<Patch::Kind>(each.at("kind"), patch_kinds),
                  integer_from<std::uint16_t>(each.at("offset")),
-                 integer_from<std::uint16_t>(each.at("slot")),
+                 static_cast<std::uint16_t>(slot_of(step, read_name(each))),
                  integer_from<std::uint16_t>(each.at("tensor_map")),
                  integer_from<std::int64_t>(each.at("displacement"))};
   });
@@ -154,12 +177,12 @@ Launch read_launch(const Json& map) {
 Json write_step(const Step& step) {
   const auto use = [](const Use& each) {
     Json map = write_view({each.place, each.layout});
-    map["slot"] = each.slot;
+    map["argument"] = each.name;
     map["written"] = each.written;
     return map;
   };
-  const auto number = [](const std::pair<Slot, float>& each) -> Json {
-    return {{"slot", each.first}, {"bits", std::bit_cast<std::uint32_t>(each.second)}};
+  const auto number = [](const Number& each) -> Json {
+    return {{"argument", each.name}, {"bits", std::bit_cast<std::uint32_t>(each.value)}};
   };
   return {{"op", step.op},
           {"kernel", step.kernel},
@@ -170,7 +193,7 @@ Json write_step(const Step& step) {
           {"zeroed_bytes", step.workspace.zeroed_bytes},
           {"artifact", step.artifact},
           {"pdl", step.pdl},
-          {"launches", array_of(step.launches, write_launch)}};
+          {"launches", array_of(step.launches, std::bind_front(write_launch, std::cref(step)))}};
 }
 
 Step read_step(const Json& map) {
@@ -181,33 +204,34 @@ Step read_step(const Json& map) {
                           integer_from<std::size_t>(map.at("zeroed_bytes"))},
             .artifact = integer_from<std::size_t>(map.at("artifact")),
             .pdl = map.at("pdl")};
-  fill(step.uses, map.at("tensors"), [](const Json& each) {
+  Slot next = 0;
+  fill(step.uses, map.at("tensors"), [&](const Json& each) {
     const auto [place, layout] = read_view(each);
-    return Use{integer_from<Slot>(each.at("slot")), place, layout, each.at("written")};
+    return Use{next++, place, layout, each.at("written"), read_name(each)};
   });
-  fill(step.numbers, map.at("numbers"), [](const Json& each) {
-    return std::pair(integer_from<Slot>(each.at("slot")),
-                     std::bit_cast<float>(integer_from<std::uint32_t>(each.at("bits"))));
+  fill(step.numbers, map.at("numbers"), [&](const Json& each) {
+    return Number{next++, std::bit_cast<float>(integer_from<std::uint32_t>(each.at("bits"))),
+                  read_name(each)};
   });
-  fill(step.launches, map.at("launches"), read_launch);
+  fill(step.launches, map.at("launches"), std::bind_front(read_launch, std::cref(step)));
   return step;
 }
 
 Json write_list(const List& list) {
-  return {{"inputs", array_of(list.signature.inputs, write_layout)},
-          {"mutated", list.signature.mutated},
-          {"outputs", array_of(list.signature.outputs, write_layout)},
-          {"results", array_of(list.signature.results, write_view)},
+  return {{"inputs", array_of(list.interface.inputs, write_layout)},
+          {"mutated", list.interface.mutated},
+          {"outputs", array_of(list.interface.outputs, write_layout)},
+          {"results", array_of(list.interface.results, write_view)},
           {"intermediate_bytes", list.intermediate_bytes},
           {"steps", array_of(list.steps, write_step)}};
 }
 
 List read_list(const Json& map) {
   List list;
-  fill(list.signature.inputs, map.at("inputs"), read_layout);
-  map.at("mutated").get_to(list.signature.mutated);
-  fill(list.signature.outputs, map.at("outputs"), read_layout);
-  fill(list.signature.results, map.at("results"), read_view);
+  fill(list.interface.inputs, map.at("inputs"), read_layout);
+  map.at("mutated").get_to(list.interface.mutated);
+  fill(list.interface.outputs, map.at("outputs"), read_layout);
+  fill(list.interface.results, map.at("results"), read_view);
   fill(list.intermediate_bytes, map.at("intermediate_bytes"), integer_from<std::int64_t>);
   fill(list.steps, map.at("steps"), read_step);
   return list;
@@ -228,13 +252,20 @@ Constant read_constant(const Json& map, const BulkReader& bulk) {
                                  [&](std::byte* to) { bulk.read(number, to); });
 }
 
-/// The op may have gained parameters since, which bring numbers and move its operands' slots.
+/// Gives a step the slots that its op has in this release. New parameters may bring numbers.
 void follow_declaration(Step& step, const Call& call) {
   step.numbers = program::numbers_of(call);
-  auto use = step.uses.begin();
+  for (Use& use : step.uses) use.slot = slot_count;  // Refused later, unless it is found.
   for (const Slot slot : call.tensor_slots()) {
-    if (use == step.uses.end() || std::max(slot, use->slot) >= first_result_slot) break;
-    if (call.tensor(slot).numel() > 0) (use++)->slot = slot;
+    if (call.tensor(slot).numel() == 0) continue;
+    const std::string name = call.slot_name(slot);
+    // Format 1 lists the tensors in the call's order.
+    const auto use = std::ranges::find_if(step.uses, [&](const Use& each) {
+      return each.name == name || each.name.starts_with('#');
+    });
+    if (use == step.uses.end()) continue;
+    use->slot = slot;
+    use->name = name;
   }
 }
 

@@ -2,11 +2,11 @@
 #include <algorithm>
 #include <forward_list>
 
+#include "core/call_key.hpp"
 #include "core/fail.hpp"
 #include "core/fork.hpp"
 #include "core/nvtx.hpp"
 #include "core/overlap.hpp"
-#include "core/signature.hpp"
 #include "core/text.hpp"
 #include "cuda/gpu.hpp"
 #include "opkiln/internal/interceptor.hpp"
@@ -19,10 +19,10 @@ namespace {
 using program::addresses_of;
 using program::Constant;
 using program::Contents;
+using program::Interface;
 using program::List;
 using program::name_of;
 using program::Place;
-using program::Signature;
 using program::Step;
 using Kind = Place::Kind;
 using Tensors = std::span<const Tensor>;
@@ -70,7 +70,7 @@ void check_tensors(Tensors given, Tensors recorded, Kind kind, Device device) {
 
 /// Refuses a written tensor that shares an element with any other. The steps were checked when
 /// they were recorded, on the footing that no two of these do.
-void check_apart(const Memory& memory, const Signature& signature) {
+void check_apart(const Memory& memory, const Interface& interface) {
   struct Span {
     const Tensor* tensor;
     ByteRange addresses;
@@ -82,7 +82,7 @@ void check_apart(const Memory& memory, const Signature& signature) {
     spans.push_back({&tensor, addresses_of(tensor), spans.size(), written});
   };
   const std::size_t inputs = memory.inputs.size();
-  for (std::size_t i = 0; i < inputs; ++i) add(memory.inputs[i], signature.mutated[i]);
+  for (std::size_t i = 0; i < inputs; ++i) add(memory.inputs[i], interface.mutated[i]);
   for (const Tensor& output : memory.outputs) add(output, true);
   add(memory.workspace, true);
   const auto name = [&](std::size_t i) -> std::string {
@@ -178,9 +178,9 @@ class Program::State {
       const Step& step = steps[index];
       Bindings bindings;
       for (const program::Use& use : step.uses) {
-        bindings.values[use.slot].pointer = pointer_to(use.place, memory, offsets);
+        bindings.set_pointer(use.slot, pointer_to(use.place, memory, offsets));
       }
-      for (const auto& [slot, number] : step.numbers) bindings.values[slot].number = number;
+      for (const program::Number& each : step.numbers) bindings.set_number(each.slot, each.value);
       if (step.workspace.bytes > 0) {
         bindings.workspace = static_cast<std::byte*>(memory.workspace.data) + offsets.steps[index];
       }
@@ -267,13 +267,13 @@ std::size_t Program::workspace_size() const noexcept {
   return static_cast<std::size_t>(state_->layout.bytes);
 }
 
-const Signature& Program::signature(std::size_t list) const {
+const Interface& Program::interface(std::size_t list) const {
   if (list >= list_count()) fail(invalid, "list is {}, expected less than {}", list, list_count());
-  return contents().lists[list].signature;
+  return contents().lists[list].interface;
 }
 
 std::vector<std::string> Program::calls(std::size_t list) const {
-  static_cast<void>(signature(list));
+  static_cast<void>(interface(list));
   std::vector<std::string> names;
   for (const Step& step : contents().lists[list].steps) names.push_back(step.op);
   return names;
@@ -302,11 +302,11 @@ Program Program::with_constants(Tensors constants) const {
 
 std::size_t Program::list_for(Tensors inputs) const {
   for (std::size_t list = 0; list < list_count(); ++list) {
-    if (std::ranges::equal(inputs, signature(list).inputs, same_layout)) return list;
+    if (std::ranges::equal(inputs, interface(list).inputs, same_layout)) return list;
   }
   std::vector<std::string> recorded;
   for (const List& list : contents().lists) {
-    recorded.push_back(program::layouts_of(list.signature.inputs));
+    recorded.push_back(program::layouts_of(list.interface.inputs));
   }
   fail(invalid, "the inputs are {}, but the program was recorded for {}",
        program::layouts_of(inputs), one_of(recorded));
@@ -325,7 +325,7 @@ void Program::run(Tensors inputs, Tensors outputs, const RunOptions& options) co
     fail(invalid, "a program cannot run while another is recorded. Call its function instead");
   }
   const std::size_t list = list_for(inputs);
-  const Signature& recorded = signature(list);
+  const Interface& recorded = interface(list);
   if (outputs.size() != recorded.outputs.size()) {
     fail(invalid, "out has {} tensors, expected {}", outputs.size(),
          program::layouts_of(recorded.outputs));

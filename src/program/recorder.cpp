@@ -3,9 +3,9 @@
 #include <utility>
 
 #include "core/arithmetic.hpp"
+#include "core/call_key.hpp"
 #include "core/fail.hpp"
 #include "core/shape_pattern.hpp"
-#include "core/signature.hpp"
 #include "core/slots.hpp"
 #include "cuda/block_shape.hpp"
 #include "opkiln/cuda_kernel.hpp"
@@ -87,7 +87,7 @@ void keep_promises(List& list) {
     for (const Use& use : step.uses) {
       const bool stays =
           use.place.kind == Place::Kind::constant ||
-          (use.place.kind == Place::Kind::input && !list.signature.mutated[use.place.index]);
+          (use.place.kind == Place::Kind::input && !list.interface.mutated[use.place.index]);
       if (!stays && step.problem && is_promised_constant(step.problem->call(), use)) {
         step.pdl = false;
       }
@@ -131,7 +131,7 @@ std::span<const Tensor> Recording::begin(std::span<const Tensor> inputs) {
     fail(invalid, "got {} inputs, past the limit of {}", inputs.size(), Program::max_inputs);
   }
   for (const List& list : contents_->lists) {
-    const std::vector<Tensor>& earlier = list.signature.inputs;
+    const std::vector<Tensor>& earlier = list.interface.inputs;
     if (inputs.size() != earlier.size()) {
       fail(invalid, "a set has {} inputs, expected {} as the first has", inputs.size(),
            earlier.size());
@@ -194,6 +194,7 @@ void Recording::add(const Call& call, const Choice& choice, const std::function<
         trace().find(call.tensor(slot), slot < first_result_slot, is_written(op, slot),
                      fmt::format("[{}] {}", op.name, call.slot_name(slot))));
     use.slot = slot;
+    use.name = call.slot_name(slot);
     *general.find_tensor(slot) = use.layout;
   }
   step.numbers = program::numbers_of(general);

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/call_key.hpp"
 #include "core/fail.hpp"
 #include "core/overlap.hpp"
-#include "core/signature.hpp"
 #include "opkiln/internal/recording.hpp"
 
 namespace opkiln::program {
@@ -41,9 +41,9 @@ Trace::Trace(std::span<const Tensor> given, std::span<const Constant> constants)
   }
   for (std::size_t index = 0; index < inputs.size(); ++index) {
     add_given(Kind::input, index, inputs[index]);
-    list.signature.inputs.push_back(inputs[index].as_fake());
+    list.interface.inputs.push_back(inputs[index].as_fake());
   }
-  list.signature.mutated.resize(inputs.size());
+  list.interface.mutated.resize(inputs.size());
   for (std::size_t index = 0; index < constants.size(); ++index) {
     add_given(Kind::constant, index, constant_values[index]);
   }
@@ -125,7 +125,7 @@ Use Trace::find(const Tensor& tensor, bool read, bool written, const std::string
 }
 
 void Trace::note_write(const Tensor& tensor, const Place& place) {
-  if (place.kind == Kind::input) list.signature.mutated[place.index] = true;
+  if (place.kind == Kind::input) list.interface.mutated[place.index] = true;
   for (const std::size_t near : addresses_.meeting(addresses_of(tensor))) {
     Region& region = regions_[near];
     if (region.defined.empty() && !has_fakes) {
@@ -137,8 +137,8 @@ void Trace::note_write(const Tensor& tensor, const Place& place) {
   }
 }
 
-Signature::View Trace::add_result(const Tensor& result, std::size_t index) {
-  std::vector<Tensor>& outputs = list.signature.outputs;
+Interface::View Trace::add_result(const Tensor& result, std::size_t index) {
+  std::vector<Tensor>& outputs = list.interface.outputs;
   if (result.numel() == 0) {
     outputs.push_back(Tensor::fake(result.shape, result.dtype));
     return {{Kind::output, outputs.size() - 1}, outputs.back()};
@@ -174,7 +174,7 @@ List Trace::finish(std::span<const Tensor> results) {
     if (!std::exchange(region.checksums, {}).hold_for(region.whole)) refuse_write(region.place);
   }
   for (std::size_t index = 0; index < results.size(); ++index) {
-    list.signature.results.push_back(add_result(results[index], index));
+    list.interface.results.push_back(add_result(results[index], index));
   }
   return std::move(list);
 }

@@ -45,7 +45,7 @@ class Trace {
 
   void add_given(Place::Kind kind, std::size_t index, const Tensor& tensor);
   void check_unchanged(const Tensor& view) const;
-  Signature::View add_result(const Tensor& result, std::size_t index);
+  Interface::View add_result(const Tensor& result, std::size_t index);
 
   std::vector<Region> regions_;
   RangeIndex addresses_;  ///< Of the regions.

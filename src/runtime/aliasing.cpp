@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
+#include "core/call_key.hpp"
 #include "core/fail.hpp"
 #include "core/overlap.hpp"
-#include "core/signature.hpp"
 
 namespace opkiln {
 namespace {

@@ -192,11 +192,6 @@ Options options_that_reach(const Op& op, const Kernel* given) {
   return options;
 }
 
-bool has_kernel(const Op& op, const Target& target, std::string_view name) {
-  return std::ranges::any_of(registry().kernels(op, target),
-                             [&](const Kernel* kernel) { return kernel->metadata().name == name; });
-}
-
 }  // namespace
 
 Options options_for(const RecordedCall& call, const Target& target) {
@@ -206,7 +201,8 @@ Options options_for(const RecordedCall& call, const Target& target) {
   options.kernels = call.options.kernels;
   std::erase_if(options.kernels, [&](const auto& entry) {
     const Op& op = registry().op(entry.first);
-    return !has_kernel(op, target, entry.second) && has_kernel(op, other, entry.second);
+    return registry().kernel(op, target, entry.second) == nullptr &&
+           registry().kernel(op, other, entry.second) != nullptr;
   });
   return options;
 }

@@ -1,9 +1,9 @@
 // One call to and from one line of JSON. docs/formats.md describes the format.
 #include <cmath>
 
+#include "core/call_key.hpp"
 #include "core/fail.hpp"
 #include "core/json_field.hpp"
-#include "core/signature.hpp"
 #include "core/text.hpp"
 #include "opkiln/internal/call_identity.hpp"
 #include "opkiln/recorded_call.hpp"

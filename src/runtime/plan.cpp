@@ -1,10 +1,10 @@
 #include "opkiln/plan.hpp"
 
 #include "core/arithmetic.hpp"
+#include "core/call_key.hpp"
 #include "core/environment.hpp"
 #include "core/fail.hpp"
 #include "core/overlap.hpp"
-#include "core/signature.hpp"
 #include "opkiln/internal/interceptor.hpp"
 #include "opkiln/selection.hpp"
 #include "runtime/aliasing.hpp"
@@ -29,13 +29,6 @@ namespace {
     same_strides &= given.shape[axis] <= 1 || given.strides[axis] == planned.strides[axis];
   }
   return same_strides || (given.is_contiguous() && planned.is_contiguous());
-}
-
-/// Compilers copy a struct of this size with a string instruction, which is slow to start.
-Bindings copy_of(const Bindings& bindings) {
-  return [&]<std::size_t... Slots>(std::index_sequence<Slots...>) {
-    return Bindings{{bindings.values[Slots]...}};
-  }(std::make_index_sequence<slot_count>());
 }
 
 std::size_t scratch_start(const WorkspaceNeed& need) {
@@ -70,7 +63,7 @@ class Plan::State {
     launches_.assign(launches.begin(), launches.end());
     for (Slot slot = 0; slot < problem.call().inputs.size(); ++slot) {
       if (const auto* number = std::get_if<double>(&problem.call().inputs[slot])) {
-        numbers.values[slot].number = static_cast<float>(*number);
+        numbers.emplace_back(slot, *number);
       }
     }
     log_line("{} on {} runs {}", to_string(problem), to_string(device),
@@ -90,7 +83,7 @@ class Plan::State {
     bool planned_size = true;
     for (const Slot slot : slots) {
       planned_size &= check_tensor(slot, *tensors[slot]);
-      bindings.values[slot].pointer = tensors[slot]->data;
+      bindings.set_pointer(slot, tensors[slot]->data);
     }
     if (workspace.bytes > 0) {
       check_workspace(options);
@@ -128,7 +121,7 @@ class Plan::State {
   InlineVector<Slot, slot_count> slots;
   std::vector<LoadedKernel> kernels;  ///< The first is for the planned size.
   WorkspaceNeed workspace;
-  Bindings numbers;
+  std::vector<std::pair<Slot, double>> numbers;
 
  private:
   [[nodiscard]] const Kernel& choose(const Problem& sized, const PlanOptions& options) const {
@@ -311,7 +304,8 @@ void Plan::run(std::span<const Tensor> inputs, std::span<const Tensor> outputs,
   TensorsBySlot tensors;
   for (std::size_t i = 0; i < inputs.size(); ++i) tensors[state.slots[i]] = &inputs[i];
   for (std::size_t i = 0; i < results; ++i) tensors[result_slot(i)] = &outputs[i];
-  Bindings bindings = copy_of(state.numbers);
+  Bindings bindings;
+  for (const auto& [slot, number] : state.numbers) bindings.set_number(slot, number);
   state.run(tensors, bindings, options);
 }
 
@@ -329,13 +323,13 @@ void Plan::run(const Call& call, const RunOptions& options) const {
     op.refuse(fmt::format("out has {} tensors, expected {}", call.outputs.size(),
                           planned.outputs.size()));
   }
-  Bindings bindings = copy_of(state.numbers);
+  Bindings bindings;
   for (Slot slot = 0; slot < call.inputs.size(); ++slot) {
     const Argument& given = call.inputs[slot];
     if (!same_setting(given, planned.inputs[slot])) state.refuse(slot, given, planned.inputs[slot]);
     if (const auto number = number_in(given)) {
       check_minimum(op, slot, *number);
-      bindings.values[slot].number = static_cast<float>(*number);
+      bindings.set_number(slot, *number);
     }
   }
   TensorsBySlot tensors;

@@ -2,8 +2,8 @@
 #include <algorithm>
 #include <array>
 
+#include "core/call_key.hpp"
 #include "core/per_thread.hpp"
-#include "core/signature.hpp"
 #include "opkiln/internal/interceptor.hpp"
 #include "opkiln/plan.hpp"
 #include "runtime/revision.hpp"
@@ -31,7 +31,7 @@ std::optional<Device> first_device(const Call& call) {
 std::uint64_t key_of(const Call& call) {
   const Device device = first_device(call).value_or(Device());
   const auto place = static_cast<std::uint64_t>(device.index) + (device == Device::cpu() ? 0 : 1);
-  return (signature_hash(call) ^ options_fingerprint() ^ (selection_revision() << 32U)) + place;
+  return (key_hash(call) ^ options_fingerprint() ^ (selection_revision() << 32U)) + place;
 }
 
 Bucket& bucket_of(std::uint64_t key) {
@@ -41,7 +41,7 @@ Bucket& bucket_of(std::uint64_t key) {
 
 const Plan* find(Bucket& bucket, std::uint64_t key, const Call& call) {
   for (auto* entry = bucket.begin(); entry != bucket.end(); ++entry) {
-    if (entry->key == key && entry->plan && same_signature(call, entry->plan->problem().call()) &&
+    if (entry->key == key && entry->plan && same_key(call, entry->plan->problem().call()) &&
         first_device(call) == entry->plan->problem().device()) {
       std::rotate(bucket.begin(), entry, entry + 1);
       return &*bucket.front().plan;  // NOLINT(bugprone-unchecked-optional-access): just moved there

@@ -7,9 +7,9 @@
 
 #include "core/arithmetic.hpp"
 #include "core/cache_folder.hpp"
+#include "core/call_key.hpp"
 #include "core/fail.hpp"
 #include "core/fork.hpp"
-#include "core/signature.hpp"
 #include "core/text.hpp"
 #include "opkiln/device.hpp"
 #include "opkiln/options.hpp"
@@ -57,13 +57,6 @@ std::string declared_class(const Problem& problem) {
     }
   }
   return join(words, " ");
-}
-
-const Kernel* kernel_named(const Op& op, const Target& target, const std::string& name) {
-  for (const Kernel* kernel : registry().kernels(op, target)) {
-    if (kernel->metadata().name == name) return kernel;
-  }
-  return nullptr;
 }
 
 /// Results, by all but the device that they were found on.
@@ -170,7 +163,7 @@ std::string tuned_kernel(const Problem& problem, const Target& target) {
     }
   }
   for (const TuningResult& result : found) {
-    const Kernel* kernel = kernel_named(problem.op(), target, result.kernel);
+    const Kernel* kernel = registry().kernel(problem.op(), target, result.kernel);
     if (kernel == nullptr || !eligibility(*kernel, problem, target)) continue;
     // Where the cost model was right about the size timed, it keeps the rest of the class too.
     return result.kernel == result.default_kernel ? std::string() : result.kernel;
@@ -187,7 +180,8 @@ std::optional<TuningResult> find_tuning_result(const Problem& problem, const Tar
   if (found == nullptr) return std::nullopt;
   const TuningResult result = *found;
   lock.unlock();
-  return kernel_named(problem.op(), target, result.kernel) ? std::optional(result) : std::nullopt;
+  return registry().kernel(problem.op(), target, result.kernel) ? std::optional(result)
+                                                                : std::nullopt;
 }
 
 void set_preferred_kernel(const Problem& problem, const Target& target, const std::string& kernel) {

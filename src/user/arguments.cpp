@@ -5,10 +5,10 @@
 #include <limits>
 
 #include "core/arithmetic.hpp"
+#include "core/call_key.hpp"
 #include "core/collapse.hpp"
 #include "core/fail.hpp"
 #include "core/shape_pattern.hpp"
-#include "core/signature.hpp"
 #include "cuda/general.hpp"
 #include "cuda/source.hpp"
 
@@ -49,8 +49,7 @@ bool releases_at_once(double all_bytes, std::int64_t blocks, const Target& targe
 DType plausible_dtype(const Call& call, const std::string& dtype_of, DTypeSet allowed) {
   const Tensor* model = dtype_of.empty() ? nullptr : call.find_tensor(call.op->slot_of(dtype_of));
   if (model != nullptr) return model->dtype;
-  for (const DType dtype : {DType::bfloat16, DType::float16, DType::float32, DType::int32,
-                            DType::int64, DType::float8_e4m3fn, DType::uint8}) {
+  for (const DType dtype : all_dtypes) {
     if (allowed.contains(dtype)) return dtype;
   }
   return DType::float32;
@@ -114,7 +113,7 @@ void judge_access(GlobalView& view, const Tensor* tensor, bool has_tensor_maps) 
     strides_fit_a_map &= stride > 0 && stride < cuda::map_stride_limit;
   }
   view.whole_chunks = view.shape.back() % chunk == 0;
-  view.mapped = view.tiled_axis >= 0 && has_tensor_maps && size_of(view.dtype) == 2 &&
+  view.mapped = view.tiled_axis >= 0 && has_tensor_maps && half_dtypes.contains(view.dtype) &&
                 view.aligned && rank >= 2 && rank <= map_rank && has_elements && strides_fit_a_map;
 }
 

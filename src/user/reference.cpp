@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/call_key.hpp"
 #include "core/fail.hpp"
-#include "core/signature.hpp"
 #include "core/text.hpp"
 #include "cpu/thread_pool.hpp"
 

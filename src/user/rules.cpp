@@ -3,8 +3,8 @@
 #include <array>
 #include <cmath>
 
+#include "core/call_key.hpp"
 #include "core/fail.hpp"
-#include "core/signature.hpp"
 #include "core/text.hpp"
 
 namespace opkiln::user {

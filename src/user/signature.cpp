@@ -48,9 +48,6 @@ bool is_among(std::string_view words, std::string_view name) {
   return false;
 }
 
-constexpr std::array all_dtypes{DType::bfloat16, DType::float16,       DType::float32, DType::int32,
-                                DType::int64,    DType::float8_e4m3fn, DType::uint8};
-
 bool names_dtype(std::string_view word, DType dtype) {
   return word == to_string(dtype) || (word == "half" && half_dtypes.contains(dtype)) ||
          (word == "float" && floating_dtypes.contains(dtype)) ||

@@ -5,8 +5,8 @@
 #include <memory>
 #include <optional>
 
+#include "core/call_key.hpp"
 #include "core/fail.hpp"
-#include "core/signature.hpp"
 #include "core/text.hpp"
 #include "cuda/entry_name.hpp"
 #include "cuda/source.hpp"

@@ -4,7 +4,7 @@
 #include <array>
 
 #include "capi/convert.hpp"
-#include "core/signature.hpp"
+#include "core/call_key.hpp"
 #include "fuzzer.hpp"
 #include "opkiln/opkiln.h"
 #include "opkiln/options.hpp"

@@ -133,12 +133,12 @@ Seeds program_seeds() {
   return {payload_of(saved(recorded_layer(Target::cpu(), weight(8)))), stripped};
 }
 
-void run_list(const Program& program, const Program::Signature& signature, Device device) {
+void run_list(const Program& program, const Program::Interface& interface, Device device) {
   TightMemory memory;
   std::vector<Tensor> inputs;
   std::vector<Tensor> outputs;
-  for (const Tensor& fake : signature.inputs) inputs.push_back(memory.like(fake, device));
-  for (const Tensor& fake : signature.outputs) outputs.push_back(memory.like(fake, device));
+  for (const Tensor& fake : interface.inputs) inputs.push_back(memory.like(fake, device));
+  for (const Tensor& fake : interface.outputs) outputs.push_back(memory.like(fake, device));
   const RunOptions options{.workspace = memory.bytes(program.workspace_size()),
                            .workspace_size = program.workspace_size()};
   program.run(inputs, outputs, options);
@@ -161,9 +161,9 @@ void run_program(std::string_view input) {
     });
   };
   for (std::size_t list = 0; list < program.list_count(); ++list) {
-    const Program::Signature& signature = program.signature(list);
-    if (program.workspace_size() < 1 << 24 && fit(signature.inputs) && fit(signature.outputs)) {
-      run_list(program, signature, device);
+    const Program::Interface& interface = program.interface(list);
+    if (program.workspace_size() < 1 << 24 && fit(interface.inputs) && fit(interface.outputs)) {
+      run_list(program, interface, device);
     }
   }
 }

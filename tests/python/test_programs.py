@@ -369,7 +369,7 @@ def test_a_damaged_or_newer_file_is_refused(tmp_path):
     whole = path.read_bytes()
     for content, message in [
         (whole[:-1], "truncated"),
-        (whole.replace(b"program 1", b"program 9", 1), "newer opkiln"),
+        (whole.replace(b"program 2", b"program 9", 1), "newer opkiln"),
     ]:
         path.write_bytes(content)
         with pytest.raises(opkiln.Error, match=message):

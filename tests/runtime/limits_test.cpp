@@ -74,8 +74,10 @@ TEST(Limits, OfASignature) {
                [&](auto size) { define(padded("f(mut x: half[])", size)); });
   expect_limit(64, {"at most 64"},
                [&](auto size) { define(std::string(size, 'f') + "(mut x: half[])"); });
-  expect_limit(16, {"limit of 16 parameters"},
+  expect_limit(32, {"limit of 32 parameters"},
                [&](auto count) { define("f(" + listed(count, "mut x{}: half[]") + ")"); });
+  expect_limit(8, {"limit of 8 results"},
+               [&](auto count) { define("f(x: half[]) -> (" + listed(count, "y{}: x[]") + ")"); });
   expect_limit(16, {"limit of 16 axes"}, [&](auto count) {
     define("f(" + listed(count - 8, "mut x{0}: half[a{0}]") + ", y: half[" + listed(8, "b{}") +
            "])");
@@ -174,17 +176,18 @@ void expect_list_limit(std::size_t limit, std::string_view cause,
 TEST(Limits, OfAProgram) {
   using program::List;
   expect_list_limit(1024, "1025 inputs, past the limit of 1024", [](List& list, std::size_t count) {
-    list.signature.inputs.resize(count, floats({1}));
-    list.signature.mutated.resize(count);
+    list.interface.inputs.resize(count, floats({1}));
+    list.interface.mutated.resize(count);
   });
   expect_list_limit(256, "257 outputs", [](List& list, std::size_t count) {
-    list.signature.outputs.resize(count, floats({1}));
+    list.interface.outputs.resize(count, floats({1}));
   });
   expect_list_limit(4, "limit of 2^58 bytes", [](List& list, std::size_t count) {
     list.intermediate_bytes.resize(count - 1, std::int64_t{1} << 56U);
     list.steps.push_back({.workspace = {.bytes = std::size_t{1} << 56U}});
   });
-  expect_limit(3072, {"limit of 3072"}, [](std::size_t bytes) { Launch().parameters(bytes); });
+  expect_limit(4096, {"limit of 4096"}, [](std::size_t bytes) { Launch().parameters(bytes); });
+  expect_limit(16, {"limit of 16"}, [](std::size_t count) { LaunchList().resize(count); });
 }
 
 TEST(Limits, OfAnExport) {

@@ -95,8 +95,8 @@ TEST_F(CpuProgram, LoadsAndRunsThroughTheCAbi) {
 Program patched(const Program& program, const nlohmann::json& patch) {
   const std::string path = scratch_folder() / "patched.okp";
   program.save(path);
-  nlohmann::json map = nlohmann::json::from_cbor(read_sealed(path, {"program", 1}));
-  write_cbor(path, {"program", 1}, map.patch(patch));
+  nlohmann::json map = nlohmann::json::from_cbor(read_sealed(path, {"program", 2}));
+  write_cbor(path, {"program", 2}, map.patch(patch));
   return Program::load(path);
 }
 
@@ -110,7 +110,7 @@ nlohmann::json setting(const std::map<std::string, nlohmann::json>& values) {
 }
 
 TEST_F(CpuProgram, RefusesAFileThatPointsOutsideItsMemory) {
-  for (const std::string field : {"offset", "index", "slot"}) {
+  for (const std::string field : {"offset", "index"}) {
     EXPECT_ERROR(patched(recorded(), setting({{"steps/1/tensors/0/" + field, 100}})), io,
                  "patched.okp", "out of range");
   }
@@ -122,7 +122,8 @@ TEST_F(CpuProgram, RefusesAFileThatBindsOtherTensorsThanItsCallsTake) {
   const auto load = [&](const std::map<std::string, nlohmann::json>& values) {
     patched(recorded(), setting(values));
   };
-  EXPECT_ERROR(load({{"steps/1/tensors/1/slot", affine::x}}), io, "a tensor's slot");
+  EXPECT_ERROR(load({{"steps/1/tensors/1/argument", "x"}}), io, "a tensor's slot");
+  EXPECT_ERROR(load({{"steps/1/tensors/0/argument", "bias"}}), io, "a tensor's slot");
   EXPECT_ERROR(load({{"intermediate_bytes/0", 256}, {"steps/1/tensors/0/offset", 4}}), io,
                "alignment of a view of intermediate 0");
   EXPECT_ERROR(load({{"inputs/0/alignment", 4}}), io, "alignment of a view of input 0");
@@ -133,7 +134,7 @@ TEST_F(CpuProgram, RefusesAFileThatBindsOtherTensorsThanItsCallsTake) {
 }
 
 TEST_F(CpuProgram, TakesItsNumbersFromItsCalls) {
-  const Program program = patched(recorded(), setting({{"steps/0/numbers/0/slot", affine::x}}));
+  const Program program = patched(recorded(), setting({{"steps/0/numbers/0/argument", "x"}}));
   program.run(std::array{view(input, 4)}, std::array{view(output, 4)},
               {.workspace = workspace.data(), .workspace_size = workspace.size()});
   EXPECT_EQ(output[31], 8 * input[31]);
@@ -161,7 +162,7 @@ TEST(GpuProgram, RefusesALaunchThatNoDriverCouldBeAskedAbout) {
   EXPECT_ERROR(make([](Launch& launch) { launch.block.y = 0; }), invalid_argument, "block");
 }
 
-TEST_F(CpuProgram, RunsAfterItsOpHasGainedAParameter) {
+TEST_F(CpuProgram, NamesItsArgumentsAndMigratesTheSlotsOfFormat1) {
   const auto function = [](Recorder& recorder, std::span<const Tensor> inputs) {
     const Tensor y = recorder.empty(inputs[0].shape, inputs[0].dtype);
     Call call(registry().op("elementwise"));
@@ -171,13 +172,20 @@ TEST_F(CpuProgram, RunsAfterItsOpHasGainedAParameter) {
   };
   const std::string path = scratch_folder() / "earlier.okp";
   record(function, {view(input, 4)}).save(path);
-  nlohmann::json map = nlohmann::json::from_cbor(read_sealed(path, {"program", 1}));
-  // With one parameter fewer, each operand sat one slot lower.
-  for (const char* kind : {"tensors", "numbers"}) {
-    nlohmann::json& slot = map["lists"][0]["steps"][0][kind][0]["slot"];
-    slot = slot.get<int>() - 1;
-  }
+  nlohmann::json map = nlohmann::json::from_cbor(read_sealed(path, {"program", 2}));
+  nlohmann::json& step = map["lists"][0]["steps"][0];
+  const auto number = [](nlohmann::json& argument, const char* name, int slot) {
+    EXPECT_EQ(argument["argument"], name);
+    argument.erase("argument");
+    argument["slot"] = slot;
+  };
+  // Results began at 32, and these operands sit where an op with fewer parameters would have them.
+  number(step["tensors"][0], "operand x", 1);
+  number(step["numbers"][0], "operand by", 2);
+  number(step["tensors"][1], "out", 32);
   write_cbor(path, {"program", 1}, map);
+  Program::load(path).save(path);
+  EXPECT_NE(read_sealed(path, {"program", 2}).find("operand x"), std::string::npos);
   Program::load(path).run(std::array{view(input, 4)}, std::array{view(output, 4)},
                           {.workspace = workspace.data(), .workspace_size = workspace.size()});
   EXPECT_EQ(output[31], 3 * 31);

@@ -1,4 +1,4 @@
-// A call less its pointers and numbers: checking, hashing and comparing that much of it.
+// The key of a call is all that decides its plan: layouts and settings, but no pointer or number.
 #pragma once
 
 #include <cstdint>
@@ -46,7 +46,7 @@ inline bool same_layout(const Tensor& a, const Tensor& b) noexcept {
 bool same_setting(const Argument& given, const Argument& validated) noexcept;
 
 /// Over layouts, alignments and settings. The outputs are hashed if the call has them.
-std::uint64_t signature_hash(const Call& call) noexcept;
-bool same_signature(const Call& given, const Call& validated) noexcept;
+std::uint64_t key_hash(const Call& call) noexcept;
+bool same_key(const Call& given, const Call& validated) noexcept;
 
 }  // namespace opkiln

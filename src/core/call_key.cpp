@@ -1,4 +1,4 @@
-#include "core/signature.hpp"
+#include "core/call_key.hpp"
 
 #include <bit>
 #include <functional>
@@ -99,7 +99,7 @@ bool same_setting(const Argument& given, const Argument& validated) noexcept {
          equal(std::get_if<Integers>(&given));
 }
 
-std::uint64_t signature_hash(const Call& call) noexcept {
+std::uint64_t key_hash(const Call& call) noexcept {
   Hasher hasher;
   hasher.add(reinterpret_cast<std::uintptr_t>(call.op));
   for (const Argument& argument : call.inputs) std::visit(hasher, argument);
@@ -108,7 +108,7 @@ std::uint64_t signature_hash(const Call& call) noexcept {
   return hasher.value();
 }
 
-bool same_signature(const Call& given, const Call& validated) noexcept {
+bool same_key(const Call& given, const Call& validated) noexcept {
   if (given.op != validated.op || given.inputs.size() != validated.inputs.size() ||
       given.operand_names != validated.operand_names) {
     return false;
