@@ -93,6 +93,12 @@ TILE_DEVICE void mma(float* sums, const Fragment& left, const Fragment& right) {
   }
 }
 
+/// Over the four lanes of a row.
+TILE_DEVICE float quad_max(float value) {
+  value = fmaxf(value, __shfl_xor_sync(all_lanes, value, 1));
+  return fmaxf(value, __shfl_xor_sync(all_lanes, value, 2));
+}
+
 /// Among the four lanes of a row: lane i ends with word i of each, in their order.
 TILE_DEVICE void transpose_in_quad(u32 (&words)[4]) {
 #pragma unroll

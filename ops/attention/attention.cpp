@@ -16,7 +16,7 @@ i64 word_stride_of(const Tensor& tensor, int axis) {
   return stride_of(tensor, axis) * size_of(tensor.dtype) / 4;
 }
 
-Heads heads_of(const Tensor& tensor, bool has_columns = true) {
+HeadTensor heads_of(const Tensor& tensor, bool has_columns = true) {
   const int head = has_columns ? -2 : -1;
   const bool has_outer = tensor.rank() == (has_columns ? 4 : 3);
   return {.outer = has_outer ? stride_of(tensor, 0) : 0,
@@ -25,22 +25,22 @@ Heads heads_of(const Tensor& tensor, bool has_columns = true) {
           .column = has_columns ? tensor.stride(-1) : 0};
 }
 
-Indices indices_of(const Tensor* tensor) {
+IndexTensor indices_of(const Tensor* tensor) {
   if (tensor == nullptr) return {};
-  return {.stride = word_stride_of(*tensor, -1), .is_wide = tensor->dtype == DType::int64};
+  return {.stride = word_stride_of(*tensor, -1), .is_int64 = tensor->dtype == DType::int64};
 }
 
-Numbers numbers_of(const Tensor* tensor, float otherwise) {
+FloatTensor numbers_of(const Tensor* tensor, float otherwise) {
   if (tensor == nullptr) return {.number = otherwise};
-  using enum Numbers::Kind;
-  const Numbers::Kind half = tensor->dtype == DType::bfloat16 ? bfloat16 : float16;
+  using enum FloatTensor::Kind;
+  const FloatTensor::Kind half = tensor->dtype == DType::bfloat16 ? bfloat16 : float16;
   return {.stride = tensor->numel() > 1 ? tensor->stride(-1) : 0,
           .kind = tensor->dtype == DType::float32 ? float32 : half};
 }
 
 /// Calls `pointer(field, slot)` and `number(field, slot)` for each run-time value of the call.
 template <class Pointer, class Number>
-void for_each_value(View& view, const Call& call, const Roles& roles, Pointer pointer,
+void for_each_value(Batch& view, const Call& call, const Roles& roles, Pointer pointer,
                     Number number) {
   const auto tensor = [&](auto& field, Slot slot) {
     if (call.find_tensor(slot) != nullptr) pointer(field.data, slot);
@@ -83,17 +83,17 @@ Roles::Roles(const Op& op)
       v_scale(slot_named(op, "v_scale")),
       constant_indices(slot_named(op, "constant_indices")) {}
 
-View shape_of(const Problem& problem, const Roles& roles) {
+Batch shape_of(const Problem& problem, const Roles& roles) {
   const Call& call = problem.call();
   const Tensor& q = call.tensor(q_slot);
   const Tensor& k = call.tensor(k_slot);
   const Tensor* lse = call.find_tensor(lse_slot);
-  View view{
+  Batch view{
       .q = heads_of(q),
       .k = heads_of(k),
       .v = heads_of(call.tensor(v_slot)),
       .out = heads_of(call.tensor(out_slot)),
-      .lse = lse != nullptr ? heads_of(*lse, false) : Heads{},
+      .lse = lse != nullptr ? heads_of(*lse, false) : HeadTensor{},
       .q_offsets = indices_of(call.find_tensor(roles.q_offsets)),
       .kv_offsets = indices_of(call.find_tensor(roles.kv_offsets)),
       .kv_lens = indices_of(call.find_tensor(roles.kv_lens)),
@@ -102,7 +102,7 @@ View shape_of(const Problem& problem, const Roles& roles) {
       .k_scale = numbers_of(call.find_tensor(roles.k_scale), 1),
       .v_scale = numbers_of(call.find_tensor(roles.v_scale), 1),
       .scale = static_cast<float>(1 / std::sqrt(std::max(static_cast<double>(q.size(-1)), 1.0))),
-      .batch = q.size(0),
+      .sequences = q.size(0),
       .q_rows = q.size(-3),
       .kv_rows = k.size(-3),
       .page_size = 1,
@@ -110,20 +110,21 @@ View shape_of(const Problem& problem, const Roles& roles) {
       .kv_heads = k.size(-2),
       .d = q.size(-1),
       .dv = call.tensor(v_slot).size(-1),
-      .form = {call.has(roles.q_offsets), call.has(roles.kv_offsets), call.has(roles.page_table)},
+      .indexing = {call.has(roles.q_offsets), call.has(roles.kv_offsets),
+                   call.has(roles.page_table)},
       .causal = call.get<bool>(roles.causal),
       .has_lse = lse != nullptr,
       .has_extras = lse != nullptr || call.find_tensor(roles.sinks) != nullptr ||
                     call.find_tensor(roles.v_scale) != nullptr,
       .has_float8_cache = k.dtype == DType::float8_e4m3fn};
   if (const Tensor* table = call.find_tensor(roles.page_table)) {
-    view.batch = call.tensor(roles.kv_lens).size(0);
+    view.sequences = call.tensor(roles.kv_lens).size(0);
     view.kv_rows = k.size(0) > 0 ? table->size(-1) : 0;
     view.table_row_stride = table->rank() == 2 ? word_stride_of(*table, 0) : 0;
     view.pages = k.size(0);
     view.page_size = k.size(1);
-  } else if (view.form.has_q_offsets) {
-    view.batch = call.tensor(roles.q_offsets).size(0) - 1;
+  } else if (view.indexing.has_q_offsets) {
+    view.sequences = call.tensor(roles.q_offsets).size(0) - 1;
   }
   const i64 longest = view.kv_rows * view.page_size;
   const i64 window = call.has(roles.window) ? call.get<std::int64_t>(roles.window) : 0;
@@ -131,23 +132,23 @@ View shape_of(const Problem& problem, const Roles& roles) {
   return view;
 }
 
-View view_of(const Problem& problem, const Roles& roles, const Bindings& bindings) {
-  View view = shape_of(problem, roles);
+Batch view_of(const Problem& problem, const Roles& roles, const Bindings& bindings) {
+  Batch view = shape_of(problem, roles);
   for_each_value(
       view, problem.call(), roles, [&](auto*& field, Slot slot) { field = bindings.pointer(slot); },
       [&](float& field, Slot slot) { field = bindings.number(slot); });
   return view;
 }
 
-void bind(Launch& launch, View& view, const Problem& problem, const Roles& roles) {
+void bind(Launch& launch, Batch& view, const Problem& problem, const Roles& roles) {
   for_each_value(
       view, problem.call(), roles,
       [&](auto*& field, Slot slot) { launch.bind_pointer(field, slot); },
       [&](float& field, Slot slot) { launch.bind_number(field, slot); });
 }
 
-float number_at(const Numbers& numbers, std::int64_t index) {
-  using enum Numbers::Kind;
+float number_at(const FloatTensor& numbers, std::int64_t index) {
+  using enum FloatTensor::Kind;
   if (numbers.kind == number) return numbers.number;
   const DType half = numbers.kind == bfloat16 ? DType::bfloat16 : DType::float16;
   const DType dtype = numbers.kind == float32 ? DType::float32 : half;
@@ -155,9 +156,16 @@ float number_at(const Numbers& numbers, std::int64_t index) {
   return static_cast<float>(load_element(first + (index * numbers.stride * size_of(dtype)), dtype));
 }
 
-double usual_kv_len(const View& view) {
+double mean_q_len(const Batch& batch) {
+  if (batch.indexing.is_dense()) return real(batch.q_rows);
+  if (!batch.indexing.has_q_offsets) return 1;
+  return real(batch.q_rows) / real(std::max<i64>(batch.sequences, 1));
+}
+
+double mean_kv_len(const Batch& view) {
   const auto rows = static_cast<double>(view.kv_rows * view.page_size);
-  return view.form.has_kv_offsets ? rows / static_cast<double>(std::max<i64>(view.batch, 1)) : rows;
+  return view.indexing.has_kv_offsets ? rows / static_cast<double>(std::max<i64>(view.sequences, 1))
+                                      : rows;
 }
 
 }  // namespace opkiln::attention

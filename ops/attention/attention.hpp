@@ -4,7 +4,7 @@
 #include "core/slots.hpp"
 #include "opkiln/launch.hpp"
 #include "opkiln/registry.hpp"
-#include "ops/attention/view.cuh"
+#include "ops/attention/batch.cuh"
 
 namespace opkiln::attention {
 
@@ -33,23 +33,25 @@ struct Roles {
 };
 
 /// Sizes, strides and settings, with no pointers and none of the call's numbers.
-View shape_of(const Problem& problem, const Roles& roles);
+Batch shape_of(const Problem& problem, const Roles& roles);
 /// The whole view, over host memory.
-View view_of(const Problem& problem, const Roles& roles, const Bindings& bindings);
+Batch view_of(const Problem& problem, const Roles& roles, const Bindings& bindings);
 /// Has the runtime fill in what shape_of() leaves out. `view` lies in the launch's parameters.
-void bind(Launch& launch, View& view, const Problem& problem, const Roles& roles);
+void bind(Launch& launch, Batch& view, const Problem& problem, const Roles& roles);
 
 /// An element of a host tensor.
-float number_at(const Numbers& numbers, std::int64_t index = 0);
+float number_at(const FloatTensor& numbers, std::int64_t index = 0);
 
 /// The queries of all sequences, times their heads.
-inline i64 result_rows(const View& view) {
-  return view.q_rows * view.heads * (view.form.is_dense() ? view.batch : 1);
+inline i64 result_rows(const Batch& view) {
+  return view.q_rows * view.heads * (view.indexing.is_dense() ? view.sequences : 1);
 }
 
-/// The keys of a sequence if its page table is full, or packed rows are shared evenly. For
-/// estimates, since the host never reads a length.
-double usual_kv_len(const View& view);
+inline double real(i64 count) { return static_cast<double>(count); }
+
+/// The host never reads a length, so estimates take rows to be shared evenly and tables to be full.
+double mean_q_len(const Batch& batch);
+double mean_kv_len(const Batch& batch);
 
 void reference(const Problem& problem, const Call& host, std::size_t result, std::int64_t row,
                std::span<const std::int64_t> columns, double* values);

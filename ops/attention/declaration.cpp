@@ -77,11 +77,10 @@ void refine(const Call& call, const Roles& roles) {
 }
 
 Cost cost(const Problem& problem) {
-  const View view = shape_of(problem, Roles(problem.op()));
-  const auto real = [](i64 count) { return static_cast<double>(count); };
-  const double batch = real(std::max<i64>(view.batch, 1));
-  const double q_len = real(view.q_rows) / (view.form.is_dense() ? 1 : batch);
-  const double kv_len = usual_kv_len(view);
+  const Batch view = shape_of(problem, Roles(problem.op()));
+  const double batch = real(std::max<i64>(view.sequences, 1));
+  const double q_len = real(view.q_rows) / (view.indexing.is_dense() ? 1 : batch);
+  const double kv_len = mean_kv_len(view);
   const double window = real(view.window);
   // The pairs that the first `queries` of a square causal mask hold.
   const auto pairs_in = [&](double queries) {
@@ -91,7 +90,7 @@ Cost cost(const Problem& problem) {
   const double pairs = view.causal ? pairs_in(kv_len) - pairs_in(kv_len - q_len) : q_len * kv_len;
   const double keys = std::min(kv_len, window + std::max(q_len - 1, 0.0));
   const DType dtype = problem.tensor(q_slot).dtype;
-  const double widths = real(view.batch) * real(view.d + view.dv);
+  const double widths = real(view.sequences) * real(view.d + view.dv);
   // The values of a latent cache lie within its keys.
   const bool is_latent = view.dv < view.d && view.kv_heads == 1 && view.v.row == view.k.row &&
                          view.v.outer == view.k.outer;
@@ -99,7 +98,7 @@ Cost cost(const Problem& problem) {
                            size_of(problem.tensor(k_slot).dtype);
   return {.flops = 2 * widths * pairs * real(view.heads),
           .bytes = (widths * size_of(dtype) * q_len * real(view.heads)) +
-                   (real(view.batch) * keys * key_bytes),
+                   (real(view.sequences) * keys * key_bytes),
           .matrix_units = dtype != DType::float32};
 }
 

@@ -8,7 +8,7 @@
 namespace opkiln::attention {
 namespace {
 
-View host_view(const Problem& problem, const Call& host) {
+Batch host_view(const Problem& problem, const Call& host) {
   Bindings bindings;
   for (const Slot slot : host.tensor_slots()) bindings.set_pointer(slot, host.tensor(slot).data);
   for (Slot slot = 0; slot < problem.call().inputs.size(); ++slot) {
@@ -22,20 +22,20 @@ View host_view(const Problem& problem, const Call& host) {
 /// One head of one query: the keys that it sees, and their shares of its output.
 struct Query {
   /// `row` counts the rows of q, over all its axes but the last.
-  Query(const View& view, const Call& host, i64 row) {
+  Query(const Batch& view, const Call& host, i64 row) {
     const i64 head = row % view.heads;
     kv_head = head / (view.heads / view.kv_heads);
     i64 token = row / view.heads;
-    if (view.form.is_dense()) {
-      sequence = view.given_sequence(token / view.q_rows, view.form);
+    if (view.indexing.is_dense()) {
+      sequence = view.read_sequence(token / view.q_rows, view.indexing);
       token %= view.q_rows;
     }
-    Floors<i64> floors;
-    for (i64 index = 0; !holds(token) && index < view.sequence_count(); ++index) {
-      sequence = view.next_sequence(index, floors);
+    MinOffsets<i64> least;
+    for (i64 index = 0; !holds(token) && index < view.padded_sequences(); ++index) {
+      sequence = view.next_sequence(index, least);
     }
     token -= sequence.q_begin;
-    keys = view.seen_by(sequence, token, token);
+    keys = view.visible_keys(sequence, token, token);
 
     const std::vector<double> q = read_row(host.tensor(q_slot), row);
     const double scale = double{view.scale} * number_at(view.k_scale);
@@ -64,7 +64,7 @@ struct Query {
   }
 
   Sequence<i64> sequence{};
-  Keys<i64> keys{};
+  Range<i64> keys{};
   i64 kv_head = 0;
   std::vector<double> shares;
   double lse = 0;
@@ -74,7 +74,7 @@ struct Query {
 
 void reference(const Problem& problem, const Call& host, std::size_t result, std::int64_t row,
                std::span<const std::int64_t> columns, double* values) {
-  const View view = host_view(problem, host);
+  const Batch view = host_view(problem, host);
   if (result_slot(result) == lse_slot) {
     for (const std::int64_t head : columns) {
       *values++ = Query(view, host, (row * view.heads) + head).lse;

@@ -424,7 +424,7 @@ def test_latent_plan_serves_values_that_are_not_the_keys(heads):
 
 @pytest.mark.parametrize("latent", [True, False])
 @pytest.mark.parametrize(("heads", "fp8"), [(16, False), (128, False), (128, True)])
-def test_latent_blocks_take_many_stints_with_rising_peaks(gpu, heads, fp8, latent):
+def test_latent_blocks_take_many_segments_with_rising_maxima(gpu, heads, fp8, latent):
     lens = [1 + 37 * i % 130 for i in range(600)] + [9000]
     model = LATENT._replace(heads=heads, fp8=fp8, latent=latent)
     batch = Batch("decode", [1] * len(lens), lens, model)
@@ -757,7 +757,7 @@ LONG_SUMS = {
 @pytest.mark.parametrize("name", LONG_SUMS)
 @pytest.mark.parametrize("slope", [0, 4e-5, -4e-5])
 def test_a_long_sum_of_one_sign_does_not_drift(gpu, name, slope):
-    """On two SMs, even kernels that share out the keys sum many. A slope moves the peaks."""
+    """On two SMs, even kernels that share out the keys sum many. A slope moves the maxima."""
     model = LONG_SUMS[name]
     length = 2**20 if model.d <= 128 else 2**18  # So that the float64 answer fits in 8 GB.
     batch = Batch("paged", [1, 20], [700, length + 99], model)

@@ -1,0 +1,162 @@
+// The steps that the loops for few rows and for many share. task.cpp includes this and both of
+// those once for each SIMD target, so they have no guards.
+#include "cpu/float8-inl.hpp"
+#include "expression/simd-inl.hpp"
+#include "ops/attention/cpu/task.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace opkiln::attention::HWY_NAMESPACE {
+
+using namespace cpu::HWY_NAMESPACE;  // NOLINT(google-build-using-namespace)
+namespace fn = expression::HWY_NAMESPACE::fn;
+using fn::all;
+
+inline constexpr float masked_score = -fn::infinity;
+
+/// exp(x) for x <= 0, in half the steps of the general one. Exact at 0, and NaN stays NaN.
+HWY_INLINE Floats exp_nonpositive(Floats x) {
+  // 2^f on [-0.5, 0.5], with a relative error of 1e-7.
+  static constexpr float exp2[] = {0.00132647273F, 0.00967151299F, 0.0555073358F,
+                                   0.240222424F,   0.693147004F,   1};
+  const Floats log2e = all(std::numbers::log2e_v<float>);
+  // Adding this leaves a whole number in the lowest bits, with float32's exponent bias.
+  const Floats rounder = all(0x1.8p23F + 127);
+  const Floats biased = hn::MulAdd(x, log2e, rounder);
+  const Floats fraction = hn::MulSub(x, log2e, hn::Sub(biased, rounder));
+  const Floats power =
+      hn::BitCast(f32, hn::ShiftLeft<23>(hn::BitCast(hn::DFromV<Words>(), biased)));
+  // Zero stands in for subnormal weights, which are slow.
+  return hn::IfThenZeroElse(hn::Lt(x, all(-87)), hn::Mul(fn::polynomial(exp2, fraction), power));
+}
+
+/// What is subtracted from scores before exp: their max, or 0 in a row that has seen no key.
+HWY_INLINE Floats shift_of(Floats max) {
+  return hn::IfThenZeroElse(hn::Eq(max, all(masked_score)), max);
+}
+
+/// Applies the softcap, to `count` rounded up to whole vectors.
+HWY_INLINE void cap_scores(float* scores, i64 count, const Batch& batch) {
+  if (!batch.caps_scores()) return;
+  const Floats cap = all(batch.softcap);
+  for (i64 i = 0; i < count; i += lanes) {
+    store(hn::Mul(cap, fn::tanh(hn::Div(load(scores + i), cap))), scores + i);
+  }
+}
+
+/// What multiplies a query, so that its products with keys are scores.
+inline float score_scale(const Batch& batch) { return batch.scale * number_at(batch.k_scale); }
+
+/// Reads a row of q times `scale` into `to`, and pads it with zeros to a whole vector.
+inline void read_query(const Task& task, i64 kv_head, i64 row, float scale, float* to) {
+  const HeadTensor& q = task.batch.q;
+  with_element_type(task.dtype, [&]<class T>(std::type_identity<T>) HWY_ATTR {
+    const T* from = static_cast<const T*>(q.data) + task.offset_in(q, kv_head, row);
+    for_each_vector(task.batch.d, [&](i64 i, i64 count) HWY_ATTR {
+      const Floats values = load(from + (i * q.column), count, q.column);
+      store(keep_first(hn::Mul(values, all(scale)), count), to + i);
+    });
+  });
+}
+
+/// What sums are multiplied by when their max rises. Both maxima may be infinite.
+inline float correction_for(float from, float to) { return from == to ? 1 : std::exp(from - to); }
+
+/// Adds the sink, and writes a row's output and log-sum-exp. It reads `sums` by whole vectors.
+inline void write_results(const Task& task, i64 kv_head, i64 row, SoftmaxState state,
+                          const float* sums) {
+  const Batch& batch = task.batch;
+  const float sink = number_at(batch.sinks, task.head_of(kv_head, row));
+  const float max = std::max(state.max, sink);
+  const float correction = correction_for(state.max, max);
+  const float sum = (state.sum * correction) + (sink != masked_score ? std::exp(sink - max) : 0);
+  if (batch.has_lse) {
+    static_cast<float*>(batch.lse.data)[task.offset_in(batch.lse, kv_head, row)] =
+        max + std::log(sum);
+  }
+  // A row that sees no key is zero, even beside rows whose values are NaN.
+  const bool sees_keys = state.sum != 0;
+  const Floats scale = all(sees_keys ? correction / sum * number_at(batch.v_scale) : 0);
+  with_element_type(task.dtype, [&]<class T>(std::type_identity<T>) HWY_ATTR {
+    T* to = static_cast<T*>(batch.out.data) + task.offset_in(batch.out, kv_head, row);
+    const i64 stride = batch.out.column;
+    for_each_vector(batch.dv, [&](i64 i, i64 count) HWY_ATTR {
+      const Floats values = sees_keys ? hn::Mul(load(sums + i), scale) : hn::Zero(f32);
+      store(values, to + (i * stride), count, stride);
+    });
+  });
+}
+
+/// Writes a row's results, or its partial result if the keys are split.
+HWY_NOINLINE inline void finish_row(const Task& task, i64 kv_head, i64 row, SoftmaxState state,
+                                    const float* sums) {
+  if (task.splits == 1) return write_results(task, kv_head, row, state, sums);
+  float* partial = task.partial(kv_head, row, task.split);
+  widen(sums, 1, task.batch.dv, partial);
+  state_in(partial, task.batch.dv) = state;
+}
+
+/// Where each of some keys starts in `cache`, for the task's first KV head.
+template <class T>
+void locate(const Task& task, const HeadTensor& cache, Range<i64> keys, const T** starts) {
+  const Batch& batch = task.batch;
+  const bool paged = batch.indexing.is_paged;
+  for (i64 key = keys.begin; key < keys.end;) {
+    const T* first = static_cast<const T*>(cache.data) +
+                     batch.key_offset(cache, task.sequence, key, task.kv_heads.begin);
+    const i64 left = keys.end - key;
+    const i64 run = paged ? std::min(left, batch.page_size - (key % batch.page_size)) : left;
+    for (i64 i = 0; i < run; ++i) *starts++ = first + (i * cache.row);
+    key += run;
+  }
+}
+
+/// Asks for the next block of keys or values a little at a time, so that it arrives during the
+/// arithmetic. It goes in the order of memory, whatever order that block is then read in.
+template <class T>
+class Prefetcher {
+ public:
+  Prefetcher(const HeadTensor& cache, i64 heads, i64 width)
+      : heads_(heads),
+        head_stride_(cache.head),
+        width_(cache.column == 1 ? width : 0),
+        heads_are_inner_(std::abs(cache.head) < std::abs(cache.row)) {}
+
+  /// `starts` are from locate().
+  void start(const T* const* starts, i64 keys) {
+    starts_ = starts;
+    keys_ = keys;
+    key_ = head_ = 0;
+  }
+
+  /// Prefetches up to `count` more rows, each one head of one key.
+  HWY_INLINE void fetch(i64 count) {
+    for (; count > 0 && key_ < keys_ && head_ < heads_; --count) {
+      const T* line = starts_[key_] + (head_ * head_stride_);
+      for (i64 i = 0; i < width_; i += per_cache_line<T>) prefetch_far(line + i);
+      if (heads_are_inner_) {
+        advance(head_, heads_, key_);
+      } else {
+        advance(key_, keys_, head_);
+      }
+    }
+  }
+
+ private:
+  static void advance(i64& inner, i64 inner_count, i64& outer) {
+    if (++inner < inner_count) return;
+    inner = 0;
+    ++outer;
+  }
+
+  i64 heads_;
+  i64 head_stride_;
+  i64 width_;
+  bool heads_are_inner_;
+  const T* const* starts_ = nullptr;
+  i64 keys_ = 0;
+  i64 key_ = 0;
+  i64 head_ = 0;
+};
+
+}  // namespace opkiln::attention::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

@@ -1,0 +1,147 @@
+// An fp8 cache on the 16-bit tensor cores. float16 holds each of its values exactly.
+//
+// For wgmma the bytes are widened in shared memory. For mma.sync they are widened in registers,
+// where ldmatrix gives a lane four neighbouring bytes but mma wants two pairs that lie 8 apart. The
+// order within a dot product is free, so the queries' columns are permuted to match the keys'. The
+// sums of the values come out in ColumnOrder::fours.
+#pragma once
+
+#include "tile/shared_tile.cuh"
+
+namespace opkiln::attention {
+
+using tile::u32;
+
+/// Bytes in shared memory, as the right operand of Q K^T. transposed() gives that of P V.
+template <int rows_, int columns_>
+struct Float8Tile {
+  using Element = tile::float16;
+  static constexpr int columns = columns_;
+
+  TILE_DEVICE tile::Fragment fragment(tile::Side /*right*/, int row, int column) const {
+    u32 words[2];
+    tile::load_blocks<false>(words, address(row, column));
+    return {{tile::widen_float8_pair(words[0]), tile::widen_float8_pair(words[0] >> 16),
+             tile::widen_float8_pair(words[1]), tile::widen_float8_pair(words[1] >> 16)}};
+  }
+
+  /// What this lane gives ldmatrix for the 16 by 16 bytes at (row, column).
+  TILE_DEVICE u32 address(int row, int column) const {
+    return pairs.panels[column / tile::line_bytes].chunk_address(row + tile::lane_index() % 16,
+                                                                 column % tile::line_bytes / 2);
+  }
+
+  tile::SharedTile<tile::float16, rows_, columns_ / 2> pairs;
+};
+
+template <int keys, int width>
+struct Float8Values {
+  using Element = tile::float16;
+  static constexpr int columns = keys;
+
+  /// Its first 8 rows are the even columns of the values, and the rest the odd ones.
+  TILE_DEVICE tile::Fragment fragment(tile::Side /*right*/, int column, int key) const {
+    u32 words[2];
+    tile::load_blocks<true>(words, bytes.address(key, column));
+#pragma unroll
+    for (u32& word : words) word = __byte_perm(word, 0, 0x3120);
+    return {{tile::widen_float8_pair(words[0]), tile::widen_float8_pair(words[1]),
+             tile::widen_float8_pair(words[0] >> 16), tile::widen_float8_pair(words[1] >> 16)}};
+  }
+
+  const Float8Tile<keys, width>& bytes;
+};
+
+template <int keys, int width>
+TILE_DEVICE Float8Values<keys, width> transposed(const Float8Tile<keys, width>& values) {
+  return {values};
+}
+
+/// Where to load the bytes that widen_in_place() expands: the last panels of the tile itself.
+template <class T, int rows, int columns>
+TILE_DEVICE Float8Tile<rows, columns>& bytes_in(tile::SharedTile<T, rows, columns>& to) {
+  return reinterpret_cast<Float8Tile<rows, columns>*>(&to + 1)[-1];
+}
+
+/// By one warp: fills rows of a tile from their bytes_in().
+template <class T, int rows, int columns>
+TILE_DEVICE void widen_in_place(tile::SharedTile<T, rows, columns>& to, int first_row = 0,
+                                int count = rows) {
+  constexpr int panels = tile::SharedTile<T, rows, columns>::panel_count;
+  // A pass takes four rows, and this many are in flight together.
+  constexpr int passes = panels > 4 ? 1 : panels > 2 ? 2 : 4;
+  const int own_column = tile::lane_index() % 8 * 8;
+#pragma unroll 1
+  for (int first = first_row; first < first_row + count; first += 4 * passes) {
+    const auto row_of = [&](int i) { return first + i / panels * 4 + tile::lane_index() / 8; };
+    const auto column_of = [&](int i) { return i % panels * tile::tile_depth + own_column; };
+    uint2 chunks[passes * panels];
+#pragma unroll
+    for (int i = 0; i < passes * panels; ++i) {
+      chunks[i] =
+          *reinterpret_cast<const uint2*>(&bytes_in(to).pairs.at(row_of(i), column_of(i) / 2));
+    }
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < passes * panels; ++i) {
+      const auto widen = [](u32 pair) {
+        const tile::Vector<tile::float16, 2> halves{{tile::widen_float8_pair(pair)}};
+        return tile::is_same<T, tile::float16> ? halves.words[0]
+                                               : tile::pack_pair<T>(halves[0], halves[1]);
+      };
+      const auto [low, high] = chunks[i];
+      *reinterpret_cast<uint4*>(&to.at(row_of(i), column_of(i))) = {widen(low), widen(low >> 16),
+                                                                    widen(high), widen(high >> 16)};
+    }
+  }
+}
+
+/// By one warp: rewrites the 8 rows of `q` from `first_row` as float16, permuted if `reorders`.
+/// A bfloat16 row is first scaled by a power of two into float16's range. Returns what the scores
+/// of row `first_row + lane / 4` must be multiplied by to undo that.
+template <bool reorders, class T, int rows, int d>
+TILE_DEVICE float convert_q_for_float8(tile::SharedTile<T, rows, d>& q, int first_row) {
+  const u32 lane = tile::fresh_lane_index();
+  const u32 row = first_row + lane / 4;
+  const u32 quad_lane = lane % 4;
+  const auto load = [&](int column) {
+    return *reinterpret_cast<const tile::u64*>(&q.at(row, column + 4 * quad_lane));
+  };
+  // With the row in registers no load waits behind a store, but the widest heads do not fit.
+  constexpr bool holds_row = d <= 128;
+  constexpr int unrolling = holds_row ? 8 : 1;
+  tile::u64 held[d / 16];
+  if constexpr (holds_row) {
+#pragma unroll
+    for (int column = 0; column < d; column += 16) held[column / 16] = load(column);
+  }
+  const auto four_from = [&](int column) {
+    return tile::bit_cast<tile::Vector<T, 4>>(holds_row ? held[column / 16] : load(column));
+  };
+  u32 exponent = 127;
+  if constexpr (tile::is_same<T, tile::bfloat16>) {
+    float largest = 0x1P-100F;
+#pragma unroll unrolling
+    for (int column = 0; column < d; column += 16) {
+      const tile::Vector<T, 4> four = four_from(column);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) largest = fmaxf(largest, fabsf(four[i]));
+    }
+    exponent = (__float_as_uint(tile::quad_max(largest)) >> 23) - 14;
+  }
+  const float scale = __uint_as_float((254 - exponent) << 23);
+#pragma unroll unrolling
+  for (int column = 0; column < d; column += 16) {
+    const tile::Vector<T, 4> four = four_from(column);
+    if constexpr (reorders) __syncwarp();
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int place = reorders ? 8 * i + 2 * quad_lane : 4 * quad_lane + 2 * i;
+      *reinterpret_cast<u32*>(&q.at(row, column + place)) =
+          tile::pack_pair<tile::float16>(four[2 * i] * scale, four[2 * i + 1] * scale);
+    }
+  }
+  return __uint_as_float(exponent << 23);
+}
+
+}  // namespace opkiln::attention
