@@ -2,8 +2,7 @@ opkiln_dependency(CLI11 CLIUtils/CLI11 v2.5.0 FIND_PACKAGE_ARGS 2.1)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_executable(opkiln_cli ${sources})
-target_link_libraries(opkiln_cli PRIVATE opkiln::opkiln CLI11::CLI11 fmt::fmt
-                                         nlohmann_json::nlohmann_json)
+target_link_libraries(opkiln_cli PRIVATE opkiln::opkiln CLI11::CLI11 fmt::fmt)
 # The library does the work, so optimising the parser and the printer only slows the build.
 target_compile_options(opkiln_cli PRIVATE -O0)
 

@@ -19,16 +19,12 @@
 namespace opkiln::cli {
 namespace {
 
-[[noreturn]] void refuse(const std::string& message) {
-  throw Error(ErrorCode::invalid_argument, message);
-}
-
 TokenRange parse_tokens(std::string_view text) {
   const auto number = [&](std::string_view digits) {
     std::int64_t value = 0;
     const auto [stop, error] = std::from_chars(digits.begin(), digits.end(), value);
     if (stop != digits.end() || error != std::errc()) {
-      refuse(fmt::format("--tokens is \"{}\", expected LEAST:MOST or MOST, such as 1:16384", text));
+      refuse("--tokens is \"{}\", expected LEAST:MOST or MOST, such as 1:16384", text);
     }
     return value;
   };

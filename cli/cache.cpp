@@ -97,11 +97,10 @@ Report cache_command(const Request& request) {
         prune_cache(size.empty() ? cache_size_limit() : parse_size("--max-size", size)));
   }
   if (action != "list" && action != "clear") {
-    throw Error(ErrorCode::invalid_argument,
-                fmt::format("the action is \"{}\", expected list, prune or clear", action));
+    refuse("the action is \"{}\", expected list, prune or clear", action);
   }
   if (!request.max_size.empty()) {
-    throw Error(ErrorCode::invalid_argument, "--max-size is only for `opkiln cache prune`");
+    refuse("--max-size is only for `opkiln cache prune`");
   }
   return action == "list" ? listing() : removal_report(clear_cache());
 }

@@ -12,8 +12,7 @@ CallFile read_call_file(const std::string& path, const Request& request) {
   flashinfer::WorkloadReader workloads(path, request.definition);
   file.calls = read_calls(path, [&](std::string_view line) {
     if (line == "{") {
-      throw Error(ErrorCode::invalid_argument,
-                  "the JSON spans several lines, expected one call on each; if this is a "
+      refuse("the JSON spans several lines, expected one call on each; if this is a "
                   "FlashInfer-Bench Definition, name its Workload file instead");
     }
     std::optional<flashinfer::WorkloadCall> workload = workloads.read(line);
@@ -24,7 +23,7 @@ CallFile read_call_file(const std::string& path, const Request& request) {
   for (const std::string& definition : workloads.definitions_read()) {
     require_not_written(request, definition);
   }
-  if (file.calls.empty()) throw Error(ErrorCode::invalid_argument, path + " holds no calls");
+  if (file.calls.empty()) refuse("{} holds no calls", path);
   return file;
 }
 

@@ -24,10 +24,6 @@ struct Assignment {
   std::string_view value;
 };
 
-[[noreturn]] void refuse(const std::string& message) {
-  throw Error(ErrorCode::invalid_argument, message);
-}
-
 [[noreturn]] void refuse_value(const Op& op, const Assignment& given, std::string_view expected) {
   op.refuse(fmt::format("{} is \"{}\", expected {}", given.name, given.value, expected));
 }
@@ -153,7 +149,7 @@ struct Words {
       } else if (op == nullptr) {
         op = &registry().op(word);
       } else {
-        refuse(fmt::format("\"{}\" follows the op {}, expected name=value", word, op->name));
+        refuse("\"{}\" follows the op {}, expected name=value", word, op->name);
       }
     }
   }
@@ -181,7 +177,7 @@ std::vector<Case> cases_of_one_op(const Words& words, const std::string& workloa
 
 std::vector<Case> cases_of_every_op(const Words& words, const std::string& workload) {
   for (const Assignment& given : words.assignments) {
-    if (given.name != "dtype") refuse(fmt::format("{}={} needs an op", given.name, given.value));
+    if (given.name != "dtype") refuse("{}={} needs an op", given.name, given.value);
   }
   std::vector<Case> cases;
   for (const Op* op : registry().ops()) {
@@ -192,7 +188,7 @@ std::vector<Case> cases_of_every_op(const Words& words, const std::string& workl
     }
   }
   if (cases.empty()) {
-    refuse(fmt::format("no op has a workload \"{}\"; `opkiln list OP` names them", workload));
+    refuse("no op has a workload \"{}\"; `opkiln list OP` names them", workload);
   }
   return cases;
 }
@@ -238,7 +234,7 @@ std::vector<Case> cases_of_files(const Request& request) {
   if (!request.workload.empty()) refuse("--workload names a shape of an op, not a call of a file");
   for (const std::string& word : request.words) {
     if (names_a_file(word)) continue;
-    refuse(fmt::format("\"{}\" follows a file of calls, expected another file", word));
+    refuse("\"{}\" follows a file of calls, expected another file", word);
   }
   std::vector<Case> cases;
   std::map<std::string, std::size_t> place_of;
@@ -258,7 +254,7 @@ std::vector<Case> cases_named_by(const Request& request) {
   if (!request.words.empty() && names_a_file(request.words.front())) return cases_of_files(request);
   const Words words(request.words);
   if (words.op != nullptr) return cases_of_one_op(words, request.workload);
-  if (!request.kernel.empty()) refuse(fmt::format("--kernel {} needs an op", request.kernel));
+  if (!request.kernel.empty()) refuse("--kernel {} needs an op", request.kernel);
   return cases_of_every_op(words, request.workload);
 }
 

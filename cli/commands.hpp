@@ -1,9 +1,12 @@
 #pragma once
 
+#include <fmt/core.h>
+
 #include <cstdint>
 #include <string>
 #include <vector>
 
+#include "opkiln/error.hpp"
 #include "report.hpp"
 
 namespace opkiln::cli {
@@ -28,6 +31,13 @@ struct Request {
   bool list = false;
   bool upgrade = false;
 };
+
+/// For bad input, which has an exit status of its own.
+template <class... Arguments>
+[[noreturn]] void refuse(fmt::format_string<Arguments...> format, Arguments&&... arguments) {
+  throw Error(ErrorCode::invalid_argument,
+              fmt::format(format, std::forward<Arguments>(arguments)...));
+}
 
 Report doctor_command(const Request& request);
 Report list_command(const Request& request);

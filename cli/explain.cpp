@@ -80,7 +80,7 @@ Report explain_command(const Request& request) {
   const std::vector<Case> cases = cases_of(request);
   if (cases.front().recorded) return explain_recorded(cases, requested_target(request));
   if (cases.front().call.op != cases.back().call.op) {
-    throw Error(ErrorCode::invalid_argument, "explain needs an op; `opkiln list` names them");
+    refuse("explain needs an op; `opkiln list` names them");
   }
   return explain_one(Problem(cases.front().call), requested_target(request));
 }

@@ -3,91 +3,23 @@
 #include <fmt/core.h>
 
 #include <array>
-#include <cerrno>
 #include <charconv>
 #include <cmath>
 #include <ctime>
 #include <filesystem>
-#include <fstream>
-#include <nlohmann/json.hpp>
 
+#include "commands.hpp"
 #include "opkiln/doctor.hpp"
+#include "opkiln/internal/json.hpp"
+#include "opkiln/internal/replacement.hpp"
 #include "opkiln/registry.hpp"
 
 namespace opkiln::cli::flashinfer {
 namespace {
 
 namespace fs = std::filesystem;
-using Json = nlohmann::ordered_json;
 
-constexpr std::size_t max_definition_bytes = std::size_t{1} << 20U;
-constexpr int max_depth = 16;
-constexpr int max_items = 4096;
-
-template <class... Arguments>
-[[noreturn]] void refuse(fmt::format_string<Arguments...> format, Arguments&&... arguments) {
-  throw Error(ErrorCode::invalid_argument,
-              fmt::format(format, std::forward<Arguments>(arguments)...));
-}
-
-/// For a message: escaped, and cut short.
-std::string shown(const Json& value) {
-  constexpr std::size_t longest = 80;
-  const std::string text = value.dump(-1, ' ', true);
-  return text.size() > longest ? text.substr(0, longest) + "..." : text;
-}
-
-Json parse(std::string_view text) {
-  int items = 0;
-  const auto guard = [&](int depth, Json::parse_event_t /*event*/, const Json& /*parsed*/) {
-    if (depth > max_depth || ++items > max_items) {
-      refuse("the JSON is past the limit of {} levels or {} items", max_depth, max_items);
-    }
-    return true;
-  };
-  try {
-    return Json::parse(text, guard);
-  } catch (const Json::exception& error) {
-    const std::string_view cause = error.what();
-    refuse("not valid JSON: {:.200}", cause.substr(cause.find("] ") + 2));
-  }
-}
-
-const Json& member(const Json& object, std::string_view owner, const std::string& key,
-                   Json::value_t type) {
-  if (!object.contains(key)) refuse("{} lacks the key {}", owner, shown(key));
-  const Json& value = object.at(key);
-  if (value.type() == type) return value;
-  refuse("{} of {} is {}, expected {}", shown(key), owner, shown(value),
-         type == Json::value_t::number_unsigned ? "a whole number, zero or more"
-                                                : fmt::format("a JSON {}", Json(type).type_name()));
-}
-
-const Json& object_in(const Json& object, std::string_view owner, const std::string& key) {
-  return member(object, owner, key, Json::value_t::object);
-}
-
-std::string text_in(const Json& object, std::string_view owner, const std::string& key) {
-  return member(object, owner, key, Json::value_t::string).get<std::string>();
-}
-
-std::int64_t size_in(const Json& object, std::string_view owner, const std::string& key) {
-  const auto size = member(object, owner, key, Json::value_t::number_unsigned).get<std::uint64_t>();
-  if (!std::in_range<std::int64_t>(size)) refuse("{} is {}, which is too large", shown(key), size);
-  return static_cast<std::int64_t>(size);
-}
-
-std::string read_definition(const std::string& path) {
-  std::string text(max_definition_bytes + 1, '\0');
-  std::ifstream file(path, std::ios::binary);
-  file.read(text.data(), std::ssize(text));
-  if (!file.is_open() || file.bad()) {
-    throw Error(ErrorCode::io, "cannot read it: " + std::generic_category().message(errno));
-  }
-  if (!file.eof()) refuse("it is past the limit of {} bytes", max_definition_bytes);
-  text.resize(static_cast<std::size_t>(file.gcount()));
-  return text;
-}
+std::string shown(const Json& value) { return value.shown(); }
 
 /// Beside the Workload file, or where the FlashInfer Trace data set keeps it.
 std::string find_definition(const std::string& workload_path, const std::string& name) {
@@ -114,27 +46,24 @@ struct Port {
   std::string dtype;
 };
 
-std::vector<Port> ports_in(const Json& definition, const std::string& key) {
-  std::vector<Port> ports;
-  for (const auto& item : object_in(definition, "it", key).items()) {
-    const std::string owner = shown(item.key());
-    Port& port = ports.emplace_back(item.key());
-    port.dtype = text_in(item.value(), owner, "dtype");
-    if (item.value().value("shape", Json()).is_null()) continue;
-    for (const Json& axis : member(item.value(), owner, "shape", Json::value_t::array)) {
-      if (!axis.is_string()) refuse("{} has the axis {}, expected a name", owner, shown(axis));
-      port.axes.push_back(axis.get<std::string>());
-    }
+std::vector<Port> ports_in(const JsonField& ports) {
+  std::vector<Port> found;
+  for (const std::string& name : ports.keys()) {
+    const JsonField port = ports[name];
+    const bool is_scalar = !port.has("shape") || port["shape"].json().is_null();
+    found.push_back({.name = name, .dtype = port["dtype"].text()});
+    if (!is_scalar) found.back().axes = port["shape"].texts();
   }
-  return ports;
+  return found;
 }
 
 /// A Definition has no field for it, but states it in its reference code or its description.
 std::optional<double> stated_epsilon(const Json& definition) {
   for (const auto& [key, lead] :
        {std::pair{"reference", "EPS = "}, std::pair{"description", "Epsilon is fixed at "}}) {
-    const Json value = definition.value(key, Json());
-    const std::string text = value.is_string() ? value.get<std::string>() : "";
+    const Json* value = definition.find(key);
+    if (value == nullptr || !value->is<std::string>()) continue;
+    const std::string& text = *value->get_if<std::string>();
     const std::size_t at = text.find(lead);
     if (at == std::string::npos) continue;
     double epsilon = 0;
@@ -163,41 +92,38 @@ std::string now() {
 /// A Definition, matched to an op.
 class Definition {
  public:
-  explicit Definition(const Json& json) : name_(text_in(json, "it", "name")) {
-    const std::string op_type = text_in(json, "it", "op_type");
+  explicit Definition(const JsonField& json) : name_(json["name"].text()) {
+    const std::string op_type = json["op_type"].text();
     if (op_type != "rmsnorm" && op_type != "gemm") {
       refuse("its op type is {}, expected rmsnorm (plain or with a fused add) or gemm",
              shown(op_type));
     }
-    for (const auto& item : object_in(json, "it", "axes").items()) {
-      const std::string owner = "the axis " + shown(item.key());
-      if (text_in(item.value(), owner, "type") == "const") {
-        constants_[item.key()] = size_in(item.value(), owner, "value");
+    for (const std::string& name : json["axes"].keys()) {
+      if (const JsonField axis = json["axes"][name]; axis["type"].text() == "const") {
+        constants_[name] = axis["value"].count();
       } else {
-        variables_.push_back(item.key());
+        variables_.push_back(name);
       }
     }
-    outputs_ = ports_in(json, "outputs");
-    const std::vector<Port> inputs = ports_in(json, "inputs");
+    outputs_ = ports_in(json["outputs"]);
+    const std::vector<Port> inputs = ports_in(json["inputs"]);
     if (op_type == "gemm") {
       match_gemm(inputs);
     } else {
-      match_norm(inputs, stated_epsilon(json));
+      match_norm(inputs, stated_epsilon(json.json()));
     }
   }
 
   [[nodiscard]] const std::string& name() const { return name_; }
 
-  [[nodiscard]] Problem problem_for(const Json& workload) const {
-    const Axes axes = axes_of(object_in(workload, "the workload", "axes"));
+  [[nodiscard]] Problem problem_for(const JsonField& workload) const {
+    const Axes axes = axes_of(workload["axes"]);
     Call call(registry().op(op_));
     for (const auto& [parameter, port] : tensors_) call.set(parameter, tensor_of(port, axes));
     for (const auto& [parameter, value] : settings_) call.set(parameter, value);
-    if (const Json::json_pointer given("/inputs/eps/value");
-        takes_eps_ && workload.contains(given)) {
-      if (!workload[given].is_number())
-        refuse("eps is {}, expected a number", shown(workload[given]));
-      call.set("eps", workload[given].get<double>());
+    if (takes_eps_ && workload.has("inputs") && workload["inputs"].has("eps")) {
+      const JsonField eps = workload["inputs"]["eps"];
+      if (eps.has("value")) call.set("eps", eps["value"].number());
     }
     Problem problem(call);
     for (std::size_t index = 0; index < outputs_.size(); ++index) {
@@ -251,16 +177,14 @@ class Definition {
     if (outputs_[0].dtype != a.dtype) settings_["out_dtype"] = parse_dtype(outputs_[0].dtype);
   }
 
-  [[nodiscard]] Axes axes_of(const Json& given) const {
+  [[nodiscard]] Axes axes_of(const JsonField& given) const {
     Axes axes = constants_;
-    for (const std::string& axis : variables_) axes[axis] = size_in(given, "\"axes\"", axis);
-    for (const auto& item : given.items()) {
-      const auto known = axes.find(item.key());
-      if (known == axes.end()) refuse("the Definition has no axis {}", shown(item.key()));
-      if (item.value() != known->second) {
-        refuse("the axis {} is {}, but the Definition fixes it at {}", shown(item.key()),
-               shown(item.value()), known->second);
-      }
+    for (const std::string& axis : variables_) axes[axis] = given[axis].count();
+    for (const std::string& axis : given.keys()) {
+      if (!axes.contains(axis)) refuse("the Definition has no axis {}", shown(axis));
+      if (given[axis].count() == axes[axis]) continue;
+      refuse("the axis {} is {}, but the Definition fixes it at {}", shown(axis),
+             given[axis].count(), axes[axis]);
     }
     return axes;
   }
@@ -293,7 +217,8 @@ const Definition& WorkloadReader::definition_named(const std::string& name) {
       definition_path_.empty() ? find_definition(path_, name) : definition_path_;
   read_.push_back(path);
   try {
-    definition = std::make_shared<const Definition>(parse(read_definition(path)));
+    const Json json = Json::parse(read_file(path, Json::max_bytes), "it");
+    definition = std::make_shared<const Definition>(JsonField(json, "it"));
     if (!name.empty() && definition->name() != name) {
       refuse("it is named {}, but the workload is for {}", shown(definition->name()), shown(name));
     }
@@ -307,15 +232,16 @@ std::optional<WorkloadCall> WorkloadReader::read(std::string_view line) {
   // Spares a recorded call a second parse.
   const auto mentions = [&](std::string_view key) { return line.find(key) != line.npos; };
   if (!mentions("\"workload\"") && !mentions("\"axes\"")) return std::nullopt;
-  const Json record = parse(line);
-  if (!record.is_object() || record.contains("op")) return std::nullopt;
+  const Json json = Json::parse(line, "the line");
+  if (!json.is<Json::Object>() || json.find("op") != nullptr) return std::nullopt;
+  const JsonField record(json, "the line");
   // A bare Workload, outside a Trace, does not name its Definition.
-  const bool bare = record.contains("axes");
-  const Json& workload = bare ? record : object_in(record, "the line", "workload");
+  const bool bare = record.has("axes");
+  const JsonField workload = bare ? record : record["workload"];
   const Definition& definition =
-      definition_named(bare ? "" : text_in(record, "the line", "definition"));
+      definition_named(bare ? "" : record["definition"].text());
   return WorkloadCall{.call = {.problem = definition.problem_for(workload)},
-                      .origin = {.definition = definition.name(), .workload = workload.dump()}};
+                      .origin = {.definition = definition.name(), .workload = workload.json().dump()}};
 }
 
 std::string trace_record(const Origin& origin, const Evaluation& evaluation) {
@@ -337,13 +263,13 @@ std::string trace_record(const Origin& origin, const Evaluation& evaluation) {
                 {"extra",
                  {{"elements_compared", check.elements_compared},
                   {"share_of_tolerance", figure(check.worst)}}}}},
-              {"performance", nullptr}};
+              {"performance", Json()}};
   if (check.passed) result["performance"]["latency_ms"] = evaluation.timing.microseconds / 1000;
   const Json record{{"definition", origin.definition},
                     {"solution", evaluation.solution},
-                    {"workload", Json::parse(origin.workload)},
+                    {"workload", Json::parse(origin.workload, "the workload")},
                     {"evaluation", result}};
-  return record.dump(-1, ' ', false, Json::error_handler_t::replace) + '\n';
+  return record.dump() + '\n';
 }
 
 }  // namespace opkiln::cli::flashinfer

@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include "core/sealed_file.hpp"
+#include "storage/sealed_file.hpp"
 #include "cuda/block_shape.hpp"
 #include "cuda/source.hpp"
 #include "opkiln/bundle.hpp"
@@ -72,7 +72,7 @@ TEST_F(ArtifactFile, IsRefusedIfItWouldExhaustTheStack) {
     Artifact::load(path);
   };
   // Lists of one item, around a zero.
-  EXPECT_ERROR(load_payload(std::string(16, '\x81') + '\0'), io, path, "with array");
+  EXPECT_ERROR(load_payload(std::string(16, '\x81') + '\0'), io, path, "expected an object");
   EXPECT_ERROR(load_payload(std::string(17, '\x81') + '\0'), io, path, "limit of 16 levels");
   // The starts of a map, of a tag, and of bytes, text, a list and a map of no stated length.
   for (const char start : std::string_view("\xa1\xc6\x5f\x7f\x9f\xbf")) {
@@ -84,7 +84,7 @@ TEST_F(ArtifactFile, IsRefusedIfItWouldExhaustTheStack) {
 TEST_F(ArtifactFile, IsRefusedIfAnIntegerDoesNotFit) {
   const std::string payload = read_sealed(path, {"artifact", 1});
   // In the place of the one byte that holds the 8 spilled bytes: a float64, and a uint64.
-  for (const auto& [start, cause] : {std::pair{'\xfb', "integer"}, {'\x1b', "out of range"}}) {
+  for (const auto& [start, cause] : {std::pair{'\xfb', "spill_bytes is -1.07"}, {'\x1b', "expected a whole number below 2^63"}}) {
     std::string changed = payload;
     changed.replace(changed.find("spill_bytes") + 11, 1, start + std::string(8, '\xf0'));
     write_sealed(path, {"artifact", 1}, changed);
@@ -98,7 +98,7 @@ TEST(BundleFile, IsRefusedIfACountOfSmsIsNoCount) {
   const std::string payload = read_sealed(path, {"bundle", 1});
   // A float32, a uint32 and a negative integer, of four bytes each.
   for (const auto& [start, cause] :
-       {std::pair{"\xfa\x7e", "integer"}, {"\x1a\xff", "out of range"}, {"\x3a\x7f", "negative"}}) {
+       {std::pair{"\xfa\x7e", "sm_count is 1.7"}, {"\x1a\xff", "sm_count is 4294967295, expected a whole number from 0"}, {"\x3a\x7f", "sm_count is -2147483648"}}) {
     std::string changed = payload;
     changed.replace(changed.find("sm_count") + 8, 1, start + std::string(3, '\xff'));
     write_sealed(path, {"bundle", 1}, changed);

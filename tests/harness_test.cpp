@@ -19,7 +19,7 @@
 #include "opkiln/registry.hpp"
 #include "opkiln/selection.hpp"
 #include "opkiln/tuning.hpp"
-#include "runtime/tuning_store.hpp"
+#include "deploy/tuning_store.hpp"
 #include "tests/support/process.hpp"
 
 namespace opkiln {

@@ -7,8 +7,8 @@
 
 #include "core/arithmetic.hpp"
 #include "core/fail.hpp"
-#include "core/json_field.hpp"
 #include "cpu/thread_pool.hpp"
+#include "opkiln/internal/json.hpp"
 #include "opkiln/rope.hpp"
 
 namespace opkiln {
@@ -18,7 +18,6 @@ using Type = RopeScaling::Type;
 
 constexpr double full_turn = 2 * std::numbers::pi;
 constexpr std::int64_t max_elements = std::int64_t{1} << 58;
-constexpr std::size_t max_scaling_bytes = std::size_t{1} << 20U;
 /// The least work that pays for handing it to another thread.
 constexpr std::int64_t elements_per_task = 4096;
 
@@ -30,15 +29,14 @@ template <class... Arguments>
 
 /// Null for a key that is missing or null.
 const Json* find(const Json& config, const char* key) {
-  const auto entry = config.find(key);
-  return entry == config.end() || entry->is_null() ? nullptr : &*entry;
+  const Json* value = config.find(key);
+  return value == nullptr || value->is_null() ? nullptr : value;
 }
 
 std::optional<double> find_number(const Json& config, const char* key) {
   const Json* value = find(config, key);
   if (value == nullptr) return std::nullopt;
-  if (!value->is_number()) refuse("{} is {}, expected a number", key, shown(*value));
-  return value->get<double>();
+  return JsonField(*value, fmt::format("[rope_table] {}", key)).number();
 }
 
 double required_number(const Json& config, const char* key) {
@@ -51,21 +49,22 @@ Type type_of(const Json& config) {
   const Json* name = find(config, "rope_type");
   if (name == nullptr) name = find(config, "type");
   if (name == nullptr) {
-    for (auto entry = config.begin(); entry != config.end(); ++entry) {
-      if (entry->is_object()) {
+    for (const auto& [key, value] : *config.get_if<Json::Object>()) {
+      if (value.is<Json::Object>()) {
         refuse("scaling has an entry for each kind of layer, such as {:.80}: pass one",
-               entry.key());
+               key);
       }
     }
     if (find(config, "factor") != nullptr) refuse("scaling has a factor, but no rope_type");
     return Type::none;
   }
-  if (*name == "default") return Type::none;
-  if (*name == "linear") return Type::linear;
-  if (*name == "llama3") return Type::llama3;
-  if (*name == "yarn") return Type::yarn;
+  const std::string type = JsonField(*name, "[rope_table] rope_type").text();
+  if (type == "default") return Type::none;
+  if (type == "linear") return Type::linear;
+  if (type == "llama3") return Type::llama3;
+  if (type == "yarn") return Type::yarn;
   fail(ErrorCode::unsupported,
-       "[rope_table] rope_type is {}, expected default, linear, llama3 or yarn", shown(*name));
+       "[rope_table] rope_type is {}, expected default, linear, llama3 or yarn", name->shown());
 }
 
 void read_yarn(const Json& config, RopeScaling& scaling) {
@@ -80,8 +79,7 @@ void read_yarn(const Json& config, RopeScaling& scaling) {
   scaling.mscale = find_number(config, "mscale").value_or(0);
   scaling.mscale_all_dim = find_number(config, "mscale_all_dim").value_or(0);
   if (const Json* truncate = find(config, "truncate")) {
-    if (!truncate->is_boolean()) refuse("truncate is {}, expected true or false", shown(*truncate));
-    scaling.truncate = truncate->get<bool>();
+    scaling.truncate = JsonField(*truncate, "[rope_table] truncate").flag();
   }
 }
 
@@ -163,13 +161,9 @@ double amplitude_of(const RopeScaling& scaling) {
 }  // namespace
 
 RopeScaling parse_rope_scaling(std::string_view json) {
-  if (json.size() > max_scaling_bytes) {
-    refuse("scaling is past the limit of {} bytes", max_scaling_bytes);
-  }
-  const Json config =
-      Json::parse(json, ParseGuard("[rope_table] scaling"), /*allow_exceptions=*/false);
+  const Json config = Json::parse(json, "[rope_table] scaling");
   if (config.is_null()) return {};
-  if (!config.is_object()) refuse("scaling is {:.80}, expected a JSON object or null", json);
+  if (!config.is<Json::Object>()) refuse("scaling is {:.80}, expected a JSON object or null", json);
   RopeScaling scaling{.type = type_of(config), .rope_theta = find_number(config, "rope_theta")};
   if (scaling.type == Type::none) return scaling;
   scaling.factor = required_number(config, "factor");

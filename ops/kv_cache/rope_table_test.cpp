@@ -29,7 +29,7 @@ TEST(RopeTable, RefusesWhatItCannotUse) {
   EXPECT_STREQ(opkiln_last_error(), "table is null");
   EXPECT_EQ(opkiln_rope_table(1, 2, 100, "{yarn", table.data()), OPKILN_ERROR_INVALID_ARGUMENT);
   EXPECT_STREQ(opkiln_last_error(),
-               "[rope_table] scaling is {yarn, expected a JSON object or null");
+               "[rope_table] scaling is not valid JSON at column 2, after \"{y\"");
   EXPECT_EQ(opkiln_rope_table(1, 2, 100, R"({"type": "su"})", table.data()),
             OPKILN_ERROR_UNSUPPORTED);
   EXPECT_ANY_THROW(rope_table(1, 2, 100, {.factor = 2}));

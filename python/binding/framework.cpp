@@ -5,14 +5,8 @@
 #include <deque>
 #include <string>
 
-#include "opkiln/error.hpp"
-
 namespace opkiln::python {
 namespace {
-
-[[noreturn]] void refuse(const std::string& reason) {
-  throw Error(ErrorCode::invalid_argument, reason);
-}
 
 /// Takes ownership of a C API call's result.
 nb::object checked(PyObject* result) {

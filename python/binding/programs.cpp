@@ -18,10 +18,6 @@ namespace {
 using namespace nb::literals;  // NOLINT(google-build-using-namespace)
 using Path = std::filesystem::path;
 
-[[noreturn]] void refuse(const std::string& message) {
-  throw Error(ErrorCode::invalid_argument, message);
-}
-
 /// Python tensors and fakes as views, which live as long as this and the objects do.
 struct Borrowed {
   /// `label` names the objects in errors. They are for `stream`, or else the first one's current.

@@ -6,14 +6,8 @@
 #include <algorithm>
 #include <cstring>
 
-#include "opkiln/error.hpp"
-
 namespace opkiln::python {
 namespace {
-
-[[noreturn]] void refuse(const std::string& reason) {
-  throw Error(ErrorCode::invalid_argument, reason);
-}
 
 template <class Field>
 Field field_at(const std::byte* object, std::size_t offset) {

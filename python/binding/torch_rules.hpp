@@ -8,11 +8,16 @@
 #include <string>
 #include <vector>
 
+#include "opkiln/error.hpp"
 #include "opkiln/tensor.hpp"
 
 namespace opkiln::python {
 
 namespace nb = nanobind;
+
+[[noreturn]] inline void refuse(const std::string& reason) {
+  throw Error(ErrorCode::invalid_argument, reason);
+}
 
 /// For one type of tensor. Each question takes the short cut of _torch_shortcuts.py where there is
 /// one, and otherwise goes to the adapter. A refusal is an Error with a reason that completes a

@@ -1,6 +1,5 @@
 // opkiln_request: everything off the launch path, answered in JSON.
 #include <algorithm>
-#include <nlohmann/json.hpp>
 #include <string>
 #include <utility>
 
@@ -13,6 +12,7 @@
 #include "opkiln/definition.hpp"
 #include "opkiln/doctor.hpp"
 #include "opkiln/harness.hpp"
+#include "opkiln/internal/json.hpp"
 #include "opkiln/internal/kind_name.hpp"
 #include "opkiln/options.hpp"
 #include "opkiln/registry.hpp"
@@ -21,41 +21,14 @@
 namespace opkiln::capi {
 namespace {
 
-using Json = nlohmann::ordered_json;
-
-template <class Range, class Describe>
-Json array_of(const Range& items, const Describe& describe) {
-  Json array = Json::array();
-  for (const auto& item : items) array.push_back(describe(item));
-  return array;
-}
-
 Json json_of(const Argument& argument) {
-  return std::visit(
-      []<class T>(const T& value) -> Json {
-        if constexpr (std::is_same_v<T, std::monostate>) {
-          return nullptr;
-        } else if constexpr (std::is_same_v<T, DType>) {
-          return to_string(value);
-        } else if constexpr (std::is_same_v<T, Integers>) {
-          return array_of(value, std::identity());
-        } else if constexpr (std::is_same_v<T, Tensor>) {
-          return {{"dtype", to_string(value.dtype)},
-                  {"shape", array_of(value.shape, std::identity())},
-                  {"strides", array_of(value.strides, std::identity())},
-                  {"alignment", value.alignment()}};
-        } else {
-          return value;
-        }
-      },
-      argument);
+  return std::visit([](const auto& value) { return Json(value); }, argument);
 }
 
 Json json_of(DTypeSet dtypes) {
-  Json names = Json::array();
-  for (int code = 0; size_of(static_cast<DType>(code)) != 0; ++code) {
-    const auto dtype = static_cast<DType>(code);
-    if (dtypes.contains(dtype)) names.push_back(to_string(dtype));
+  Json names = Json::List();
+  for (const DType dtype : all_dtypes) {
+    if (dtypes.contains(dtype)) names.push_back(dtype);
   }
   return names;
 }
@@ -71,7 +44,7 @@ Json json_of(const Parameter& parameter) {
           {"mutated", parameter.mutated},
           {"default", json_of(parameter.default_value)},
           {"minimum", parameter.minimum},  // JSON writes an infinity as null.
-          {"choices", parameter.choices},
+          {"choices", Json::list(parameter.choices)},
           {"doc", parameter.doc}};
 }
 
@@ -79,9 +52,9 @@ Json json_of(const Result& result) {
   return {{"name", result.name},
           {"shape", result.shape},
           {"dtype_of", result.dtype_of},
-          {"dtype", result.dtype_of.empty() ? Json(to_string(result.dtype)) : Json()},
+          {"dtype", result.dtype_of.empty() ? Json(result.dtype) : Json()},
           {"only_if", result.only_if},
-          {"may_be", result.may_be},
+          {"may_be", Json::list(result.may_be)},
           {"doc", result.doc}};
 }
 
@@ -102,9 +75,7 @@ Json json_of(const Artifact& artifact) {
 }
 
 Json json_of(const KernelMetadata& metadata, const Call& call) {
-  Json design = Json::object();
-  for (const auto& [name, value] : metadata.design) design[name] = value;
-  Json needs = Json::object();
+  Json needs = Json::Object();
   for (const OperandNeed& need : metadata.needs) {
     if (call.find_tensor(need.slot) == nullptr) continue;
     needs[call.slot_name(need.slot)] = {{"dtypes", json_of(need.dtypes)},
@@ -114,7 +85,7 @@ Json json_of(const KernelMetadata& metadata, const Call& call) {
   }
   return {
       {"name", metadata.name}, {"op", metadata.op}, {"targets", to_string(metadata.targets)},
-      {"design", design},      {"needs", needs},    {"batch_invariant", metadata.batch_invariant}};
+      {"design", Json::object(metadata.design)},      {"needs", needs},    {"batch_invariant", metadata.batch_invariant}};
 }
 
 // ---- Requests about the library ----
@@ -124,7 +95,7 @@ Json answer_version(const OptionList& /*options*/) {
 }
 
 Json answer_doctor(const OptionList& /*options*/) {
-  return array_of(doctor(), [](const Finding& finding) -> Json {
+  return Json::list(doctor(), [](const Finding& finding) -> Json {
     return {{"subject", finding.subject},
             {"ok", finding.ok},
             {"state", finding.state},
@@ -138,7 +109,7 @@ Json answer_stats(const OptionList& /*options*/) {
 }
 
 Json answer_ops(const OptionList& /*options*/) {
-  return array_of(registry().ops(), [](const Op* op) { return op->name; });
+  return Json::list(registry().ops(), [](const Op* op) { return op->name; });
 }
 
 Json answer_op(const OptionList& options) {
@@ -146,11 +117,11 @@ Json answer_op(const OptionList& options) {
   const auto describe = [](const auto& part) { return json_of(part); };
   return {{"name", op.name},
           {"doc", op.doc},
-          {"axes", array_of(op.axes, describe)},
-          {"parameters", array_of(op.parameters, describe)},
-          {"results", array_of(op.results, describe)},
+          {"axes", Json::list(op.axes, describe)},
+          {"parameters", Json::list(op.parameters, describe)},
+          {"results", Json::list(op.results, describe)},
           {"variable_results", op.variable_results},
-          {"workloads", names_of(op.workloads)}};
+          {"workloads", Json::list(names_of(op.workloads))}};
 }
 
 Json answer_example(const OptionList& options) {
@@ -166,18 +137,18 @@ Json answer_example(const OptionList& options) {
   }
   const Problem problem(example_call(op, workload));
   const Call& call = problem.call();
-  Json arguments = Json::object();
+  Json arguments = Json::Object();
   for (Slot slot = 0; slot < op.parameters.size(); ++slot) {
     if (call.has(slot)) arguments[op.parameters[slot].name] = json_of(call.inputs[slot]);
   }
-  Json operands = Json::object();
+  Json operands = Json::Object();
   for (std::size_t i = 0; i < call.operand_names.size(); ++i) {
-    operands[std::string(call.operand_names[i])] = json_of(call.inputs[call.operand_slot(i)]);
+    operands[call.operand_names[i]] = json_of(call.inputs[call.operand_slot(i)]);
   }
   return {{"op", op.name},
           {"arguments", arguments},
           {"operands", operands},
-          {"outputs", array_of(call.outputs, [](const Tensor& one) { return json_of(one); })}};
+          {"outputs", Json::list(call.outputs)}};
 }
 
 Json answer_target(const OptionList& options) {
@@ -195,7 +166,7 @@ Json answer_artifact(const OptionList& options) {
 
 Json answer_load_bundle(const OptionList& options) {
   load_bundle(std::string(options.required_text("path")));
-  return nullptr;
+  return {};
 }
 
 Json answer_define(const OptionList& options) {
@@ -205,7 +176,7 @@ Json answer_define(const OptionList& options) {
 Json answer_add_kernel(const OptionList& options) {
   add_kernel(registry().op(options.required_text("op")),
              parse_kernel_definition(options.required_text("definition")));
-  return nullptr;
+  return {};
 }
 
 Json answer_options(const OptionList& options) {
@@ -226,7 +197,7 @@ Json answer_options(const OptionList& options) {
     if (const auto kernel = options.text(name)) settings.kernels.emplace(op, *kernel);
   }
   set_options(settings);
-  return {{"kernels", settings.kernels},
+  return {{"kernels", Json::object(settings.kernels)},
           {"batch_invariant", settings.batch_invariant},
           {"jit", settings.jit},
           {"pdl", settings.pdl},
@@ -243,7 +214,7 @@ Json answer_roofline(const Call& call, const OptionList& /*options*/) {
 Json answer_explain(const Call& call, const OptionList& options) {
   const Problem problem(call);
   const Target target = options.target(problem);
-  return array_of(explain(problem, target), [&](const Verdict& verdict) {
+  return Json::list(explain(problem, target), [&](const Verdict& verdict) {
     Json entry = json_of(verdict.kernel->metadata(), problem.call());
     entry["supported"] = static_cast<bool>(verdict.status);
     if (verdict.status) {
@@ -303,7 +274,7 @@ Json answer_autotune(const Call& call, const OptionList& options) {
 Json answer_fill_random(const Call& call, const OptionList& options) {
   const HarnessOptions harness = harness_options(call, options);
   fill_random(call, harness.seed, harness.stream);
-  return nullptr;
+  return {};
 }
 
 using AboutLibrary = Json (*)(const OptionList&);
@@ -366,8 +337,7 @@ opkiln_status opkiln_request(const char* request, const opkiln_call* call,
     if (json != nullptr) *json = nullptr;
     const Request& found = find_request(non_null(request, "request"));
     const OptionList given(found.name, options, option_count, found.options);
-    // A path or a compiler's log need not be UTF-8.
-    text = answer(found, call, given).dump(-1, ' ', false, Json::error_handler_t::replace);
+    text = answer(found, call, given).dump();
     if (json != nullptr) *json = text.c_str();
   });
 }

@@ -23,7 +23,7 @@ opkiln_status opkiln_infer(const opkiln_call* call, const opkiln_tensor** result
     thread_local InlineVector<opkiln_tensor, max_results> views;
     cleared(results, "results");
     *non_null(result_count, "result_count") = 0;
-    fakes = Problem(to_call(call)).call().outputs;
+    fakes.assign(Problem(to_call(call)).results());
     views.clear();
     for (const Tensor& fake : fakes) views.push_back(from_fake(fake));
     *results = views.data();

@@ -13,12 +13,12 @@
 #include <set>
 #include <vector>
 
-#include "core/cache_folder.hpp"
+#include "storage/cache_folder.hpp"
 #include "core/digest.hpp"
 #include "core/environment.hpp"
 #include "core/fail.hpp"
 #include "core/per_thread.hpp"
-#include "core/sealed_file.hpp"
+#include "storage/sealed_file.hpp"
 #include "core/text.hpp"
 #include "opkiln/cache.hpp"
 #include "opkiln/internal/byte_size.hpp"

@@ -8,7 +8,7 @@
 #include <filesystem>
 #include <limits>
 
-#include "core/cache_folder.hpp"
+#include "storage/cache_folder.hpp"
 #include "core/environment.hpp"
 #include "core/fork.hpp"
 #include "opkiln/doctor.hpp"

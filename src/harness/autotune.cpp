@@ -15,7 +15,7 @@
 #include "opkiln/selection.hpp"
 #include "opkiln/tuning.hpp"
 #include "runtime/eligibility.hpp"
-#include "runtime/tuning_store.hpp"
+#include "deploy/tuning_store.hpp"
 
 namespace opkiln {
 namespace {

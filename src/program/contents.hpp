@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "core/sealed_file.hpp"
+#include "storage/sealed_file.hpp"
 #include "opkiln/launch.hpp"
 #include "opkiln/program.hpp"
 

@@ -3,7 +3,6 @@
 #include <filesystem>
 
 #include "core/fail.hpp"
-#include "core/stdio_file.hpp"
 #include "opkiln/internal/replacement.hpp"
 #include "program/c_source.hpp"
 
@@ -19,16 +18,9 @@ struct SourceFile {
 
 void require_replaceable(const fs::path& path) {
   std::error_code error;
-  const fs::file_status status = fs::status(path, error);
-  if (!fs::exists(status)) return;
-  if (fs::is_regular_file(status)) {
-    const File file(std::fopen(path.c_str(), "rbe"));
-    if (!file) fail(ErrorCode::io, "cannot read {}: {}", path.string(), last_error());
-    const std::uintmax_t size = fs::file_size(path, error);
-    std::string text(error ? 0 : size, '\0');
-    text.resize(std::fread(text.data(), 1, text.size(), file.get()));
-    if (program::is_generated(text)) return;
-  }
+  if (!fs::exists(path, error)) return;
+  const std::uintmax_t size = fs::file_size(path, error);  // Fails unless it is a regular file.
+  if (!error && program::is_generated(read_file(path, size))) return;
   fail(ErrorCode::io,
        "{} exists, and is not an unedited file of an earlier export. Remove it, or choose another "
        "name or folder",

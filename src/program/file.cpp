@@ -2,13 +2,11 @@
 // outlives the kernels and parameter structs of the release that wrote it.
 #include <algorithm>
 #include <bit>
-#include <nlohmann/json.hpp>
 
-#include "core/cbor_file.hpp"
+#include "storage/cbor_file.hpp"
 #include "core/fail.hpp"
-#include "core/stored_value.hpp"
 #include "core/text.hpp"
-#include "cuda/artifact_json.hpp"
+#include "storage/artifact_file.hpp"
 #include "opkiln/doctor.hpp"
 #include "opkiln/recorded_call.hpp"
 #include "opkiln/selection.hpp"
@@ -17,7 +15,6 @@
 namespace opkiln {
 namespace {
 
-using Json = nlohmann::json;
 using program::Constant;
 using program::Contents;
 using program::Interface;
@@ -37,53 +34,31 @@ constexpr Names<4> place_kinds{"input", "constant", "output", "intermediate"};
 constexpr Names<5> patch_kinds{"pointer", "number", "workspace", "tensor_map", "workspace_map"};
 
 template <class Enum, std::size_t count>
-Enum kind_from(const Json& name, const Names<count>& names) {
-  const std::string text = name;
-  const auto* found = std::ranges::find(names, text);
-  if (found == names.end()) fail(invalid, "{} is no known kind", opkiln::quoted(text));
+Enum read_kind(const JsonField& name, const Names<count>& names) {
+  const auto* found = std::ranges::find(names, name.text());
+  if (found == names.end()) name.refuse(one_of({names.begin(), names.end()}));
   return static_cast<Enum>(found - names.begin());
 }
 
-template <class Items, class Convert = std::identity>
-Json array_of(const Items& items, const Convert& convert = {}) {
-  Json array = Json::array();
-  for (const auto& item : items) array.push_back(convert(item));
-  return array;
+template <class Items, class Read>
+void fill(Items& items, const JsonField& list, const Read& read) {
+  for (const JsonField& item : list.items()) items.push_back(std::invoke(read, item));
 }
 
-template <class Items, class Convert>
-void fill(Items& items, const Json& array, const Convert& convert) {
-  for (const Json& item : array.get_ref<const Json::array_t&>()) items.push_back(convert(item));
-}
-
-Json write_layout(const Tensor& layout) {
-  return {{"dtype", to_string(layout.dtype)},
-          {"shape", array_of(layout.shape)},
-          {"strides", array_of(layout.strides)},
-          {"alignment", layout.alignment()}};
-}
-
-Tensor read_layout(const Json& map) {
-  Extents shape;
-  Extents strides;
-  fill(shape, map.at("shape"), integer_from<std::int64_t>);
-  fill(strides, map.at("strides"), integer_from<std::int64_t>);
-  return Tensor::fake(shape, parse_dtype(map.at("dtype").get<std::string>()), strides,
-                      integer_from<int>(map.at("alignment")));
-}
+std::int64_t read_integer(const JsonField& field) { return field.integer(); }
 
 Json write_view(const Interface::View& view) {
   return {{"in", place_kinds[static_cast<std::size_t>(view.place.kind)]},
           {"index", view.place.index},
           {"offset", view.place.offset},
-          {"layout", write_layout(view.layout)}};
+          {"layout", view.layout}};
 }
 
-Interface::View read_view(const Json& map) {
+Interface::View read_view(const JsonField& map) {
   return {
-      {kind_from<Place::Kind>(map.at("in"), place_kinds),
-       integer_from<std::size_t>(map.at("index")), integer_from<std::int64_t>(map.at("offset"))},
-      read_layout(map.at("layout"))};
+      {read_kind<Place::Kind>(map["in"], place_kinds),
+       map["index"].count<std::size_t>(), map["offset"].integer()},
+      map["layout"].tensor()};
 }
 
 /// Empty if the call leaves that argument out.
@@ -103,13 +78,13 @@ Slot slot_of(const Step& step, const std::string& name) {
 }
 
 /// Format 1 has the slot of release 0.1, which becomes a name that no parameter can have.
-std::string read_name(const Json& map) {
-  if (!map.contains("slot")) return map.at("argument");
-  return fmt::format("#{}", integer_from<Slot>(map.at("slot")));
+std::string read_name(const JsonField& map) {
+  if (!map.has("slot")) return map["argument"].text();
+  return fmt::format("#{}", map["slot"].count<Slot>());
 }
 
 Json write_launch(const Step& step, const Launch& launch) {
-  const auto dims = [](const Dim3& sizes) { return Json{sizes.x, sizes.y, sizes.z}; };
+  const auto dims = [](const Dim3& sizes) { return Json::List{sizes.x, sizes.y, sizes.z}; };
   const auto patch = [&](const Patch& each) -> Json {
     return {{"kind", patch_kinds[static_cast<std::size_t>(each.kind)]},
             {"offset", each.offset},
@@ -118,13 +93,13 @@ Json write_launch(const Step& step, const Launch& launch) {
             {"displacement", each.displacement}};
   };
   const auto tensor_map = [](const TensorMapSpec& each) -> Json {
-    return {{"dtype", to_string(each.dtype)},
-            {"shape", array_of(each.shape)},
-            {"strides", array_of(each.strides)},
-            {"box", array_of(each.box)},
+    return {{"dtype", each.dtype},
+            {"shape", Json::list(each.shape)},
+            {"strides", Json::list(each.strides)},
+            {"box", Json::list(each.box)},
             {"swizzle_bytes", each.swizzle_bytes}};
   };
-  const auto* bytes = reinterpret_cast<const std::uint8_t*>(launch.parameter_bytes().data());
+  const auto* bytes = reinterpret_cast<const char*>(launch.parameter_bytes().data());
   return {{"entry", launch.entry},
           {"grid", dims(launch.grid)},
           {"block", dims(launch.block)},
@@ -132,43 +107,45 @@ Json write_launch(const Step& step, const Launch& launch) {
           {"shared_bytes", launch.shared_bytes},
           {"waits_for_predecessor", launch.waits_for_predecessor},
           {"cooperative", launch.cooperative},
-          {"parameters", Json::binary({bytes, bytes + launch.parameter_bytes().size()})},
-          {"patches", array_of(launch.patches, patch)},
-          {"tensor_maps", array_of(launch.tensor_maps, tensor_map)}};
+          {"parameters", Json::Bytes{{bytes, launch.parameter_bytes().size()}}},
+          {"patches", Json::list(launch.patches, patch)},
+          {"tensor_maps", Json::list(launch.tensor_maps, tensor_map)}};
 }
 
-Launch read_launch(const Step& step, const Json& map) {
+Launch read_launch(const Step& step, const JsonField& map) {
   const auto dims = [&](const char* name) {
-    const auto size = [&](int axis) { return integer_from<std::uint32_t>(map.at(name).at(axis)); };
-    return Dim3{size(0), size(1), size(2)};
+    InlineVector<std::uint32_t, max_rank> sizes;
+    fill(sizes, map[name], &JsonField::count<std::uint32_t>);
+    if (sizes.size() != 3) map[name].refuse("three sizes");
+    return Dim3{sizes[0], sizes[1], sizes[2]};
   };
   Launch launch;
-  launch.entry = integer_from<std::size_t>(map.at("entry"));
+  launch.entry = map["entry"].count<std::size_t>();
   launch.grid = dims("grid");
   launch.block = dims("block");
   launch.cluster = dims("cluster");
-  launch.shared_bytes = integer_from<std::uint32_t>(map.at("shared_bytes"));
-  map.at("waits_for_predecessor").get_to(launch.waits_for_predecessor);
-  map.at("cooperative").get_to(launch.cooperative);
-  const auto bytes = std::as_bytes(std::span(map.at("parameters").get_binary()));
+  launch.shared_bytes = map["shared_bytes"].count<std::uint32_t>();
+  launch.waits_for_predecessor = map["waits_for_predecessor"].flag();
+  launch.cooperative = map["cooperative"].flag();
+  const auto bytes = std::as_bytes(std::span(map["parameters"].bytes()));
   if (bytes.size() > Launch::max_parameter_bytes) {
     fail(invalid, "a kernel's parameters are past the limit of {} bytes",
          Launch::max_parameter_bytes);
   }
   std::ranges::copy(bytes, launch.parameters(bytes.size()).begin());
-  fill(launch.patches, map.at("patches"), [&](const Json& each) {
-    return Patch{kind_from<Patch::Kind>(each.at("kind"), patch_kinds),
-                 integer_from<std::uint16_t>(each.at("offset")),
+  fill(launch.patches, map["patches"], [&](const JsonField& each) {
+    return Patch{read_kind<Patch::Kind>(each["kind"], patch_kinds),
+                 each["offset"].count<std::uint16_t>(),
                  static_cast<std::uint16_t>(slot_of(step, read_name(each))),
-                 integer_from<std::uint16_t>(each.at("tensor_map")),
-                 integer_from<std::int64_t>(each.at("displacement"))};
+                 each["tensor_map"].count<std::uint16_t>(),
+                 each["displacement"].integer()};
   });
-  fill(launch.tensor_maps, map.at("tensor_maps"), [](const Json& each) {
-    TensorMapSpec spec{.dtype = parse_dtype(each.at("dtype").get<std::string>()),
-                       .swizzle_bytes = integer_from<int>(each.at("swizzle_bytes"))};
-    fill(spec.shape, each.at("shape"), integer_from<std::int64_t>);
-    fill(spec.strides, each.at("strides"), integer_from<std::int64_t>);
-    fill(spec.box, each.at("box"), integer_from<int>);
+  fill(launch.tensor_maps, map["tensor_maps"], [](const JsonField& each) {
+    TensorMapSpec spec{.dtype = each["dtype"].dtype(),
+                       .swizzle_bytes = each["swizzle_bytes"].count<int>()};
+    fill(spec.shape, each["shape"], read_integer);
+    fill(spec.strides, each["strides"], read_integer);
+    fill(spec.box, each["box"], &JsonField::count<int>);
     return spec;
   });
   return launch;
@@ -187,53 +164,53 @@ Json write_step(const Step& step) {
   return {{"op", step.op},
           {"kernel", step.kernel},
           {"call", step.line},
-          {"tensors", array_of(step.uses, use)},
-          {"numbers", array_of(step.numbers, number)},
+          {"tensors", Json::list(step.uses, use)},
+          {"numbers", Json::list(step.numbers, number)},
           {"workspace_bytes", step.workspace.bytes},
           {"zeroed_bytes", step.workspace.zeroed_bytes},
           {"artifact", step.artifact},
           {"pdl", step.pdl},
-          {"launches", array_of(step.launches, std::bind_front(write_launch, std::cref(step)))}};
+          {"launches", Json::list(step.launches, std::bind_front(write_launch, std::cref(step)))}};
 }
 
-Step read_step(const Json& map) {
-  Step step{.op = map.at("op"),
-            .kernel = map.at("kernel"),
-            .line = map.at("call"),
-            .workspace = {integer_from<std::size_t>(map.at("workspace_bytes")),
-                          integer_from<std::size_t>(map.at("zeroed_bytes"))},
-            .artifact = integer_from<std::size_t>(map.at("artifact")),
-            .pdl = map.at("pdl")};
+Step read_step(const JsonField& map) {
+  Step step{.op = map["op"].text(),
+            .kernel = map["kernel"].text(),
+            .line = map["call"].text(),
+            .workspace = {map["workspace_bytes"].count<std::size_t>(),
+                          map["zeroed_bytes"].count<std::size_t>()},
+            .artifact = map["artifact"].count<std::size_t>(),
+            .pdl = map["pdl"].flag()};
   Slot next = 0;
-  fill(step.uses, map.at("tensors"), [&](const Json& each) {
+  fill(step.uses, map["tensors"], [&](const JsonField& each) {
     const auto [place, layout] = read_view(each);
-    return Use{next++, place, layout, each.at("written"), read_name(each)};
+    return Use{next++, place, layout, each["written"].flag(), read_name(each)};
   });
-  fill(step.numbers, map.at("numbers"), [&](const Json& each) {
-    return Number{next++, std::bit_cast<float>(integer_from<std::uint32_t>(each.at("bits"))),
+  fill(step.numbers, map["numbers"], [&](const JsonField& each) {
+    return Number{next++, std::bit_cast<float>(each["bits"].count<std::uint32_t>()),
                   read_name(each)};
   });
-  fill(step.launches, map.at("launches"), std::bind_front(read_launch, std::cref(step)));
+  fill(step.launches, map["launches"], std::bind_front(read_launch, std::cref(step)));
   return step;
 }
 
 Json write_list(const List& list) {
-  return {{"inputs", array_of(list.interface.inputs, write_layout)},
-          {"mutated", list.interface.mutated},
-          {"outputs", array_of(list.interface.outputs, write_layout)},
-          {"results", array_of(list.interface.results, write_view)},
-          {"intermediate_bytes", list.intermediate_bytes},
-          {"steps", array_of(list.steps, write_step)}};
+  return {{"inputs", Json::list(list.interface.inputs)},
+          {"mutated", Json::list(list.interface.mutated)},
+          {"outputs", Json::list(list.interface.outputs)},
+          {"results", Json::list(list.interface.results, write_view)},
+          {"intermediate_bytes", Json::list(list.intermediate_bytes)},
+          {"steps", Json::list(list.steps, write_step)}};
 }
 
-List read_list(const Json& map) {
+List read_list(const JsonField& map) {
   List list;
-  fill(list.interface.inputs, map.at("inputs"), read_layout);
-  map.at("mutated").get_to(list.interface.mutated);
-  fill(list.interface.outputs, map.at("outputs"), read_layout);
-  fill(list.interface.results, map.at("results"), read_view);
-  fill(list.intermediate_bytes, map.at("intermediate_bytes"), integer_from<std::int64_t>);
-  fill(list.steps, map.at("steps"), read_step);
+  fill(list.interface.inputs, map["inputs"], &JsonField::tensor);
+  fill(list.interface.mutated, map["mutated"], &JsonField::flag);
+  fill(list.interface.outputs, map["outputs"], &JsonField::tensor);
+  fill(list.interface.results, map["results"], read_view);
+  fill(list.intermediate_bytes, map["intermediate_bytes"], read_integer);
+  fill(list.steps, map["steps"], read_step);
   return list;
 }
 
@@ -241,10 +218,10 @@ std::uint64_t span_of(const Tensor& layout) {
   return static_cast<std::uint64_t>(layout.byte_range().end - layout.byte_range().begin);
 }
 
-Constant read_constant(const Json& map, const BulkReader& bulk) {
-  const Tensor layout = read_layout(map);
-  if (!map.contains(bulk_key)) return {.layout = layout, .values = layout};
-  const std::size_t number = map.at(bulk_key);
+Constant read_constant(const JsonField& map, const BulkReader& bulk) {
+  const Tensor layout = map.tensor();
+  if (!map.has(bulk_key)) return {.layout = layout, .values = layout};
+  const std::size_t number = map[bulk_key].count<std::size_t>();
   if (bulk.size(number) != span_of(layout)) {
     fail(invalid, "a constant of {} has {} bytes", to_string(layout), bulk.size(number));
   }
@@ -282,18 +259,17 @@ void find_cpu_kernel(Step& step) {
   step.workspace = kernel.workspace(problem, Target::cpu());
 }
 
-Contents read_contents(const Json& map, const BulkReader& bulk) {
-  Contents contents{.returns_sequence = map.at("returns_sequence")};
-  fill(contents.constants, map.at("constants"),
-       [&](const Json& each) { return read_constant(each, bulk); });
-  fill(contents.artifacts, map.at("artifacts"),
-       [](const Json& each) { return std::make_shared<const Artifact>(each.get<Artifact>()); });
-  fill(contents.lists, map.at("lists"), read_list);
-  if (map.at("target") != "cpu") {
-    const std::string target = map.at("target");
-    if (!target.starts_with("sm_")) fail(invalid, "the target is {}", opkiln::quoted(target));
+Contents read_contents(const JsonField& map, const BulkReader& bulk) {
+  Contents contents{.returns_sequence = map["returns_sequence"].flag()};
+  fill(contents.constants, map["constants"],
+       [&](const JsonField& each) { return read_constant(each, bulk); });
+  fill(contents.artifacts, map["artifacts"],
+       [](const JsonField& each) { return std::make_shared<const Artifact>(read_artifact(each)); });
+  fill(contents.lists, map["lists"], read_list);
+  if (const std::string target = map["target"].text(); target != "cpu") {
+    if (!target.starts_with("sm_")) map["target"].refuse("cpu or an architecture");
     contents.target = parse_target(target);
-    contents.target.sm_count = integer_from<int>(map.at("sm_count"));
+    contents.target.sm_count = map["sm_count"].count<int>();
     return contents;
   }
   if (!contents.artifacts.empty()) fail(invalid, "a program for the CPU holds CUDA kernels");
@@ -306,27 +282,27 @@ Contents read_contents(const Json& map, const BulkReader& bulk) {
 void Program::save(const std::string& path, WithConstants constants) const {
   std::vector<BulkSource> bulk;
   const auto constant = [&](const Constant& each) {
-    Json map = write_layout(each.layout);
+    Json map = each.layout;
     if (constants == WithConstants::yes && !each.values.is_fake()) {
       map[bulk_key] = bulk.size();
       bulk.push_back({span_of(each.layout), std::bind_front(program::for_each_piece, each.values)});
     }
     return map;
   };
-  const auto artifact = [](const auto& each) { return Json(*each); };
+  const auto artifact = [](const auto& each) { return write_artifact(*each); };
   const Json map{{"release", version()},
                  {"target", to_string(target())},
                  {"sm_count", target().sm_count},
                  {"returns_sequence", returns_sequence()},
-                 {"constants", array_of(contents().constants, constant)},
-                 {"artifacts", array_of(contents().artifacts, artifact)},
-                 {"lists", array_of(contents().lists, write_list)}};
+                 {"constants", Json::list(contents().constants, constant)},
+                 {"artifacts", Json::list(contents().artifacts, artifact)},
+                 {"lists", Json::list(contents().lists, write_list)}};
   write_cbor(path, program_format, map, bulk);
 }
 
 Program Program::load(const std::string& path) {
   std::optional<Program> loaded;
-  read_cbor(path, program_format, [&](const Json& map, const BulkReader& bulk) {
+  read_cbor(path, program_format, [&](const JsonField& map, const BulkReader& bulk) {
     loaded = Program(read_contents(map, bulk));
   });
   return *loaded;  // NOLINT(bugprone-unchecked-optional-access): read_cbor called back or threw

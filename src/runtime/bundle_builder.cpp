@@ -13,7 +13,7 @@
 #include "opkiln/selection.hpp"
 #include "runtime/eligibility.hpp"
 #include "runtime/size_sweep.hpp"
-#include "runtime/tuning_store.hpp"
+#include "deploy/tuning_store.hpp"
 
 namespace opkiln {
 namespace {

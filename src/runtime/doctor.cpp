@@ -6,7 +6,7 @@
 #include "cuda/compiler.hpp"
 #include "cuda/disk_cache.hpp"
 #include "cuda/gpu.hpp"
-#include "runtime/loaded_bundles.hpp"
+#include "deploy/loaded_bundles.hpp"
 
 namespace opkiln {
 namespace {
@@ -38,7 +38,7 @@ const char* version() noexcept { return OPKILN_VERSION; }
 
 std::vector<Finding> doctor() {
   std::vector<Finding> findings{cpu_finding(), cuda::driver_finding()};
-  for (int index = 0; index < gpu_count(); ++index) findings.push_back(gpu_finding(index));
+  for (int index = 0; index < cuda::device_count(); ++index) findings.push_back(gpu_finding(index));
   findings.push_back(cuda::compiler_finding());
   findings.push_back(cuda::cache_finding());
   for (Finding& finding : bundle_findings()) findings.push_back(std::move(finding));

@@ -7,7 +7,7 @@
 #include "opkiln/options.hpp"
 #include "opkiln/selection.hpp"
 #include "runtime/eligibility.hpp"
-#include "runtime/loaded_bundles.hpp"
+#include "deploy/loaded_bundles.hpp"
 #include "runtime/slow_paths.hpp"
 
 namespace opkiln {
@@ -39,6 +39,16 @@ void require_compiling_allowed(const Problem& problem, const Target& target, Str
   }
 }
 
+/// The recorded call that would make a bundle hold this kernel.
+RecordedCall call_choosing(const Kernel& kernel, const Problem& problem, const Target& target) {
+  RecordedCall call{problem, {.batch_invariant = current_options().batch_invariant}};
+  const std::vector<Verdict> verdicts = explain(problem, target);
+  if (overriding_kernel(problem.op(), target) != nullptr || verdicts.front().kernel != &kernel) {
+    call.options.kernels[problem.op().name] = kernel.metadata().name;
+  }
+  return call;
+}
+
 std::shared_ptr<const Artifact> artifact_for(const CudaKernel& kernel, const Problem& problem,
                                              const Target& target, StreamHandle stream) {
   load_environment_bundle();
@@ -51,7 +61,7 @@ std::shared_ptr<const Artifact> artifact_for(const CudaKernel& kernel, const Pro
       fail(ErrorCode::unavailable, "it is not cached or bundled, and {}, for {}. {}",
            current_options().jit ? "there is no NVRTC to compile it"
                                  : "compiling is off (OPKILN_JIT=0 or jit=false)",
-           to_string(problem), explain_miss(problem, target, kernel));
+           to_string(problem), explain_miss(call_choosing(kernel, problem, target), target));
     }
   });
   warn_of_old_compiler(kernel, *artifact);

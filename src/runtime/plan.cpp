@@ -8,7 +8,7 @@
 #include "opkiln/internal/interceptor.hpp"
 #include "opkiln/selection.hpp"
 #include "runtime/aliasing.hpp"
-#include "runtime/call_file.hpp"
+#include "deploy/call_file.hpp"
 #include "runtime/eligibility.hpp"
 #include "runtime/loaded_kernel.hpp"
 #include "runtime/size_ladder.hpp"

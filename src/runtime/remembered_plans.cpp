@@ -6,7 +6,7 @@
 #include "core/per_thread.hpp"
 #include "opkiln/internal/interceptor.hpp"
 #include "opkiln/plan.hpp"
-#include "runtime/revision.hpp"
+#include "runtime/eligibility.hpp"
 
 namespace opkiln {
 namespace {

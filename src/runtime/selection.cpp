@@ -7,30 +7,33 @@
 #include "opkiln/options.hpp"
 #include "opkiln/registry.hpp"
 #include "runtime/eligibility.hpp"
-#include "runtime/loaded_bundles.hpp"
-#include "runtime/revision.hpp"
-#include "runtime/tuning_store.hpp"
+#include "deploy/loaded_bundles.hpp"
+#include "deploy/tuning_store.hpp"
 
 namespace opkiln {
+namespace {
+
+/// Moves to the front the best kernel that a bundle holds. The general one does not count, or a
+/// miss would pass unnoticed and run slowly.
+void prefer_bundled(std::vector<Verdict>& verdicts, const Problem& problem, const Target& target) {
+  if (!has_bundles() || problem.is_empty()) return;
+  for (auto verdict = verdicts.begin(); verdict != verdicts.end() && verdict->status; ++verdict) {
+    const Kernel& kernel = *verdict->kernel;
+    const bool counts = verdict == verdicts.begin() || !kernel.metadata().is_general();
+    if (counts && is_bundled(kernel, problem, target)) {
+      std::rotate(verdicts.begin(), verdict, verdict + 1);
+      return;
+    }
+  }
+}
+
+}  // namespace
 
 const Kernel* overriding_kernel(const Op& op, const Target& target) {
   const auto& names = current_options().kernels;
   auto named = names.find(op.name);
   if (named == names.end()) named = names.find(op.built_on);
   return named != names.end() ? &find_kernel(op, target, named->second) : nullptr;
-}
-
-Target limited(Target target) {
-  const int limit = current_options().sm_limit;
-  if (limit > 0) target.sm_count = std::min(target.sm_count, limit);
-  return target;
-}
-
-Status eligibility(const Kernel& kernel, const Problem& problem, const Target& target) {
-  if (current_options().batch_invariant && !kernel.metadata().batch_invariant) {
-    return decline("it is not batch-invariant");
-  }
-  return kernel.supports(problem, target);
 }
 
 void require_eligible(const Kernel& kernel, const Problem& problem, const Target& target) {
@@ -122,13 +125,16 @@ const Kernel& select_kernel(const Problem& problem, const Target& target) {
 }
 
 const Kernel& find_kernel(const Op& op, const Target& target, std::string_view name) {
+  if (const Kernel* kernel = registry().kernel(op, target, name)) return *kernel;
   std::vector<std::string> names;
-  for (const Kernel* kernel : registry().kernels(op, target)) {
-    if (kernel->metadata().name == name) return *kernel;
-    names.push_back(kernel->metadata().name);
-  }
+  for (const Kernel* each : registry().kernels(op, target)) names.push_back(each->metadata().name);
   op.refuse(fmt::format("there is no kernel {} for {}, expected {}", quoted(name),
                         to_string(target), one_of(names)));
+}
+
+std::optional<TuningResult> find_tuning_result(const Problem& problem, const Target& target) {
+  const std::optional<TuningResult> result = local_tuning_result(problem, limited(target));
+  return result && registry().kernel(problem.op(), target, result->kernel) ? result : std::nullopt;
 }
 
 void prefer_kernel(const Problem& problem, const Target& target, const Kernel& kernel) {

@@ -6,7 +6,7 @@
 #include "opkiln/definition.hpp"
 #include "opkiln/recorded_call.hpp"
 #include "problems.hpp"
-#include "runtime/call_line.hpp"
+#include "deploy/call_line.hpp"
 #include "runtime/size_sweep.hpp"
 
 namespace opkiln::fuzz {

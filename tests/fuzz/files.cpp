@@ -6,8 +6,8 @@
 #include <cstdlib>
 
 #include "core/digest.hpp"
-#include "core/sealed_file.hpp"
-#include "core/tuning_file.hpp"
+#include "storage/sealed_file.hpp"
+#include "storage/tuning_file.hpp"
 #include "cuda/block_shape.hpp"
 #include "fuzzer.hpp"
 #include "opkiln/bundle.hpp"
@@ -15,7 +15,7 @@
 #include "opkiln/registry.hpp"
 #include "opkiln/selection.hpp"
 #include "problems.hpp"
-#include "runtime/tuning_store.hpp"
+#include "deploy/tuning_store.hpp"
 
 namespace opkiln::fuzz {
 namespace {

@@ -11,7 +11,7 @@
 #include "opkiln/plan.hpp"
 #include "opkiln/registry.hpp"
 #include "opkiln/selection.hpp"
-#include "runtime/tuning_store.hpp"
+#include "deploy/tuning_store.hpp"
 
 namespace opkiln::fuzz {
 namespace {

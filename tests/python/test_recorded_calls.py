@@ -363,7 +363,7 @@ def test_a_definition_may_be_named_or_lie_in_the_data_set(tmp_path):
         (GEMM, {"M": -1}, "is -1, expected a whole number"),
         (GEMM, {"M": 1, "N": 8}, "fixes it at 32"),
         (GEMM | {"description": " " * 2**20}, {"M": 1}, "limit of 1048576 bytes"),
-        (GEMM | {"tags": [0] * 4096}, {"M": 1}, "or 4096 items"),
+        (GEMM | {"tags": [0] * 4096}, {"M": 1}, "limit of 4096 items"),
         (GEMM, {"M": json.loads("[" * 16 + "]" * 16)}, "limit of 16 levels"),
     ],
 )

@@ -5,7 +5,7 @@
 #include <nlohmann/json.hpp>
 #include <numeric>
 
-#include "core/cbor_file.hpp"
+#include "storage/sealed_file.hpp"
 #include "opkiln/internal/interceptor.hpp"
 #include "opkiln/opkiln.h"
 #include "opkiln/selection.hpp"
@@ -91,12 +91,18 @@ TEST_F(CpuProgram, LoadsAndRunsThroughTheCAbi) {
   opkiln_program_destroy(program);
 }
 
+void write_map(const std::string& path, int version, const nlohmann::json& map) {
+  std::string payload;
+  nlohmann::json::to_cbor(map, payload);
+  write_sealed(path, {"program", version}, payload);
+}
+
 /// Saves the program with a JSON Patch applied, and loads it again.
 Program patched(const Program& program, const nlohmann::json& patch) {
   const std::string path = scratch_folder() / "patched.okp";
   program.save(path);
   nlohmann::json map = nlohmann::json::from_cbor(read_sealed(path, {"program", 2}));
-  write_cbor(path, {"program", 2}, map.patch(patch));
+  write_map(path, 2, map.patch(patch));
   return Program::load(path);
 }
 
@@ -115,7 +121,7 @@ TEST_F(CpuProgram, RefusesAFileThatPointsOutsideItsMemory) {
                  "patched.okp", "out of range");
   }
   EXPECT_ERROR(patched(recorded(), setting({{"steps/1/tensors/0/offset", ~0ULL}})), io,
-               "18446744073709551615 is out of range");
+               "offset is 18446744073709551615, expected a whole number");
 }
 
 TEST_F(CpuProgram, RefusesAFileThatBindsOtherTensorsThanItsCallsTake) {
@@ -183,7 +189,7 @@ TEST_F(CpuProgram, NamesItsArgumentsAndMigratesTheSlotsOfFormat1) {
   number(step["tensors"][0], "operand x", 1);
   number(step["numbers"][0], "operand by", 2);
   number(step["tensors"][1], "out", 32);
-  write_cbor(path, {"program", 1}, map);
+  write_map(path, 1, map);
   Program::load(path).save(path);
   EXPECT_NE(read_sealed(path, {"program", 2}).find("operand x"), std::string::npos);
   Program::load(path).run(std::array{view(input, 4)}, std::array{view(output, 4)},

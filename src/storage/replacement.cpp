@@ -98,6 +98,15 @@ void Replacement::refuse(const std::string& cause) const {
   fail(ErrorCode::io, "cannot write {}: {}", path_, cause);
 }
 
+std::string internal::read_file(const std::string& path, std::size_t most) {
+  const File file(std::fopen(path.c_str(), "rbe"));
+  if (!file) fail(ErrorCode::io, "cannot read {}: {}", path, last_error());
+  std::string text(most + 1, '\0');
+  text.resize(std::fread(text.data(), 1, text.size(), file.get()));
+  if (std::ferror(file.get()) != 0) fail(ErrorCode::io, "cannot read {}: {}", path, last_error());
+  return text;
+}
+
 bool internal::is_same_file(const std::string& a, const std::string& b) {
   std::error_code error;
   return !a.empty() && !b.empty() && (fs::equivalent(a, b, error) || resolved(a) == resolved(b));

@@ -1,9 +1,9 @@
 // A tuning result as the disk cache and bundles store it.
 #pragma once
 
-#include <nlohmann/json_fwd.hpp>
 #include <tuple>
 
+#include "opkiln/internal/json.hpp"
 #include "opkiln/tuning_result.hpp"
 
 namespace opkiln {
@@ -16,7 +16,7 @@ inline auto identity(const TuningResult& result) {
 /// For later processes. Throws Error(io).
 void store_tuning_result(const TuningResult& result);
 
-void to_json(nlohmann::json& json, const TuningResult& result);
-void from_json(const nlohmann::json& json, TuningResult& result);
+Json write_tuning_result(const TuningResult& result);
+TuningResult read_tuning_result(const JsonField& map);
 
 }  // namespace opkiln

@@ -1,4 +1,4 @@
-#include "runtime/tuning_store.hpp"
+#include "deploy/tuning_store.hpp"
 
 #include <algorithm>
 #include <atomic>
@@ -6,16 +6,15 @@
 #include <tuple>
 
 #include "core/arithmetic.hpp"
-#include "core/cache_folder.hpp"
+#include "storage/cache_folder.hpp"
 #include "core/call_key.hpp"
 #include "core/fail.hpp"
 #include "core/fork.hpp"
 #include "core/text.hpp"
-#include "opkiln/device.hpp"
-#include "opkiln/options.hpp"
+#include "core/options.hpp"
+#include "cpu/processor.hpp"
+#include "cuda/gpu.hpp"
 #include "opkiln/registry.hpp"
-#include "opkiln/selection.hpp"
-#include "runtime/eligibility.hpp"
 #include "user/definitions.hpp"
 
 namespace opkiln {
@@ -109,7 +108,7 @@ struct Store {
     if (on_cpu || target.device_index >= 0) {
       std::string& name = device_names[target.device_index];
       if (name.empty()) {
-        name = device_name(on_cpu ? Device::cpu() : Device::cuda(target.device_index));
+        name = on_cpu ? cpu::processor_name() : cuda::device_name(target.device_index);
       }
       result.device = name;
     }
@@ -171,17 +170,13 @@ std::string tuned_kernel(const Problem& problem, const Target& target) {
   return {};
 }
 
-std::optional<TuningResult> find_tuning_result(const Problem& problem, const Target& target) {
+std::optional<TuningResult> local_tuning_result(const Problem& problem, const Target& target) {
   Store& all = store();
-  std::unique_lock lock = all.open();
-  const TuningResult wanted = all.wanted(problem, limited(target));
+  const auto lock = all.open();
+  const TuningResult wanted = all.wanted(problem, target);
   const TuningResult* found = all.own.find(wanted);
   if (found == nullptr) found = all.on_disk.find(wanted);
-  if (found == nullptr) return std::nullopt;
-  const TuningResult result = *found;
-  lock.unlock();
-  return registry().kernel(problem.op(), target, result.kernel) ? std::optional(result)
-                                                                : std::nullopt;
+  return found != nullptr ? std::optional(*found) : std::nullopt;
 }
 
 void set_preferred_kernel(const Problem& problem, const Target& target, const std::string& kernel) {

@@ -1,10 +1,9 @@
-#include "opkiln/options.hpp"
+#include "core/options.hpp"
 
 #include "core/environment.hpp"
 #include "core/fail.hpp"
 #include "core/per_thread.hpp"
 #include "opkiln/registry.hpp"
-#include "runtime/revision.hpp"
 
 namespace opkiln {
 namespace {
@@ -30,6 +29,19 @@ ThreadOptions& thread_options() { return per_thread<ThreadOptions>(); }
 
 const Options& current_options() { return thread_options().options; }
 std::uint64_t options_fingerprint() { return thread_options().fingerprint; }
+
+Target limited(Target target) {
+  const int limit = current_options().sm_limit;
+  if (limit > 0) target.sm_count = std::min(target.sm_count, limit);
+  return target;
+}
+
+Status eligibility(const Kernel& kernel, const Problem& problem, const Target& target) {
+  if (current_options().batch_invariant && !kernel.metadata().batch_invariant) {
+    return decline("it is not batch-invariant");
+  }
+  return kernel.supports(problem, target);
+}
 
 void set_options(Options options) {
   for (const auto& [op, kernel] : options.kernels) static_cast<void>(registry().op(op));

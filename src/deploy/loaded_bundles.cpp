@@ -1,4 +1,4 @@
-#include "runtime/loaded_bundles.hpp"
+#include "deploy/loaded_bundles.hpp"
 
 #include <algorithm>
 #include <atomic>
@@ -9,9 +9,9 @@
 #include "core/fork.hpp"
 #include "core/text.hpp"
 #include "cuda/artifact_cache.hpp"
+#include "cuda/gpu.hpp"
 #include "opkiln/bundle.hpp"
-#include "runtime/eligibility.hpp"
-#include "runtime/tuning_store.hpp"
+#include "deploy/tuning_store.hpp"
 
 namespace opkiln {
 namespace {
@@ -45,24 +45,15 @@ std::vector<Summary> summaries() {
 /// With no GPU at all, a bundle is harmless: the same program may run on the CPU.
 void require_a_gpu_fits(const std::string& path, const Bundle& bundle) {
   std::string found;
-  for (int index = gpu_count(); index-- > 0;) {
-    found = to_string(target_of(Device::cuda(index)));
+  for (int index = cuda::device_count(); index-- > 0;) {
+    found = to_string(cuda::device_target(index));
     if (std::ranges::count(bundle.targets, found) > 0) return;
   }
   if (found.empty()) return;
   fail(ErrorCode::unavailable,
        "{0} is a bundle for another GPU: it holds code for {1}, and cuda:0 ({2}) is {3}. Rebuild "
        "it with `opkiln bundle --upgrade {0} --target {3}`",
-       path, join(bundle.targets), device_name(Device::cuda(0)), found);
-}
-
-bool is_bundled(const Kernel& kernel, const Problem& problem, const Target& target) {
-  const auto* on_gpu = dynamic_cast<const CudaKernel*>(&kernel);
-  if (on_gpu == nullptr) return false;
-  const KernelSource source = on_gpu->source(problem, target);
-  const cuda::Recipe recipe(source, target);
-  const std::scoped_lock lock(loaded().mutex);
-  return loaded().recipes.contains(recipe.hash);
+       path, join(bundle.targets), cuda::device_name(0), found);
 }
 
 }  // namespace
@@ -97,19 +88,16 @@ void load_environment_bundle() {
   loaded().has_read_environment = true;
 }
 
-void prefer_bundled(std::vector<Verdict>& verdicts, const Problem& problem, const Target& target) {
-  if (!has_bundles() || problem.is_empty()) return;
-  for (auto verdict = verdicts.begin(); verdict != verdicts.end() && verdict->status; ++verdict) {
-    const Kernel& kernel = *verdict->kernel;
-    const bool counts = verdict == verdicts.begin() || !kernel.metadata().is_general();
-    if (counts && is_bundled(kernel, problem, target)) {
-      std::rotate(verdicts.begin(), verdict, verdict + 1);
-      return;
-    }
-  }
+bool is_bundled(const Kernel& kernel, const Problem& problem, const Target& target) {
+  const auto* on_gpu = dynamic_cast<const CudaKernel*>(&kernel);
+  if (on_gpu == nullptr) return false;
+  const KernelSource source = on_gpu->source(problem, target);
+  const cuda::Recipe recipe(source, target);
+  const std::scoped_lock lock(loaded().mutex);
+  return loaded().recipes.contains(recipe.hash);
 }
 
-std::string explain_miss(const Problem& problem, const Target& target, const Kernel& kernel) {
+std::string explain_miss(const RecordedCall& call, const Target& target) {
   std::string text;
   for (const Summary& bundle : summaries()) {
     if (std::ranges::count(bundle.targets, to_string(target)) == 0) {
@@ -120,11 +108,6 @@ std::string explain_miss(const Problem& problem, const Target& target, const Ker
           "{0} is from opkiln {1}, and this is {2}: run `opkiln bundle --upgrade {0}`. ",
           bundle.path, bundle.release, version());
     }
-  }
-  RecordedCall call{problem, {.batch_invariant = current_options().batch_invariant}};
-  const std::vector<Verdict> verdicts = explain(problem, target);
-  if (overriding_kernel(problem.op(), target) != nullptr || verdicts.front().kernel != &kernel) {
-    call.options.kernels[problem.op().name] = kernel.metadata().name;
   }
   return fmt::format("{}Add this line to the calls, and run `opkiln bundle` on them:\n{}", text,
                      to_line(call));

@@ -5,7 +5,7 @@
 #include <span>
 #include <string>
 
-#include "core/tuning_file.hpp"
+#include "storage/tuning_file.hpp"
 #include "opkiln/problem.hpp"
 #include "opkiln/target.hpp"
 
@@ -22,6 +22,8 @@ std::string problem_class(const Problem& problem);
 /// problem, or if tuning agreed with the cost model. A GPU target that has no device follows the
 /// results of any model of its architecture.
 std::string tuned_kernel(const Problem& problem, const Target& target);
+/// This process's or the disk cache's result for the problem's class, but not a bundle's.
+std::optional<TuningResult> local_tuning_result(const Problem& problem, const Target& target);
 
 /// Goes before every result, in this process.
 void set_preferred_kernel(const Problem& problem, const Target& target, const std::string& kernel);

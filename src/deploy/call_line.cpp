@@ -3,12 +3,12 @@
 
 #include "core/call_key.hpp"
 #include "core/fail.hpp"
-#include "core/json_field.hpp"
 #include "core/text.hpp"
 #include "opkiln/internal/call_identity.hpp"
+#include "opkiln/internal/json.hpp"
 #include "opkiln/recorded_call.hpp"
 #include "opkiln/registry.hpp"
-#include "runtime/call_line.hpp"
+#include "deploy/call_line.hpp"
 #include "user/definitions.hpp"
 
 namespace opkiln {
@@ -37,24 +37,16 @@ bool is_usual(const Tensor& tensor) {
 struct Encoder {
   Numbers numbers;
 
-  Json operator()(std::monostate /*none*/) const { return nullptr; }
-  Json operator()(bool flag) const { return flag; }
-  Json operator()(std::int64_t integer) const { return integer; }
-  Json operator()(std::string_view text) const { return text; }
-  Json operator()(DType dtype) const { return to_string(dtype); }
+  Json operator()(const auto& setting) const { return setting; }
   Json operator()(double number) const {
     if (numbers == Numbers::zeroed) return 0;
     if (std::isnan(number)) return "nan";
     if (std::isinf(number)) return number > 0 ? "inf" : "-inf";
     return number;
   }
-  Json operator()(const Integers& integers) const {
-    return Json::array_t(integers.begin(), integers.end());
-  }
   Json operator()(const Tensor& tensor) const {
-    const Encoder& list = *this;
-    Json object{{"dtype", to_string(tensor.dtype)}, {"shape", list(tensor.shape)}};
-    if (!tensor.is_contiguous()) object["strides"] = list(canonical_strides(tensor));
+    Json object{{"dtype", tensor.dtype}, {"shape", tensor.shape}};
+    if (!tensor.is_contiguous()) object["strides"] = canonical_strides(tensor);
     if (tensor.alignment() < max_alignment) object["alignment"] = tensor.alignment();
     return object;
   }
@@ -72,7 +64,7 @@ std::string encode(const RecordedCall& recorded, Numbers numbers) {
   const Call& call = recorded.problem.call();
   const Op& op = *call.op;
   const Encoder encoder{numbers};
-  Json line{{"version", format_version}, {"op", op.name}, {"arguments", Json::object()}};
+  Json line{{"version", format_version}, {"op", op.name}, {"arguments", Json::Object()}};
   for (Slot slot = 0; slot < op.parameters.size(); ++slot) {
     if (is_default(call.inputs[slot], op.parameters[slot], numbers)) continue;
     line["arguments"][op.parameters[slot].name] = std::visit(encoder, call.inputs[slot]);
@@ -89,28 +81,40 @@ std::string encode(const RecordedCall& recorded, Numbers numbers) {
     line["options"]["kernels"][name] = kernel;
   }
   if (recorded.options.batch_invariant) line["options"]["batch_invariant"] = true;
-  if (!op.definition.empty()) line["definitions"]["op"] = Json::parse(op.definition);
+  if (!op.definition.empty()) line["definitions"]["op"] = Json::parse(op.definition, "the definition");
   for (const std::string& kernel : user::added_kernels(op)) {
-    line["definitions"]["kernels"].push_back(Json::parse(kernel));
+    line["definitions"]["kernels"].push_back(Json::parse(kernel, "the definition"));
   }
-  return line.dump(-1, ' ', false, Json::error_handler_t::replace);
+  return line.dump();
 }
 
-Argument decode_argument(const Field& field, ParameterKind kind) {
+Tensor decode_tensor(const JsonField& field) {
+  if (field.json().is<Json::Object>()) field.allow_only({"dtype", "shape", "strides", "alignment"});
+  return field.tensor();
+}
+
+double decode_number(const JsonField& field) {
+  if (const auto number = field.json().number()) return *number;
+  const auto* text = field.json().get_if<std::string>();
+  if (text != nullptr && (*text == "inf" || *text == "-inf" || *text == "nan")) return std::stod(*text);
+  field.refuse(R"(a number, "inf", "-inf" or "nan")");
+}
+
+Argument decode_argument(const JsonField& field, ParameterKind kind) {
   if (field.json().is_null()) return {};
   switch (kind) {
     case ParameterKind::tensor:
-      return field.tensor();
+      return decode_tensor(field);
     case ParameterKind::number:
-      return field.number();
+      return decode_number(field);
     case ParameterKind::tensor_or_number:
-      return field.json().is_structured() ? Argument(field.tensor()) : Argument(field.number());
+      return field.json().is<Json::Object>() ? Argument(decode_tensor(field)) : decode_number(field);
     case ParameterKind::integer:
       return field.integer();
     case ParameterKind::flag:
       return field.flag();
     case ParameterKind::text:
-      return field.text();
+      return std::string_view(field.text());
     case ParameterKind::dtype:
       return field.dtype();
     case ParameterKind::integers:
@@ -121,104 +125,72 @@ Argument decode_argument(const Field& field, ParameterKind kind) {
   field.refuse(R"(named operands under the line's key "operands")");
 }
 
-void restore_definitions(const Field& line) {
-  const Field definitions = line["definitions"];
+void restore_definitions(const JsonField& line) {
+  const JsonField definitions = line["definitions"];
   definitions.allow_only({"op", "kernels"});
   if (definitions.has("op")) user::restore_op(definitions["op"].json().dump());
   if (!definitions.has("kernels")) return;
   const Op& op = registry().op(line["op"].text());
-  for (const Field& kernel : definitions["kernels"].items(max_added_kernels)) {
+  for (const JsonField& kernel : definitions["kernels"].items(max_added_kernels)) {
     add_kernel(op, parse_kernel_definition(kernel.json().dump()));
   }
 }
 
-Problem decode_problem(const Field& line) {
+Problem decode_problem(const JsonField& line) {
   const Op& op = registry().op(line["op"].text());
   Call call(op);
-  const Field arguments = line["arguments"];
-  for (const auto& [name, value] : arguments.members()) {
+  const JsonField arguments = line["arguments"];
+  for (const std::string& name : arguments.keys()) {
     const Slot slot = op.slot_of(name);
     call.inputs[slot] = decode_argument(arguments[name], op.parameters[slot].kind);
   }
   if (line.has("operands")) {
-    for (const Field& operand : line["operands"].items(max_operands)) {
+    for (const JsonField& operand : line["operands"].items(max_operands)) {
       operand.allow_only({"name", "value"});
       call.add_operand(operand["name"].text(),
                        decode_argument(operand["value"], ParameterKind::tensor_or_number));
     }
   }
   if (line.has("outputs")) {
-    for (const Field& output : line["outputs"].items(max_results)) call.add_output(output.tensor());
+    for (const JsonField& output : line["outputs"].items(max_results)) call.add_output(decode_tensor(output));
   }
   return Problem(call);
 }
 
-Options decode_options(const Field& field) {
+Options decode_options(const JsonField& field) {
   field.allow_only({"kernels", "batch_invariant"});
   Options options;
   if (field.has("batch_invariant")) options.batch_invariant = field["batch_invariant"].flag();
   if (!field.has("kernels")) return options;
-  const Field kernels = field["kernels"];
-  for (const auto& [name, kernel] : kernels.members()) {
+  const JsonField kernels = field["kernels"];
+  for (const std::string& name : kernels.keys()) {
     const Op& op = registry().op(name);
     options.kernels[op.name] = kernels[name].text();
   }
   return options;
 }
 
-Json parse_json(std::string_view line) {
-  check_line_length(line.size());
-  try {
-    return Json::parse(line, ParseGuard("the line"));
-  } catch (const Json::parse_error& error) {
-    if (error.byte > line.size()) {
-      fail(ErrorCode::invalid_argument,
-           "the JSON is cut short, expected one whole call on each line");
-    }
-    fail(ErrorCode::invalid_argument, "not valid JSON at column {}, after {}", error.byte,
-         opkiln::quoted(line.substr(error.byte - std::min<std::size_t>(error.byte, 30),
-                                    std::min<std::size_t>(error.byte, 30))));
-  } catch (const Json::out_of_range&) {
-    fail(ErrorCode::invalid_argument, "a number is too large for float64");
-  }
-}
-
 }  // namespace
-
-void check_line_length(std::size_t bytes) {
-  if (bytes > max_line_bytes) {
-    fail(ErrorCode::invalid_argument, "the line is past the limit of {} bytes", max_line_bytes);
-  }
-}
 
 bool is_unfinished_line(std::string_view text) {
   const std::string start = fmt::format(R"({{"version":{},"op":")", format_version);
-  if (!text.starts_with(start)) return start.starts_with(text);
-  try {
-    return Json::parse(text, ParseGuard("the line")).is_discarded();
-  } catch (const Json::parse_error& error) {
-    return error.byte > text.size();
-  } catch (const std::exception&) {
-    return false;
-  }
+  return text.starts_with(start) ? Json::is_cut_short(text) : start.starts_with(text);
 }
 
 bool looks_like_call(std::string_view line) try {
-  return Json::parse(line, ParseGuard("the line")).contains("op");
-} catch (const std::exception&) {
+  return Json::parse(line, "the line").find("op") != nullptr;
+} catch (const Error&) {
   return false;
 }
 
 std::string identity_of_line(std::string_view line) {
-  Json json = parse_json(line);
-  if (!json.contains("definitions")) return identity_of(parse_call(line));
+  Json json = Json::parse(line, "the line");
+  if (json.find("definitions") == nullptr) return identity_of(parse_call(line));
   // Its op may not be this process's. The numbers are the only values that are not whole.
-  if (json.contains("arguments") && json["arguments"].is_object()) {
-    Json kept = Json::object();
-    for (const auto& [name, value] : json["arguments"].items()) {
-      if (!value.is_number_float()) kept[name] = value;
-    }
-    json["arguments"] = kept;
+  if (const auto* arguments = json["arguments"].get_if<Json::Object>()) {
+    Json::Object kept = *arguments;
+    std::erase_if(kept, [](const Json::Member& each) { return each.value.is<double>(); });
+    json["arguments"] = std::move(kept);
   }
   return json.dump();
 }
@@ -229,8 +201,8 @@ std::string internal::identity_of(const RecordedCall& call) {
 }
 
 RecordedCall parse_call(std::string_view line) {
-  const Json json = parse_json(line);
-  const Field root(json, "");
+  const Json json = Json::parse(line, "the line");
+  const JsonField root(json, "the line");
   // The version comes first, since a newer one may have keys that this one would refuse.
   const std::int64_t version = root["version"].integer();
   if (version > format_version) {

@@ -1,16 +1,11 @@
 // What the reader and the writer of files of calls know about one line.
 #pragma once
 
-#include <cstddef>
 #include <string>
 #include <string_view>
 
 namespace opkiln {
 
-inline constexpr std::size_t max_line_bytes = std::size_t{1} << 20U;
-
-/// Throws Error(invalid_argument) past the limit.
-void check_line_length(std::size_t bytes);
 /// Whether the text starts as `to_line` does, and ends before its JSON is complete.
 bool is_unfinished_line(std::string_view text);
 /// Whether it is a JSON object that names an op, which this process need not have.

@@ -1,4 +1,4 @@
-#include "core/sealed_file.hpp"
+#include "storage/sealed_file.hpp"
 
 #include <sys/stat.h>
 

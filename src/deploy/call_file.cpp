@@ -1,5 +1,5 @@
 // Files of calls: reading one, and appending to the one that OPKILN_RECORD names.
-#include "runtime/call_file.hpp"
+#include "deploy/call_file.hpp"
 
 #include <sys/file.h>
 #include <sys/stat.h>
@@ -16,9 +16,10 @@
 #include "core/fork.hpp"
 #include "core/stdio_file.hpp"
 #include "opkiln/internal/call_identity.hpp"
+#include "opkiln/internal/json.hpp"
 #include "opkiln/recorded_call.hpp"
 #include "opkiln/registry.hpp"
-#include "runtime/call_line.hpp"
+#include "deploy/call_line.hpp"
 #include "user/definitions.hpp"
 
 namespace opkiln {
@@ -29,7 +30,7 @@ constexpr std::size_t max_calls = 100'000;
 /// With its end, if it has one; empty once the file is over. It stops just past the limit.
 std::string next_line(std::FILE* file) {
   std::string line;
-  while (!line.ends_with('\n') && line.size() <= max_line_bytes) {
+  while (!line.ends_with('\n') && line.size() <= Json::max_bytes) {
     const int byte = std::getc(file);
     if (byte == EOF) break;
     line += static_cast<char>(byte);
@@ -39,13 +40,11 @@ std::string next_line(std::FILE* file) {
 
 /// Without a byte-order mark or trailing space. Any line may have a mark, as files get joined.
 std::string_view content_of(std::string_view line) {
-  check_line_length(line.size());
+  if (line.size() > Json::max_bytes) {
+    fail(ErrorCode::invalid_argument, "the line is past the limit of {} bytes", Json::max_bytes);
+  }
   if (line.starts_with("\xff\xfe") || line.starts_with("\xfe\xff")) {
     fail(ErrorCode::invalid_argument, "the file is UTF-16, expected UTF-8");
-  }
-  // The JSON parser would take one for the end of the line.
-  if (line.find('\0') != std::string_view::npos) {
-    fail(ErrorCode::invalid_argument, "the line has a zero byte, expected UTF-8 text");
   }
   constexpr std::string_view mark = "\xef\xbb\xbf";
   if (line.starts_with(mark)) line.remove_prefix(mark.size());
@@ -85,10 +84,10 @@ class FileLock {
 };
 
 /// Appends to one file, which other processes may be appending to as well.
-class Recorder {
+class CallLog {
  public:
   /// The path is fixed now, since the program may change its folder.
-  explicit Recorder(std::string_view name) : name_(name) {
+  explicit CallLog(std::string_view name) : name_(name) {
     std::error_code ignored;
     path_ = std::filesystem::absolute(name_, ignored);
   }
@@ -236,11 +235,11 @@ void record_call(const Problem& problem, const Kernel* given) {
   const std::string_view name = environment("OPKILN_RECORD");
   if (name.empty()) return;
   static Mutex mutex;
-  Recorder& recorder = made_once([&] { return Recorder(name); });
+  CallLog& log = made_once([&] { return CallLog(name); });
   const RecordedCall call{.problem = problem, .options = options_that_reach(problem.op(), given)};
   const std::scoped_lock lock(mutex);
-  if (recorder.name() != name) recorder = Recorder(name);
-  recorder.add(call);
+  if (log.name() != name) log = CallLog(name);
+  log.add(call);
 }
 
 }  // namespace opkiln

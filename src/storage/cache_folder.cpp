@@ -1,4 +1,4 @@
-#include "core/cache_folder.hpp"
+#include "storage/cache_folder.hpp"
 
 #include <sys/stat.h>
 #include <unistd.h>

@@ -2,11 +2,11 @@
 #pragma once
 
 #include <functional>
-#include <nlohmann/json_fwd.hpp>
 #include <span>
 #include <vector>
 
-#include "core/sealed_file.hpp"
+#include "opkiln/internal/json.hpp"
+#include "storage/sealed_file.hpp"
 
 namespace opkiln {
 
@@ -20,7 +20,7 @@ struct BulkSource {
 };
 
 /// The numbers in `value` are places in `bulk`.
-void write_cbor(const std::string& path, FileFormat format, const nlohmann::json& value,
+void write_cbor(const std::string& path, FileFormat format, const Json& value,
                 std::span<const BulkSource> bulk = {});
 
 /// The long byte strings of an open file, by the numbers that stand for them.
@@ -44,9 +44,8 @@ class BulkReader {
   std::vector<Extent> extents_;
 };
 
-/// A field that `take` misses, or finds of another type, makes the file damaged. Every refusal
-/// is an Error(io) that names the file.
+/// Every refusal, even one that `take` throws, becomes an Error(io) that names the file.
 void read_cbor(const std::string& path, FileFormat format,
-               const std::function<void(const nlohmann::json&, const BulkReader&)>& take);
+               const std::function<void(const JsonField&, const BulkReader&)>& take);
 
 }  // namespace opkiln
