@@ -12,8 +12,9 @@ CallFile read_call_file(const std::string& path, const Request& request) {
   flashinfer::WorkloadReader workloads(path, request.definition);
   file.calls = read_calls(path, [&](std::string_view line) {
     if (line == "{") {
-      refuse("the JSON spans several lines, expected one call on each; if this is a "
-                  "FlashInfer-Bench Definition, name its Workload file instead");
+      refuse(
+          "the JSON spans several lines, expected one call on each; if this is a "
+          "FlashInfer-Bench Definition, name its Workload file instead");
     }
     std::optional<flashinfer::WorkloadCall> workload = workloads.read(line);
     if (!workload) return parse_call(line);

@@ -238,10 +238,10 @@ std::optional<WorkloadCall> WorkloadReader::read(std::string_view line) {
   // A bare Workload, outside a Trace, does not name its Definition.
   const bool bare = record.has("axes");
   const JsonField workload = bare ? record : record["workload"];
-  const Definition& definition =
-      definition_named(bare ? "" : record["definition"].text());
-  return WorkloadCall{.call = {.problem = definition.problem_for(workload)},
-                      .origin = {.definition = definition.name(), .workload = workload.json().dump()}};
+  const Definition& definition = definition_named(bare ? "" : record["definition"].text());
+  return WorkloadCall{
+      .call = {.problem = definition.problem_for(workload)},
+      .origin = {.definition = definition.name(), .workload = workload.json().dump()}};
 }
 
 std::string trace_record(const Origin& origin, const Evaluation& evaluation) {

@@ -1,6 +1,7 @@
 #include <fmt/core.h>
 
 #include "cases.hpp"
+#include "opkiln/internal/kind_name.hpp"
 #include "opkiln/registry.hpp"
 
 namespace opkiln::cli {
@@ -12,22 +13,11 @@ std::string type_of(const Parameter& parameter) {
       return fmt::format("tensor[{}]", parameter.shape);
     case ParameterKind::tensor_or_number:
       return fmt::format("tensor[{}] or number", parameter.shape);
-    case ParameterKind::number:
-      return "number";
-    case ParameterKind::integer:
-      return "integer";
-    case ParameterKind::integers:
-      return "integers";
-    case ParameterKind::flag:
-      return "flag";
-    case ParameterKind::text:
-      return "text";
-    case ParameterKind::dtype:
-      return "dtype";
     case ParameterKind::operands:
       return "named operands";
+    default:
+      return kind_name(parameter.kind);
   }
-  return {};
 }
 
 Value default_of(const Parameter& parameter) {

@@ -42,8 +42,7 @@ void require_not_written(const Request& request, const std::string& input) {
        {std::pair("--trace", request.trace), std::pair("--html", request.html),
         std::pair("-o", request.output)}) {
     if (!is_same_file(path, input) || is_stream(path)) continue;
-    refuse("{} would replace {}, and the command uses that file as an input", flag,
-                            input);
+    refuse("{} would replace {}, and the command uses that file as an input", flag, input);
   }
 }
 

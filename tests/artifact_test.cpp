@@ -2,10 +2,10 @@
 
 #include <set>
 
-#include "storage/sealed_file.hpp"
 #include "cuda/block_shape.hpp"
 #include "cuda/source.hpp"
 #include "opkiln/bundle.hpp"
+#include "storage/sealed_file.hpp"
 #include "tests/support/expect.hpp"
 #include "tests/support/process.hpp"
 
@@ -84,7 +84,8 @@ TEST_F(ArtifactFile, IsRefusedIfItWouldExhaustTheStack) {
 TEST_F(ArtifactFile, IsRefusedIfAnIntegerDoesNotFit) {
   const std::string payload = read_sealed(path, {"artifact", 1});
   // In the place of the one byte that holds the 8 spilled bytes: a float64, and a uint64.
-  for (const auto& [start, cause] : {std::pair{'\xfb', "spill_bytes is -1.07"}, {'\x1b', "expected a whole number below 2^63"}}) {
+  for (const auto& [start, cause] : {std::pair{'\xfb', "spill_bytes is -1.07"},
+                                     {'\x1b', "expected a whole number below 2^63"}}) {
     std::string changed = payload;
     changed.replace(changed.find("spill_bytes") + 11, 1, start + std::string(8, '\xf0'));
     write_sealed(path, {"artifact", 1}, changed);
@@ -98,7 +99,9 @@ TEST(BundleFile, IsRefusedIfACountOfSmsIsNoCount) {
   const std::string payload = read_sealed(path, {"bundle", 1});
   // A float32, a uint32 and a negative integer, of four bytes each.
   for (const auto& [start, cause] :
-       {std::pair{"\xfa\x7e", "sm_count is 1.7"}, {"\x1a\xff", "sm_count is 4294967295, expected a whole number from 0"}, {"\x3a\x7f", "sm_count is -2147483648"}}) {
+       {std::pair{"\xfa\x7e", "sm_count is 1.7"},
+        {"\x1a\xff", "sm_count is 4294967295, expected a whole number from 0"},
+        {"\x3a\x7f", "sm_count is -2147483648"}}) {
     std::string changed = payload;
     changed.replace(changed.find("sm_count") + 8, 1, start + std::string(3, '\xff'));
     write_sealed(path, {"bundle", 1}, changed);

@@ -12,6 +12,7 @@
 
 #include "core/reading.hpp"
 #include "cuda/artifact_cache.hpp"
+#include "deploy/tuning_store.hpp"
 #include "harness/answer.hpp"
 #include "harness/near_tie.hpp"
 #include "harness/probes.hpp"
@@ -19,7 +20,6 @@
 #include "opkiln/registry.hpp"
 #include "opkiln/selection.hpp"
 #include "opkiln/tuning.hpp"
-#include "deploy/tuning_store.hpp"
 #include "tests/support/process.hpp"
 
 namespace opkiln {

@@ -51,8 +51,7 @@ Type type_of(const Json& config) {
   if (name == nullptr) {
     for (const auto& [key, value] : *config.get_if<Json::Object>()) {
       if (value.is<Json::Object>()) {
-        refuse("scaling has an entry for each kind of layer, such as {:.80}: pass one",
-               key);
+        refuse("scaling has an entry for each kind of layer, such as {:.80}: pass one", key);
       }
     }
     if (find(config, "factor") != nullptr) refuse("scaling has a factor, but no rope_type");

@@ -83,9 +83,12 @@ Json json_of(const KernelMetadata& metadata, const Call& call) {
                                         {"row_alignment", need.row_alignment},
                                         {"row_multiple", need.row_multiple}};
   }
-  return {
-      {"name", metadata.name}, {"op", metadata.op}, {"targets", to_string(metadata.targets)},
-      {"design", Json::object(metadata.design)},      {"needs", needs},    {"batch_invariant", metadata.batch_invariant}};
+  return {{"name", metadata.name},
+          {"op", metadata.op},
+          {"targets", to_string(metadata.targets)},
+          {"design", Json::object(metadata.design)},
+          {"needs", needs},
+          {"batch_invariant", metadata.batch_invariant}};
 }
 
 // ---- Requests about the library ----

@@ -1,7 +1,7 @@
 // The flags by which a caller lets a kernel read while earlier kernels run.
 #pragma once
 
-#include <fmt/format.h>
+#include <fmt/core.h>
 
 #include <string_view>
 

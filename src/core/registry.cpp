@@ -71,27 +71,27 @@ struct Provider {
 };
 
 /// The kernels of one op for one architecture, from each provider that has been asked.
-using Shelf = std::deque<KernelList>;
+using KernelsByProvider = std::deque<KernelList>;
 
 struct Entry {
   Op op;
   bool is_replaced = false;
   std::deque<Provider> providers;
-  std::map<std::pair<Backend, int>, Shelf> shelves;
+  std::map<std::pair<Backend, int>, KernelsByProvider> kernels;
 
-  [[nodiscard]] std::vector<const Kernel*> offered(const Shelf& shelf) const {
-    std::vector<const Kernel*> kernels;
-    for (std::size_t index = 0; index < shelf.size(); ++index) {
+  [[nodiscard]] std::vector<const Kernel*> offered(const KernelsByProvider& lists) const {
+    std::vector<const Kernel*> found;
+    for (std::size_t index = 0; index < lists.size(); ++index) {
       if (providers[index].is_withdrawn) continue;
-      for (const auto& kernel : shelf[index]) kernels.push_back(kernel.get());
+      for (const auto& kernel : lists[index]) found.push_back(kernel.get());
     }
-    return kernels;
+    return found;
   }
 
-  /// Asks the next provider. One that throws is not asked again, so that the op stays usable.
-  void stock(Shelf& shelf, const Target& target) const {
-    const Provider& provider = providers[shelf.size()];
-    KernelList& place = shelf.emplace_back();
+  /// A provider that throws is not asked again, so that the op stays usable.
+  void ask_next_provider(KernelsByProvider& lists, const Target& target) const {
+    const Provider& provider = providers[lists.size()];
+    KernelList& place = lists.emplace_back();
     if (provider.is_withdrawn) return;
     KernelList added;
     provider.provide(op, target, added);
@@ -99,7 +99,7 @@ struct Entry {
       return kernel->metadata().targets.backend != target.backend;
     });
     std::vector<std::string_view> names;
-    for (const Kernel* kernel : offered(shelf)) names.emplace_back(kernel->metadata().name);
+    for (const Kernel* kernel : offered(lists)) names.emplace_back(kernel->metadata().name);
     for (const auto& kernel : added) {
       const std::string& name = kernel->metadata().name;
       if (std::ranges::count(names, name) > 0) op.refuse("two kernels are named " + quoted(name));
@@ -191,9 +191,9 @@ const Op& Registry::op(std::string_view name) const {
 std::vector<const Kernel*> Registry::kernels(const Op& op, const Target& target) const {
   const std::scoped_lock lock(state_->mutex);
   Entry& entry = state_->entry(op);
-  Shelf& shelf = entry.shelves[{target.backend, target.architecture}];
-  while (shelf.size() < entry.providers.size()) entry.stock(shelf, target);
-  return entry.offered(shelf);
+  KernelsByProvider& lists = entry.kernels[{target.backend, target.architecture}];
+  while (lists.size() < entry.providers.size()) entry.ask_next_provider(lists, target);
+  return entry.offered(lists);
 }
 
 const Kernel* Registry::kernel(const Op& op, const Target& target, std::string_view name) const {

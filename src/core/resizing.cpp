@@ -123,7 +123,7 @@ std::optional<Problem> Resizer::at(std::span<const std::int64_t> extents) const 
     const std::size_t leader = op.axis_of(op.axes[axis].follows);
     const std::size_t count = std::min(axes[axis].size(), axes[leader].size());
     for (std::size_t own = 0, other = axes[leader].size() - count; own < count; ++own, ++other) {
-      // An extent below its leader's is spread over it, as a scale is, and one entry always serves.
+      // An axis shorter than its leader is broadcast over it, as scales are, so 1 is always valid.
       const std::int64_t extra = axes_[axis][own] - axes_[leader][other];
       axes[axis][own] = extra < 0 ? 1 : std::max<std::int64_t>(axes[leader][other] + extra, 1);
     }

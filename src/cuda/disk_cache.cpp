@@ -13,23 +13,24 @@
 #include <set>
 #include <vector>
 
-#include "storage/cache_folder.hpp"
 #include "core/digest.hpp"
 #include "core/environment.hpp"
 #include "core/fail.hpp"
 #include "core/per_thread.hpp"
-#include "storage/sealed_file.hpp"
 #include "core/text.hpp"
 #include "opkiln/cache.hpp"
 #include "opkiln/internal/byte_size.hpp"
 #include "opkiln/internal/replacement.hpp"
 #include "opkiln/tuning_result.hpp"
+#include "storage/cache_folder.hpp"
+#include "storage/sealed_file.hpp"
 
 namespace opkiln {
 namespace {
 
 constexpr std::int64_t default_size_limit = std::int64_t{1} << 30;
-/// A write takes milliseconds, and one whose draft is taken away only fails.
+/// An older draft is taken for a killed writer's. A write takes milliseconds, and if its draft is
+/// removed after all, the write only fails.
 constexpr double abandoned_after_seconds = 60;
 /// A process lists the folder again once it has added this share of the limit.
 constexpr std::int64_t sweeps_per_limit = 64;

@@ -9,7 +9,7 @@
 
 namespace opkiln::cuda {
 
-/// An empty `compiler` takes the work of any.
+/// With an empty `compiler`, an artifact from any compiler will do.
 std::optional<Artifact> read_cached(const std::string& recipe, const std::string& compiler);
 void write_cached(const Artifact& artifact);
 Finding cache_finding();

@@ -10,10 +10,10 @@ namespace opkiln::cuda {
 /// The most blocks along a grid's first axis.
 inline constexpr std::int64_t max_grid = 0x7fffffff;
 
-/// The copy engine's strides stay under a terabyte. This counts elements of any dtype.
+/// TMA takes strides below 2^40 bytes. This many elements of any dtype stay within that.
 inline constexpr std::int64_t map_stride_limit = std::int64_t{1} << 37;
 
-/// Of the kernel that takes every valid call of an op, where it is batch-invariant.
+/// The metadata of an op's `cuda_general`, for one that is batch-invariant.
 inline KernelMetadata general_metadata(const Op& op, int block_threads) {
   return {.name = "cuda_general",
           .op = op.name,

@@ -8,10 +8,10 @@
 #include <filesystem>
 #include <limits>
 
-#include "storage/cache_folder.hpp"
 #include "core/environment.hpp"
 #include "core/fork.hpp"
 #include "opkiln/doctor.hpp"
+#include "storage/cache_folder.hpp"
 
 namespace opkiln {
 namespace {

@@ -1,9 +1,9 @@
 // A bundle's payload is a CBOR map of its fields.
 
+#include "opkiln/bundle.hpp"
+#include "storage/artifact_file.hpp"
 #include "storage/cbor_file.hpp"
 #include "storage/tuning_file.hpp"
-#include "storage/artifact_file.hpp"
-#include "opkiln/bundle.hpp"
 
 namespace opkiln {
 

@@ -15,11 +15,11 @@
 #include "core/fail.hpp"
 #include "core/fork.hpp"
 #include "core/stdio_file.hpp"
+#include "deploy/call_line.hpp"
 #include "opkiln/internal/call_identity.hpp"
 #include "opkiln/internal/json.hpp"
 #include "opkiln/recorded_call.hpp"
 #include "opkiln/registry.hpp"
-#include "deploy/call_line.hpp"
 #include "user/definitions.hpp"
 
 namespace opkiln {
@@ -27,7 +27,8 @@ namespace {
 
 constexpr std::size_t max_calls = 100'000;
 
-/// With its end, if it has one; empty once the file is over. It stops just past the limit.
+/// The next line, with its newline if it has one, or nothing at the end of the file. Reading stops
+/// just past the limit on a line's length.
 std::string next_line(std::FILE* file) {
   std::string line;
   while (!line.ends_with('\n') && line.size() <= Json::max_bytes) {
@@ -51,8 +52,8 @@ std::string_view content_of(std::string_view line) {
   return line.substr(0, line.find_last_not_of(" \t\r\n") + 1);
 }
 
-/// Or is blank. Any other file, such as a bundle or a model's config, would be spoilt by a line
-/// more.
+/// Whether the file is blank or starts with a recorded call. Appending a line would spoil any other
+/// file, such as a bundle or a model's config.
 bool starts_with_a_call(std::FILE* file) try {
   if (fseeko(file, 0, SEEK_SET) != 0) return false;
   for (std::string line = next_line(file); !line.empty(); line = next_line(file)) {

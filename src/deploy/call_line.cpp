@@ -4,11 +4,11 @@
 #include "core/call_key.hpp"
 #include "core/fail.hpp"
 #include "core/text.hpp"
+#include "deploy/call_line.hpp"
 #include "opkiln/internal/call_identity.hpp"
 #include "opkiln/internal/json.hpp"
 #include "opkiln/recorded_call.hpp"
 #include "opkiln/registry.hpp"
-#include "deploy/call_line.hpp"
 #include "user/definitions.hpp"
 
 namespace opkiln {
@@ -81,7 +81,8 @@ std::string encode(const RecordedCall& recorded, Numbers numbers) {
     line["options"]["kernels"][name] = kernel;
   }
   if (recorded.options.batch_invariant) line["options"]["batch_invariant"] = true;
-  if (!op.definition.empty()) line["definitions"]["op"] = Json::parse(op.definition, "the definition");
+  if (!op.definition.empty())
+    line["definitions"]["op"] = Json::parse(op.definition, "the definition");
   for (const std::string& kernel : user::added_kernels(op)) {
     line["definitions"]["kernels"].push_back(Json::parse(kernel, "the definition"));
   }
@@ -96,7 +97,8 @@ Tensor decode_tensor(const JsonField& field) {
 double decode_number(const JsonField& field) {
   if (const auto number = field.json().number()) return *number;
   const auto* text = field.json().get_if<std::string>();
-  if (text != nullptr && (*text == "inf" || *text == "-inf" || *text == "nan")) return std::stod(*text);
+  if (text != nullptr && (*text == "inf" || *text == "-inf" || *text == "nan"))
+    return std::stod(*text);
   field.refuse(R"(a number, "inf", "-inf" or "nan")");
 }
 
@@ -108,7 +110,8 @@ Argument decode_argument(const JsonField& field, ParameterKind kind) {
     case ParameterKind::number:
       return decode_number(field);
     case ParameterKind::tensor_or_number:
-      return field.json().is<Json::Object>() ? Argument(decode_tensor(field)) : decode_number(field);
+      return field.json().is<Json::Object>() ? Argument(decode_tensor(field))
+                                             : decode_number(field);
     case ParameterKind::integer:
       return field.integer();
     case ParameterKind::flag:
@@ -152,7 +155,8 @@ Problem decode_problem(const JsonField& line) {
     }
   }
   if (line.has("outputs")) {
-    for (const JsonField& output : line["outputs"].items(max_results)) call.add_output(decode_tensor(output));
+    for (const JsonField& output : line["outputs"].items(max_results))
+      call.add_output(decode_tensor(output));
   }
   return Problem(call);
 }

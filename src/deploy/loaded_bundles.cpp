@@ -10,8 +10,8 @@
 #include "core/text.hpp"
 #include "cuda/artifact_cache.hpp"
 #include "cuda/gpu.hpp"
-#include "opkiln/bundle.hpp"
 #include "deploy/tuning_store.hpp"
+#include "opkiln/bundle.hpp"
 
 namespace opkiln {
 namespace {

@@ -6,15 +6,15 @@
 #include <tuple>
 
 #include "core/arithmetic.hpp"
-#include "storage/cache_folder.hpp"
 #include "core/call_key.hpp"
 #include "core/fail.hpp"
 #include "core/fork.hpp"
-#include "core/text.hpp"
 #include "core/options.hpp"
+#include "core/text.hpp"
 #include "cpu/processor.hpp"
 #include "cuda/gpu.hpp"
 #include "opkiln/registry.hpp"
+#include "storage/cache_folder.hpp"
 #include "user/definitions.hpp"
 
 namespace opkiln {
@@ -26,7 +26,7 @@ std::string describe_tensor(const Tensor& tensor) {
                      tensor.alignment() < max_alignment ? "/unaligned" : "");
 }
 
-/// Such a setting stays out of a class, so that stored results outlive the addition of one.
+/// A setting at its default stays out of a class, so stored results survive an op's new parameter.
 bool is_default(const Call& call, Slot slot) {
   const std::vector<Parameter>& parameters = call.op->parameters;
   return slot < parameters.size() &&
@@ -98,7 +98,7 @@ struct Store {
     return lock;
   }
 
-  /// The result's identity alone.
+  /// A result with only the fields of its identity, to look one up by.
   TuningResult wanted(const Problem& problem, const Target& target) {
     TuningResult result{.target = to_string(target),
                         .sm_count = target.sm_count,
@@ -138,7 +138,7 @@ std::string preference_key(const Problem& problem, const Target& target) {
 
 std::string problem_class(const Problem& problem) {
   const Op& op = problem.op();
-  // The best of fewer kernels says nothing of the best of all.
+  // These change which kernels compete, so a winner under one says nothing about another.
   const std::string defined = user::definitions_digest(op);
   return (op.tuning_class ? op.tuning_class(problem) : declared_class(problem)) +
          (current_options().batch_invariant ? ", batch-invariant" : "") +

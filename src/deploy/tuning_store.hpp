@@ -5,9 +5,9 @@
 #include <span>
 #include <string>
 
-#include "storage/tuning_file.hpp"
 #include "opkiln/problem.hpp"
 #include "opkiln/target.hpp"
+#include "storage/tuning_file.hpp"
 
 namespace opkiln {
 

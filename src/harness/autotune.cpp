@@ -5,6 +5,7 @@
 #include "core/environment.hpp"
 #include "core/fail.hpp"
 #include "cuda/disk_cache.hpp"
+#include "deploy/tuning_store.hpp"
 #include "harness/checker.hpp"
 #include "harness/near_tie.hpp"
 #include "harness/stopwatch.hpp"
@@ -15,7 +16,6 @@
 #include "opkiln/selection.hpp"
 #include "opkiln/tuning.hpp"
 #include "runtime/eligibility.hpp"
-#include "deploy/tuning_store.hpp"
 
 namespace opkiln {
 namespace {
@@ -184,7 +184,7 @@ TuningReport tune(const Call& call, const HarnessOptions& options, const TuningP
   }
   std::size_t winner = harness::winner_among(times);
   if (winner != 0) {
-    // The least of many noisy times flatters its kernel, so it must beat the default once more.
+    // The least of many noisy times is biased low, so the winner must beat the default once more.
     const auto rematch = time_plans(subject, scratch, std::array{plans.front(), plans[winner]});
     times.front() = rematch.front();
     times[winner] = rematch.back();

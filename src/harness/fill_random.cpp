@@ -10,7 +10,7 @@ namespace opkiln {
 namespace harness {
 namespace {
 
-/// Other views may live in the gaps of `to`, so those make the round trip unchanged.
+/// Other views may live in the gaps of `to`, so those bytes are read first and written back.
 void upload_elements(const Tensor& to, const Tensor& from, StreamHandle stream) {
   const auto [begin, end] = to.byte_range();
   const auto size = static_cast<std::size_t>(end - begin);

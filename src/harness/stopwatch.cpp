@@ -17,7 +17,7 @@ constexpr std::int64_t fewest_gpu_calls = 8;  // Spreads the cost of launching t
 constexpr std::size_t most_rounds = 9;
 constexpr std::size_t fewest_rounds = 3;
 constexpr double patience_microseconds = 3e5;  // For each plan.
-/// A replay cannot be interrupted, so slow calls go fewer to a replay.
+/// A graph's replay cannot be interrupted, so the slower the call, the fewer a replay holds.
 constexpr double longest_replay_microseconds = 1e5;
 
 std::int64_t copies_needed(const Problem& problem, const Scratch& scratch) {

@@ -70,7 +70,7 @@ void ByteSet::add(const Tensor& tensor) {
   if (!empty() && contains(tensor)) return;
   for (const Lattice& lattice : lattices_of(tensor)) {
     Lattice* const last = empty() ? nullptr : &lattices_.back();
-    // So that a tensor written row by row stays one run.
+    // Neighbours are merged, so that a tensor written row by row stays one run.
     if (last != nullptr && last->axes.empty() && lattice.axes.empty() &&
         last->addresses.end == lattice.addresses.begin) {
       last->addresses.end += lattice.run;

@@ -11,9 +11,9 @@
 
 namespace opkiln::program {
 
-/// Of the blocks of one tensor's memory, to notice a write that bypassed the ops. Each use reads
-/// only the blocks that a view reaches, so that the layers of a stacked cache cost no more than the
-/// whole. On a GPU it waits for every stream, since such a write could be on any.
+/// A checksum for each block of a tensor's memory, to notice a write that bypassed the ops. Each
+/// use reads only the blocks that a view reaches, so that the layers of a stacked cache cost no
+/// more than the whole. On a GPU it waits for every stream, since such a write could be on any.
 class Checksums {
  public:
   /// Watches nothing.

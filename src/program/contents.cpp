@@ -121,7 +121,7 @@ void validate_step(const Contents& contents, const List& list, const Step& step)
   if (step.problem) validate_against_call(step, step.problem->call());
 }
 
-/// Counts memory that is reused each time, so that no way to lay it out can overflow.
+/// Sums all the blocks as if none were reused, so that no layout of them can overflow.
 void validate_memory(const List& list) {
   std::uint64_t left = std::uint64_t{1} << 58U;
   const auto take = [&](std::uint64_t bytes) {

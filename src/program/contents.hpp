@@ -8,9 +8,9 @@
 #include <string>
 #include <vector>
 
-#include "storage/sealed_file.hpp"
 #include "opkiln/launch.hpp"
 #include "opkiln/program.hpp"
+#include "storage/sealed_file.hpp"
 
 namespace opkiln::program {
 

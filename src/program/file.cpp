@@ -3,14 +3,14 @@
 #include <algorithm>
 #include <bit>
 
-#include "storage/cbor_file.hpp"
 #include "core/fail.hpp"
 #include "core/text.hpp"
-#include "storage/artifact_file.hpp"
 #include "opkiln/doctor.hpp"
 #include "opkiln/recorded_call.hpp"
 #include "opkiln/selection.hpp"
 #include "program/contents.hpp"
+#include "storage/artifact_file.hpp"
+#include "storage/cbor_file.hpp"
 
 namespace opkiln {
 namespace {
@@ -55,10 +55,9 @@ Json write_view(const Interface::View& view) {
 }
 
 Interface::View read_view(const JsonField& map) {
-  return {
-      {read_kind<Place::Kind>(map["in"], place_kinds),
-       map["index"].count<std::size_t>(), map["offset"].integer()},
-      map["layout"].tensor()};
+  return {{read_kind<Place::Kind>(map["in"], place_kinds), map["index"].count<std::size_t>(),
+           map["offset"].integer()},
+          map["layout"].tensor()};
 }
 
 /// Empty if the call leaves that argument out.
@@ -137,8 +136,7 @@ Launch read_launch(const Step& step, const JsonField& map) {
     return Patch{read_kind<Patch::Kind>(each["kind"], patch_kinds),
                  each["offset"].count<std::uint16_t>(),
                  static_cast<std::uint16_t>(slot_of(step, read_name(each))),
-                 each["tensor_map"].count<std::uint16_t>(),
-                 each["displacement"].integer()};
+                 each["tensor_map"].count<std::uint16_t>(), each["displacement"].integer()};
   });
   fill(launch.tensor_maps, map["tensor_maps"], [](const JsonField& each) {
     TensorMapSpec spec{.dtype = each["dtype"].dtype(),

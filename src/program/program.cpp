@@ -30,19 +30,19 @@ using Tensors = std::span<const Tensor>;
 constexpr ErrorCode invalid = ErrorCode::invalid_argument;
 
 /// A program's code and constants on one device.
-struct Residence {
+struct DeviceState {
   Device device;
   std::vector<const cuda::Module*> modules;
   std::vector<Constant> constants;
   program::RangeIndex constant_addresses;
-  const Residence* next = nullptr;
+  const DeviceState* next = nullptr;
 };
 
 /// The memory of one run.
 struct Memory {
   Tensors inputs;
   Tensors outputs;
-  const Residence& residence;
+  const DeviceState& loaded;
   Tensor workspace;
 };
 
@@ -69,7 +69,7 @@ void check_tensors(Tensors given, Tensors recorded, Kind kind, Device device) {
 }
 
 /// Refuses a written tensor that shares an element with any other. The steps were checked when
-/// they were recorded, on the footing that no two of these do.
+/// they were recorded, assuming that no two of these overlap.
 void check_apart(const Memory& memory, const Interface& interface) {
   struct Span {
     const Tensor* tensor;
@@ -94,7 +94,7 @@ void check_apart(const Memory& memory, const Interface& interface) {
   };
   // In order of address, a span can meet only those that follow it closely.
   std::ranges::sort(spans, {}, [](const Span& span) { return span.addresses.begin; });
-  const Residence& residence = memory.residence;
+  const DeviceState& loaded = memory.loaded;
   for (const Span* span = spans.begin(); span != spans.end(); ++span) {
     for (const Span* later = span + 1;
          later != spans.end() && later->addresses.begin < span->addresses.end; ++later) {
@@ -103,8 +103,8 @@ void check_apart(const Memory& memory, const Interface& interface) {
       refuse(goes_first ? *span : *later, name((goes_first ? later : span)->place));
     }
     if (!span->written) continue;
-    residence.constant_addresses.for_each_meeting(span->addresses, [&](std::size_t index) {
-      if (overlaps(*span->tensor, residence.constants[index].values)) {
+    loaded.constant_addresses.for_each_meeting(span->addresses, [&](std::size_t index) {
+      if (overlaps(*span->tensor, loaded.constants[index].values)) {
         refuse(*span, name_of(Kind::constant, index));
       }
     });
@@ -120,7 +120,7 @@ void* pointer_to(const Place& place, const Memory& memory,
     case Kind::input:
       return past(memory.inputs[place.index]);
     case Kind::constant:
-      return past(memory.residence.constants[place.index].values);
+      return past(memory.loaded.constants[place.index].values);
     case Kind::output:
       return past(memory.outputs[place.index]);
     default:
@@ -150,11 +150,11 @@ class Program::State {
  public:
   explicit State(Contents given) : contents(validated(std::move(given))), layout(contents) {}
 
-  const Residence& on(Device device, StreamHandle stream) const {
-    if (const Residence* found = find(device)) return *found;
+  const DeviceState& on(Device device, StreamHandle stream) const {
+    if (const DeviceState* found = find(device)) return *found;
     const std::scoped_lock lock(mutex_);
-    if (const Residence* found = find(device)) return *found;
-    Residence& added = residences_.emplace_front(move_in(device, stream));
+    if (const DeviceState* found = find(device)) return *found;
+    DeviceState& added = devices_.emplace_front(load_on(device, stream));
     added.next = newest_;
     newest_ = &added;
     return added;
@@ -186,7 +186,7 @@ class Program::State {
       }
       if (step.on_cpu != nullptr && step.problem) step.on_cpu->run(*step.problem, bindings);
       for (const Launch& launch : step.launches) {
-        cuda::perform(*memory.residence.modules[step.artifact], launch, bindings, step.pdl, stream);
+        cuda::perform(*memory.loaded.modules[step.artifact], launch, bindings, step.pdl, stream);
       }
     }
   }
@@ -195,32 +195,32 @@ class Program::State {
   program::WorkspaceLayout layout;
 
  private:
-  [[nodiscard]] const Residence* find(Device device) const noexcept {
-    const Residence* residence = newest_;
-    while (residence != nullptr && residence->device != device) residence = residence->next;
-    return residence;
+  [[nodiscard]] const DeviceState* find(Device device) const noexcept {
+    const DeviceState* loaded = newest_;
+    while (loaded != nullptr && loaded->device != device) loaded = loaded->next;
+    return loaded;
   }
 
-  [[nodiscard]] Residence move_in(Device device, StreamHandle stream) const {
+  [[nodiscard]] DeviceState load_on(Device device, StreamHandle stream) const {
     const Target target = target_of(device);
     if (to_string(target) != to_string(contents.target)) {
       fail(invalid, "the program is for {}, and cannot run on {}{}", to_string(contents.target),
            to_string(device), device == Device::cpu() ? "" : ", which is " + to_string(target));
     }
-    Residence residence{.device = device};
+    DeviceState loaded{.device = device};
     for (const auto& artifact : contents.artifacts) {
-      residence.modules.push_back(&cuda::load_module(device.index, *artifact));
+      loaded.modules.push_back(&cuda::load_module(device.index, *artifact));
     }
     for (const List& list : contents.lists) {
-      for (const Step& step : list.steps) check_launches(step, residence, target);
+      for (const Step& step : list.steps) check_launches(step, loaded, target);
     }
     for (const Constant& constant : contents.constants) {
-      const std::size_t index = residence.constants.size();
+      const std::size_t index = loaded.constants.size();
       if (constant.values.is_fake()) {
         fail(invalid, "constant {} has no values. Give the constants with with_constants", index);
       }
       if (constant.values.device == device) {
-        residence.constants.push_back(constant);
+        loaded.constants.push_back(constant);
         continue;
       }
       if (is_capturing(device, stream)) {
@@ -229,20 +229,20 @@ class Program::State {
              "before the capture, run or prepare the program once",
              index, to_string(device));
       }
-      residence.constants.push_back(program::copied_to(device, constant));
+      loaded.constants.push_back(program::copied_to(device, constant));
     }
-    for (const Constant& constant : residence.constants) {
-      residence.constant_addresses.add(addresses_of(constant.values));
+    for (const Constant& constant : loaded.constants) {
+      loaded.constant_addresses.add(addresses_of(constant.values));
     }
-    return residence;
+    return loaded;
   }
 
   /// The grids were sized for the recorded GPU. Any other runs them too, with the same bits, unless
   /// blocks that wait on each other no longer fit.
-  static void check_launches(const Step& step, const Residence& residence, const Target& target) {
+  static void check_launches(const Step& step, const DeviceState& loaded, const Target& target) {
     try {
       for (const Launch& launch : step.launches) {
-        cuda::check_launch(*residence.modules[step.artifact], launch, target);
+        cuda::check_launch(*loaded.modules[step.artifact], launch, target);
       }
     } catch (const Error& error) {
       fail(error.code(), "[{}] kernel {}: {}. Record the program on this GPU", step.op, step.kernel,
@@ -252,8 +252,8 @@ class Program::State {
 
   std::string range_name_ = nvtx::range_name({"program"});
   mutable Mutex mutex_;
-  mutable std::forward_list<Residence> residences_;
-  mutable std::atomic<const Residence*> newest_ = nullptr;  ///< Read without the lock.
+  mutable std::forward_list<DeviceState> devices_;
+  mutable std::atomic<const DeviceState*> newest_ = nullptr;  ///< Read without the lock.
 };
 
 Program::Program(Contents contents) : state_(std::make_shared<const State>(std::move(contents))) {}

@@ -62,7 +62,7 @@ void describe(const CudaKernel& kernel, const Problem& problem, const Target& ta
   }
 }
 
-/// Ops name their weights, and those weights' scales, in many ways. None has a dynamic axis.
+/// A weight, or a weight's scale, is a tensor with no dynamic axis, whatever the op calls it.
 bool is_weight(const Op& op, Slot slot) {
   return slot < op.parameters.size() &&
          std::ranges::none_of(
@@ -81,7 +81,8 @@ bool is_promised_constant(const Call& call, const Use& use) {
          (promises("constant_indices") && holds_indices);
 }
 
-/// A promise about memory that the program itself writes holds only if that call starts late.
+/// Turns PDL off for a call that promises a tensor is constant although the program writes it. The
+/// kernel would otherwise read it before the writer has finished.
 void keep_promises(List& list) {
   for (Step& step : list.steps) {
     for (const Use& use : step.uses) {

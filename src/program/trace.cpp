@@ -14,7 +14,7 @@ namespace {
 constexpr ErrorCode invalid = ErrorCode::invalid_argument;
 using Kind = Place::Kind;
 
-/// With the alignment that the view has in every run, not the one that it has now by luck.
+/// Its alignment is the one that the view has in every run, not the one that it has now by luck.
 Tensor layout_at(const Tensor& view, int base_alignment, std::int64_t offset) {
   const std::int64_t bits = offset | base_alignment;
   return Tensor::fake(view.shape, view.dtype, view.strides, static_cast<int>(bits & -bits));
@@ -55,7 +55,7 @@ void Trace::add_given(Kind kind, std::size_t index, const Tensor& tensor) {
   }
   for (const std::size_t near : addresses_.meeting(addresses_of(tensor))) {
     const Region& other = regions_[near];
-    // Tied weights may overlap, but a call on shared memory could not be told to one input.
+    // Tied weights may overlap. Inputs may not, since a view of both could not be traced to either.
     if (other.place.kind == Kind::input && overlaps(other.whole, tensor)) {
       fail(invalid, "{} overlaps input {}, expected separate memory", name_of(kind, index),
            other.place.index);

@@ -17,7 +17,8 @@ class Trace {
   Trace(std::span<const Tensor> given, std::span<const Constant> constants);
 
   void add_intermediate(const Tensor& fresh, const Buffer& owner = {});
-  /// `name` starts the error for a tensor from nowhere, or with values from nowhere.
+  /// Refuses a tensor in unknown memory, or one that is read before any call has written it. The
+  /// error starts with `name`.
   [[nodiscard]] Use find(const Tensor& tensor, bool read, bool written,
                          const std::string& name) const;
   void note_write(const Tensor& tensor, const Place& place);

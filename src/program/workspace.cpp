@@ -26,9 +26,9 @@ std::int64_t scratch_start(const WorkspaceNeed& need) {
 }
 
 /// Hands out the lowest offset that no block alive at the same time holds.
-class Arena {
+class Allocator {
  public:
-  explicit Arena(std::int64_t start) : start_(start), end_(start) {}
+  explicit Allocator(std::int64_t start) : start_(start), end_(start) {}
 
   std::int64_t place(const Block& block) {
     std::int64_t offset = start_;
@@ -71,7 +71,7 @@ class Arena {
   std::map<std::size_t, std::multimap<std::size_t, Taken>> taken_;
 };
 
-WorkspaceLayout::Offsets lay_out(const List& list, Arena& arena) {
+WorkspaceLayout::Offsets lay_out(const List& list, Allocator& allocator) {
   WorkspaceLayout::Offsets offsets;
   offsets.intermediates.resize(list.intermediate_bytes.size());
   offsets.steps.resize(list.steps.size());
@@ -90,14 +90,14 @@ WorkspaceLayout::Offsets lay_out(const List& list, Arena& arena) {
         index, &offsets.steps[index]};
     if (zeroed > 0) {
       // Placed before all others, so it starts right where the zeroed bytes end.
-      offsets.steps[index] = arena.place(scratch) - zeroed;
+      offsets.steps[index] = allocator.place(scratch) - zeroed;
     } else {
       blocks.push_back(scratch);
     }
   }
   std::erase_if(blocks, [](const Block& block) { return block.bytes == 0; });
   std::ranges::stable_sort(blocks, std::greater(), &Block::bytes);
-  for (const Block& block : blocks) *block.offset = arena.place(block);
+  for (const Block& block : blocks) *block.offset = allocator.place(block);
   return offsets;
 }
 
@@ -111,9 +111,9 @@ WorkspaceLayout::WorkspaceLayout(const Contents& contents) {
     }
   }
   for (const List& list : contents.lists) {
-    Arena arena(zeroed_bytes);
-    lists.push_back(lay_out(list, arena));
-    bytes = std::max(bytes, arena.end());
+    Allocator allocator(zeroed_bytes);
+    lists.push_back(lay_out(list, allocator));
+    bytes = std::max(bytes, allocator.end());
   }
 }
 

@@ -1,4 +1,4 @@
-// Which kernels a bundle needs, and compiling them.
+// Builds a bundle: runs selection over every size of its calls, and compiles what is chosen.
 #include <algorithm>
 #include <atomic>
 #include <map>
@@ -8,12 +8,12 @@
 #include "core/fail.hpp"
 #include "cpu/thread_pool.hpp"
 #include "cuda/artifact_cache.hpp"
+#include "deploy/tuning_store.hpp"
 #include "opkiln/bundle.hpp"
 #include "opkiln/doctor.hpp"
 #include "opkiln/selection.hpp"
 #include "runtime/eligibility.hpp"
 #include "runtime/size_sweep.hpp"
-#include "deploy/tuning_store.hpp"
 
 namespace opkiln {
 namespace {
@@ -59,7 +59,7 @@ class Gatherer {
     }
   }
 
-  /// Adds to those of other targets.
+  /// Appends to the lists, which all the targets share.
   void finish(std::vector<Wanted>& wanted, std::vector<TuningResult>& tuning) {
     for (auto& [recipe, one] : wanted_) wanted.push_back(std::move(one));
     for (const auto& [key, tuned] : tuning_) {
@@ -123,7 +123,8 @@ void check_options(const std::vector<RecordedCall>& calls, const BundleOptions& 
   }
 }
 
-/// A call that no target can run would be left out unnoticed. One of a CPU's op needs nothing.
+/// Refuses a call that no target can run, which would otherwise be left out unnoticed. An op that
+/// has only CPU kernels needs nothing from a bundle, and passes.
 void require_a_kernel(const RecordedCall& call, const std::vector<Target>& targets) {
   std::string reasons;
   for (const Target& target : targets) {

@@ -4,10 +4,10 @@
 #include "core/nvtx.hpp"
 #include "cuda/artifact_cache.hpp"
 #include "cuda/compiler.hpp"
+#include "deploy/loaded_bundles.hpp"
 #include "opkiln/options.hpp"
 #include "opkiln/selection.hpp"
 #include "runtime/eligibility.hpp"
-#include "deploy/loaded_bundles.hpp"
 #include "runtime/slow_paths.hpp"
 
 namespace opkiln {

@@ -5,13 +5,13 @@
 #include "core/environment.hpp"
 #include "core/fail.hpp"
 #include "core/overlap.hpp"
+#include "deploy/call_file.hpp"
 #include "opkiln/internal/interceptor.hpp"
 #include "opkiln/selection.hpp"
 #include "runtime/aliasing.hpp"
-#include "deploy/call_file.hpp"
 #include "runtime/eligibility.hpp"
 #include "runtime/loaded_kernel.hpp"
-#include "runtime/size_ladder.hpp"
+#include "runtime/size_buckets.hpp"
 #include "runtime/slow_paths.hpp"
 
 namespace opkiln {
@@ -113,7 +113,7 @@ class Plan::State {
   [[noreturn]] void refuse(Slot slot, const Argument& given, const Argument& planned) const {
     problem.op().refuse(fmt::format("{} is {}, but the plan is for {}{}",
                                     problem.call().slot_name(slot), to_string(given),
-                                    ladder_ ? "up to " : "", to_string(planned)));
+                                    buckets_ ? "up to " : "", to_string(planned)));
   }
 
   Problem problem;
@@ -148,10 +148,10 @@ class Plan::State {
   }
 
   void load_smaller_sizes(const PlanOptions& options) {
-    const SizeLadder& ladder = ladder_.emplace(problem);
-    for (std::size_t rung = 0; rung < ladder.rung_count(); ++rung) {
-      const Problem sized = ladder.problem_at(problem, rung);
-      kernel_at_rung_.push_back(load(choose(sized, options), sized, options));
+    const SizeBuckets& buckets = buckets_.emplace(problem);
+    for (std::size_t bucket = 0; bucket < buckets.count(); ++bucket) {
+      const Problem sized = buckets.problem_at(problem, bucket);
+      kernel_at_bucket_.push_back(load(choose(sized, options), sized, options));
     }
     if (options.kernel != nullptr || overriding_kernel(problem.op(), target_) != nullptr) return;
     for (const Kernel* general : opkiln::kernels(problem, target_, &KernelMetadata::is_general)) {
@@ -163,7 +163,7 @@ class Plan::State {
   [[nodiscard]] bool check_layout(Slot slot, const Tensor& given) const {
     const Tensor& planned = problem.tensor(slot);
     const bool same = same_layout(given, planned);
-    if ((!same && !(ladder_ && fits_within(given, planned))) ||
+    if ((!same && !(buckets_ && fits_within(given, planned))) ||
         given.alignment() < planned.alignment()) {
       refuse(slot, given, planned);
     }
@@ -206,8 +206,8 @@ class Plan::State {
   }
 
   [[nodiscard]] const LoadedKernel& kernel_for(const Problem& sized) const {
-    // NOLINTNEXTLINE(bugprone-unchecked-optional-access): only a ladder lets a smaller size in
-    const LoadedKernel& usual = kernels[kernel_at_rung_[ladder_->rung_of(sized)]];
+    // NOLINTNEXTLINE(bugprone-unchecked-optional-access): only buckets let a smaller size in
+    const LoadedKernel& usual = kernels[kernel_at_bucket_[buckets_->bucket_of(sized)]];
     const auto suitable = std::ranges::find_if(kernels, [&](const LoadedKernel& loaded) {
       return &loaded.kernel() == &usual.kernel() && loaded.suits(sized, target_);
     });
@@ -271,9 +271,9 @@ class Plan::State {
   AliasCheck aliases_;
   WorkspaceNeed planned_need_;
   std::vector<Launch> launches_;
-  std::optional<SizeLadder> ladder_;
-  std::vector<std::size_t> kernel_at_rung_;
-  /// For a smaller call that its rung's kernel declines, as when its axes no longer merge.
+  std::optional<SizeBuckets> buckets_;
+  std::vector<std::size_t> kernel_at_bucket_;
+  /// For a smaller call that its bucket's kernel declines, as when its axes no longer merge.
   std::optional<std::size_t> fallback_;
 };
 

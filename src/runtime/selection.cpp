@@ -4,11 +4,11 @@
 
 #include "core/fail.hpp"
 #include "core/text.hpp"
+#include "deploy/loaded_bundles.hpp"
+#include "deploy/tuning_store.hpp"
 #include "opkiln/options.hpp"
 #include "opkiln/registry.hpp"
 #include "runtime/eligibility.hpp"
-#include "deploy/loaded_bundles.hpp"
-#include "deploy/tuning_store.hpp"
 
 namespace opkiln {
 namespace {

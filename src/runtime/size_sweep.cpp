@@ -14,7 +14,8 @@ namespace {
 using Sizes = std::vector<std::int64_t>;
 
 constexpr double most_combinations = 8192;
-/// The most telling first. An odd size can spoil an alignment that a round one keeps.
+/// Those most likely to change the choice of kernel come first. An odd size can spoil an alignment
+/// that a round one keeps.
 constexpr std::array<std::int64_t, 13> coarse_sizes{1,  4096, 64,  3,    8,     512, 65536,
                                                     32, 128,  256, 1024, 16384, 2};
 

@@ -13,7 +13,7 @@
 namespace opkiln {
 namespace {
 
-/// Below both, a general kernel takes too little time to matter.
+/// A call below both of these is too short for a general kernel's slowness to matter.
 constexpr Cost large_call{.flops = 0x1P28, .bytes = 0x1P24};
 constexpr std::size_t most_reasons = 4;
 
@@ -46,7 +46,7 @@ void warn_of_general_kernel(const Kernel& kernel, const Problem& problem, const 
                                   others > 0 ? fmt::format(" and {} more", others) : "", reason));
   }
   if (reasons.empty()) return;
-  // Reasons quote sizes, and another count of tokens is no news.
+  // Digits are dropped, so that the same reasons at another count of tokens do not warn again.
   std::string subject = problem.op().name + join(reasons);
   std::erase_if(subject, [](unsigned char letter) { return std::isdigit(letter) != 0; });
   warn_of_speed(subject,

@@ -1,7 +1,6 @@
 // An artifact as it is stored, alone or inside another file.
 #pragma once
 
-
 #include "opkiln/artifact.hpp"
 #include "opkiln/internal/json.hpp"
 

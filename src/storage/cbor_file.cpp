@@ -15,7 +15,8 @@ struct Head {
 
   Type type;
   std::uint64_t argument;
-  unsigned size = 0;  ///< Of the argument, in bytes. One below 24 may lie in the first byte instead.
+  unsigned size =
+      0;  ///< Of the argument, in bytes. One below 24 may lie in the first byte instead.
 };
 
 [[noreturn]] void refuse(std::string_view cause) {
@@ -59,7 +60,8 @@ class Decoder {
 
   static Json simple_value(const Head& head) {
     if (head.size == 8) return std::bit_cast<double>(head.argument);
-    if (head.size == 4) return double{std::bit_cast<float>(static_cast<std::uint32_t>(head.argument))};
+    if (head.size == 4)
+      return double{std::bit_cast<float>(static_cast<std::uint32_t>(head.argument))};
     if (head.size == 2) {
       const auto bits = static_cast<std::uint16_t>(head.argument);
       return load_element(&bits, DType::float16);

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
-#include "storage/cache_folder.hpp"
 #include "core/digest.hpp"
 #include "core/environment.hpp"
 #include "core/fail.hpp"
+#include "storage/cache_folder.hpp"
 #include "storage/sealed_file.hpp"
 
 namespace opkiln {
@@ -16,7 +16,8 @@ constexpr FileFormat tuning_format{"tuning", 1};
 TuningResult load_result(const std::string& path) {
   if (const Status status = check_private(path); !status) fail(ErrorCode::io, "{}", status.error());
   // The result holds a recorded call, which escaping can make twice as long.
-  const Json json = Json::parse(read_sealed(path, tuning_format), "its payload", 3 * Json::max_bytes);
+  const Json json =
+      Json::parse(read_sealed(path, tuning_format), "its payload", 3 * Json::max_bytes);
   return read_tuning_result({json, "its payload"});
 }
 
@@ -28,10 +29,8 @@ void store_tuning_result(const TuningResult& result) {
   // A file for each result, so that processes that tune side by side lose none of each other's.
   const std::string name = digest(fmt::format("{}\n{}\n{}\n{}\n{}", result.op, result.problem_class,
                                               result.target, result.device, result.sm_count));
-  write_sealed(
-      cleared_of_foreign(fmt::format("{}/{}{}", tuning_folder(), name, tuning_extension)),
-      tuning_format,
-      write_tuning_result(result).dump(2) + '\n');
+  write_sealed(cleared_of_foreign(fmt::format("{}/{}{}", tuning_folder(), name, tuning_extension)),
+               tuning_format, write_tuning_result(result).dump(2) + '\n');
 }
 
 std::vector<TuningResult> stored_tuning_results() {

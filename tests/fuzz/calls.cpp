@@ -2,11 +2,11 @@
 #include <fmt/core.h>
 
 #include "cli/flashinfer.hpp"
+#include "deploy/call_line.hpp"
 #include "fuzzer.hpp"
 #include "opkiln/definition.hpp"
 #include "opkiln/recorded_call.hpp"
 #include "problems.hpp"
-#include "deploy/call_line.hpp"
 #include "runtime/size_sweep.hpp"
 
 namespace opkiln::fuzz {

@@ -6,16 +6,16 @@
 #include <cstdlib>
 
 #include "core/digest.hpp"
-#include "storage/sealed_file.hpp"
-#include "storage/tuning_file.hpp"
 #include "cuda/block_shape.hpp"
+#include "deploy/tuning_store.hpp"
 #include "fuzzer.hpp"
 #include "opkiln/bundle.hpp"
 #include "opkiln/program.hpp"
 #include "opkiln/registry.hpp"
 #include "opkiln/selection.hpp"
 #include "problems.hpp"
-#include "deploy/tuning_store.hpp"
+#include "storage/sealed_file.hpp"
+#include "storage/tuning_file.hpp"
 
 namespace opkiln::fuzz {
 namespace {

@@ -5,13 +5,13 @@
 #include <set>
 
 #include "core/arithmetic.hpp"
+#include "deploy/tuning_store.hpp"
 #include "fuzzer.hpp"
 #include "opkiln/cuda_kernel.hpp"
 #include "opkiln/harness.hpp"
 #include "opkiln/plan.hpp"
 #include "opkiln/registry.hpp"
 #include "opkiln/selection.hpp"
-#include "deploy/tuning_store.hpp"
 
 namespace opkiln::fuzz {
 namespace {

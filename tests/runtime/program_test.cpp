@@ -5,11 +5,11 @@
 #include <nlohmann/json.hpp>
 #include <numeric>
 
-#include "storage/sealed_file.hpp"
 #include "opkiln/internal/interceptor.hpp"
 #include "opkiln/opkiln.h"
 #include "opkiln/selection.hpp"
 #include "program/contents.hpp"
+#include "storage/sealed_file.hpp"
 #include "tests/runtime/cpu_affine.hpp"
 #include "tests/support/allocations.hpp"
 #include "tests/support/expect.hpp"

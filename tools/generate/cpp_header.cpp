@@ -86,7 +86,7 @@ std::string literal(const Argument& value) {
     return fmt::format("Integers{{{}}}", with_commas(*integers));
   }
   if (const auto* dtype = std::get_if<DType>(&value)) {
-    return fmt::format("DType::{}", to_string(*dtype));
+    return fmt::format("DType::{}", *dtype == DType::boolean ? "boolean" : to_string(*dtype));
   }
   if (const auto* number = std::get_if<double>(&value); number && std::isinf(*number)) {
     return fmt::format("{}std::numeric_limits<double>::infinity()", *number < 0 ? "-" : "");
@@ -151,7 +151,7 @@ std::string declare(const Op& op) {
   add_function(doc, outputs, assignments);
   if (count_varies) {
     add_function(list_doc, "\n    const InlineVector<Tensor, max_results>& outputs,",
-                 "  call.outputs = outputs;\n");
+                 "  call.outputs.assign(outputs);\n");
   }
   return text;
 }

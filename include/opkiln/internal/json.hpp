@@ -92,8 +92,8 @@ class OPKILN_API Json {
   /// Null unless this is an object with that key.
   [[nodiscard]] const Json* find(std::string_view key) const noexcept;
 
-  /// On one line, unless `indent` gives the spaces for each level. Bytes of text that are not UTF-8,
-  /// as a path or a compiler's log may have, become U+FFFD.
+  /// On one line, unless `indent` gives the spaces for each level. Bytes of text that are not
+  /// UTF-8, as a path or a compiler's log may have, become U+FFFD.
   [[nodiscard]] std::string dump(int indent = 0) const;
   /// For a message: escaped, and cut short.
   [[nodiscard]] std::string shown() const;
@@ -109,8 +109,8 @@ struct Json::Member {
   Json value;
 };
 
-/// Reads a value as the type that a format expects. Anything else is an Error(invalid_argument) that
-/// says where: "arguments.x.shape[0] is 4.5, expected a whole number". It borrows the value.
+/// Reads a value as the type that a format expects. Anything else is an Error(invalid_argument)
+/// that says where: "arguments.x.shape[0] is 4.5, expected a whole number". It borrows the value.
 class OPKILN_API JsonField {
  public:
   /// Errors call the whole value `name`, and its members by their keys.

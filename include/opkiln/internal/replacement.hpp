@@ -42,7 +42,8 @@ class OPKILN_API Replacement {
   std::FILE* file_ = nullptr;
 };
 
-/// Stops one byte past `most`, so that the caller can tell a file that is too long. Throws Error(io).
+/// Stops one byte past `most`, so that the caller can tell a file that is too long. Throws
+/// Error(io).
 OPKILN_API std::string read_file(const std::string& path, std::size_t most);
 
 /// Whether the paths lead to one file, or would once it is made.

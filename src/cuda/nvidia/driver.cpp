@@ -64,7 +64,7 @@ struct Binding {
     if (result == CUDA_SUCCESS) result = find_gpus();
     if (result != CUDA_SUCCESS) {
       gpus.clear();
-      // So the driver answers in a child whose parent started CUDA through another library.
+      // This is the driver's answer in a child whose parent started CUDA through another library.
       const bool may_be_child = result == CUDA_ERROR_NOT_INITIALIZED;
       finding = {"driver", false, fmt::format("{} finds no GPU: {}", name, describe(api, result)),
                  may_be_child ? fork_cure

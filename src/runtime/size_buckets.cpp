@@ -1,4 +1,4 @@
-#include "runtime/size_ladder.hpp"
+#include "runtime/size_buckets.hpp"
 
 #include <bit>
 
@@ -8,9 +8,9 @@
 namespace opkiln {
 namespace {
 
-constexpr std::size_t max_rungs = 1024;
+constexpr std::size_t max_buckets = 1024;
 
-std::size_t rung_holding(std::int64_t extent) {
+std::size_t bucket_holding(std::int64_t extent) {
   return extent <= 1 ? 0 : std::bit_width(static_cast<std::uint64_t>(extent - 1));
 }
 
@@ -45,57 +45,59 @@ void fit_operands(Call& call, const Extents& result) {
 
 }  // namespace
 
-SizeLadder::SizeLadder(const Problem& top) {
-  for (std::size_t axis = 0; axis < top.op().axes.size(); ++axis) {
-    const std::size_t rungs = rung_holding(top.axis(axis)) + 1;
+SizeBuckets::SizeBuckets(const Problem& planned) {
+  for (std::size_t axis = 0; axis < planned.op().axes.size(); ++axis) {
+    const std::size_t buckets = bucket_holding(planned.axis(axis)) + 1;
     // An axis past the limit is served by the kernels chosen for its largest size.
-    if (top.op().axes[axis].dynamic && rungs > 1 && rung_count() * rungs <= max_rungs) {
-      rails_.push_back({axis, rungs});
+    if (planned.op().axes[axis].dynamic && buckets > 1 && count() * buckets <= max_buckets) {
+      axes_.push_back({axis, buckets});
     }
   }
 }
 
-std::size_t SizeLadder::rung_count() const noexcept {
-  std::size_t count = 1;
-  for (const Rail& rail : rails_) count *= rail.rungs;
-  return count;
+std::size_t SizeBuckets::count() const noexcept {
+  std::size_t product = 1;
+  for (const BucketedAxis& each : axes_) product *= each.buckets;
+  return product;
 }
 
-Problem SizeLadder::problem_at(const Problem& top, std::size_t rung) const {
-  const Op& op = top.op();
-  Call call = top.call();
-  for (const Rail& rail : rails_) {
-    const std::int64_t size = std::int64_t{1} << (rung % rail.rungs);
-    rung /= rail.rungs;
+Problem SizeBuckets::problem_at(const Problem& planned, std::size_t bucket) const {
+  const Op& op = planned.op();
+  Call call = planned.call();
+  for (const BucketedAxis& each : axes_) {
+    const std::int64_t size = std::int64_t{1} << (bucket % each.buckets);
+    bucket /= each.buckets;
     for (Slot slot = 0; slot < op.parameters.size(); ++slot) {
       if (Tensor* tensor = call.find_tensor(slot)) {
-        shrink_axis(*tensor, ShapePattern(op, op.parameters[slot].shape), rail.axis, size);
+        shrink_axis(*tensor, ShapePattern(op, op.parameters[slot].shape), each.axis, size);
       }
     }
     if (op.variable_results) {
-      shrink_axis(call.outputs[0], ShapePattern(op, op.results[0].shape), rail.axis, size);
+      shrink_axis(call.outputs[0], ShapePattern(op, op.results[0].shape), each.axis, size);
       fit_operands(call, call.outputs[0].shape);
     }
   }
   try {
     call.outputs.clear();
-    const Problem fresh(call, top);
+    const Problem fresh(call, planned);
     for (std::size_t result = 0; result < fresh.results().size(); ++result) {
-      call.add_output(top.results()[result]).outputs.back().shape = fresh.results()[result].shape;
+      call.add_output(planned.results()[result]).outputs.back().shape =
+          fresh.results()[result].shape;
     }
-    return {call, top};
+    return {call, planned};
   } catch (const Error&) {
-    // The op ties its axes in a way that its shapes do not say; the top's kernel serves this rung.
-    return top;
+    // The op ties its axes in a way that its shapes do not say; the planned kernel serves this
+    // bucket.
+    return planned;
   }
 }
 
-std::size_t SizeLadder::rung_of(const Problem& problem) const noexcept {
-  std::size_t rung = 0;
-  for (std::size_t rail = rails_.size(); rail-- > 0;) {
-    rung = (rung * rails_[rail].rungs) + rung_holding(problem.axis(rails_[rail].axis));
+std::size_t SizeBuckets::bucket_of(const Problem& problem) const noexcept {
+  std::size_t bucket = 0;
+  for (std::size_t index = axes_.size(); index-- > 0;) {
+    bucket = (bucket * axes_[index].buckets) + bucket_holding(problem.axis(axes_[index].axis));
   }
-  return rung;
+  return bucket;
 }
 
 }  // namespace opkiln
