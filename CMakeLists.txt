@@ -5,7 +5,6 @@ project(opkiln VERSION 0.1.0 LANGUAGES C CXX
 option(OPKILN_CUDA "Build the CUDA back end if the driver and NVRTC headers are found" ON)
 option(OPKILN_PYTHON "Build the Python extension" OFF)
 option(OPKILN_TESTS "Build the tests, examples and benchmarks" ${PROJECT_IS_TOP_LEVEL})
-option(OPKILN_PRECOMPILE "Use precompiled headers, for a faster first build" OFF)
 option(OPKILN_WERROR "Treat warnings as errors" OFF)
 set(OPKILN_SANITIZE "" CACHE STRING "Sanitizers to build with: address,undefined or thread")
 

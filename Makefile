@@ -15,7 +15,7 @@
 #   make dist      build the sdist, and from it the wheel, into dist/
 #
 # PYTHON=path chooses the interpreter that .venv is made from, WERROR=ON fails on warnings, and
-# PRECOMPILE=ON shortens a first build.
+# PRECOMPILE=OFF builds without precompiled headers.
 
 SHELL := bash
 .SHELLFLAGS := -euo pipefail -c

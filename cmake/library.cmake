@@ -47,12 +47,15 @@ target_compile_options(opkiln_objects PRIVATE -ffp-contract=off -fno-semantic-in
 target_link_libraries(opkiln_objects PUBLIC fmt::fmt hwy::hwy nlohmann_json::nlohmann_json
                                             Threads::Threads ${CMAKE_DL_LIBS})
 
-# op.hpp includes all of these, but many files of the lower layers do not include op.hpp.
-opkiln_precompile(opkiln_objects <algorithm> <array> <functional> <memory> <optional> <span>
-                  <stdexcept> <string> <variant> <vector>)
-set(lower_layers ${sources} ${binding})
-list(FILTER lower_layers INCLUDE REGEX "src/(core|cpu|cuda|expression)/")
-set_source_files_properties(${lower_layers} PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
+opkiln_precompile(opkiln_objects <algorithm> <array> <atomic> <chrono> <cmath> <filesystem>
+                  <functional> <map> <memory> <mutex> <optional> <set> <span> <stdexcept> <string>
+                  <variant> <vector> <fmt/core.h>)
+
+# Code that waits for a disk or a compiler gains nothing from a slower build.
+set(cold ${sources})
+list(FILTER cold INCLUDE REGEX
+     "/src/(storage/.*|deploy/call_.*|.*/(bundle_.*|c_source|disk_cache|export|file|request))\\.cpp$")
+set_source_files_properties(${cold} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O1>)
 
 add_library(opkiln SHARED)
 add_library(opkiln::opkiln ALIAS opkiln)

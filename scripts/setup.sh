@@ -66,7 +66,7 @@ setup_compiler() {
   # Left alone, CMake picks c++ and pip's build g++, which ccache takes for two compilers.
   export CC=${CC:-cc} CXX=${CXX:-c++}
   cmake_options=(-DOPKILN_TESTS=ON "-DOPKILN_WERROR=${WERROR:-OFF}"
-    "-DOPKILN_PRECOMPILE=${PRECOMPILE:-OFF}"
+    "-DOPKILN_PRECOMPILE=${PRECOMPILE:-ON}"
     "-DOPKILN_CUDA_INCLUDE=$cuda_home/include" "-DOPKILN_NVRTC_INCLUDE=$cuda_home/include")
   if has ccache; then cmake_options+=(-DCMAKE_CXX_COMPILER_LAUNCHER=ccache); fi
   # Without this, ccache keeps nothing that uses a precompiled header.
