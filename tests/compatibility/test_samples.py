@@ -86,11 +86,12 @@ def test_a_cpu_program_gives_right_results(stored):
             assert_layer_is_right(program, rows, torch.float32)
 
 
-def test_a_gpu_program_makes_the_launches_that_it_made(stored):
+def test_a_gpu_program_makes_the_launches_that_it_made(stored, tmp_path):
     if "OPKILN_STANDIN" not in os.environ:
         pytest.skip("needs the stand-in driver's folder in OPKILN_STANDIN")
-    launches = samples.launches_on_standin(stored / "program_sm_90.okp")
-    assert launches == (stored / "launches.txt").read_text()
+    opkiln.Program.load(stored / "program_sm_90.okp").save(tmp_path / "in_todays_format.okp")
+    for path in (stored / "program_sm_90.okp", tmp_path / "in_todays_format.okp"):
+        assert samples.launches_on_standin(path) == (stored / "launches.txt").read_text()
 
 
 def test_a_gpu_program_gives_right_results(stored, gpu):

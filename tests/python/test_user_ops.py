@@ -369,3 +369,21 @@ def test_a_check_on_the_cpu_fails_a_kernel_that_cannot_compile():
     assert not report.passed
     assert "no C++ at all" in report.failure
     assert not all(op.check_all(x, target="cpu"))
+
+
+def test_an_op_may_have_32_parameters_and_8_results(name, device):
+    inputs = ", ".join(f"x{i}: float32[n]" for i in range(31))
+    results = ", ".join(f"y{i}: float32[n]" for i in range(8))
+    sets = "".join(
+        f"p.y{i}.set(p.x{30 - i}.get(threadIdx.x) * p.by, threadIdx.x);" for i in range(8)
+    )
+    op = opkiln.define(
+        f"{name}({inputs}, by: number = 2) -> ({results})",
+        source=f"TILE_DEVICE void kernel(const Arguments& p) {{ {sets} }}",
+        threads=32,
+        grid=1,
+        reference=lambda by, **given: [given[f"x{30 - i}"] * by for i in range(8)],
+    )
+    given = torch.randn(31, 32, device=device)
+    assert torch.equal(torch.stack(op(*given, by=4)), 4 * given.flip(0)[:8])
+    assert compiled(op, *[fake((32,), "float32")] * 31).cubin
