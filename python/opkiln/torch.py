@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -243,9 +244,11 @@ class Operator:
         rest = {name: text for name, text in schema.items() if name not in self._mutated}
         names = tuple(rest)
 
-        def run(bases: Any, originals: Any, layouts: Any, dtypes: Any, *values: Any) -> None:
-            views = _torch_writes.as_views(bases, originals, layouts, dtypes)
-            arguments = self._unflatten(names, values) | {key: next(views) for key in self._mutated}
+        def run(*values: Any) -> None:
+            count = len(_torch_writes.SCHEMA)
+            views = _torch_writes.as_views(*values[:count])
+            arguments = self._unflatten(names, values[count:])
+            arguments |= {key: next(views) for key in self._mutated}
             self.op._run_directly((), arguments | {"out": list(views) or None})
 
         return self._register(
@@ -254,17 +257,13 @@ class Operator:
 
     def _write_views(self, flat: dict[str, Any]) -> list[torch.Tensor] | None:
         """The results, or None if PyTorch can be left to functionalize the call."""
-        is_split = _torch_writes.caches_share_a_buffer(self.name, flat)
-        written = [*(flat[name] for name in self._mutated), *flat.get("out", ())]
-        if not is_split and not _torch_writes.has_views(written):
+        mutated = [flat[name] for name in self._mutated]
+        if not _torch_writes.needs_bases([*mutated, *flat.get("out", ())]):
             return None
         made = empty_results(self.op, self._unflatten(tuple(flat), tuple(flat.values())))
         results: list[torch.Tensor] = flat.get("out", made)
-        if is_split:
-            flat = _torch_writes.append_values_alone(flat)
-        mutated = [flat[name] for name in self._mutated]
         rest = {name: x for name, x in flat.items() if name not in (*self._mutated, "out")}
-        self._writing_bases(**_torch_writes.as_bases([*mutated, *results]), **rest)
+        _torch_writes.write_bases(partial(self._writing_bases, **rest), [*mutated, *results])
         return results
 
 

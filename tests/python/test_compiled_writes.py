@@ -142,6 +142,26 @@ def test_a_users_op_that_writes_views(dynamic):
     compare(step, make, dynamic)
 
 
+def test_a_users_op_that_writes_three_inputs_of_one_buffer(dynamic):
+    def reference(a, b, c):
+        a += b
+        b += c
+        c *= 2
+
+    signature = "my_shift(mut a: float32[n], mut b: float32[n], mut c: float32[n])"
+    op = opkiln.define(signature, reference=reference)
+
+    def step(a, b, c):
+        op(a, b, c)
+        op(c, a, b)
+
+    def make():
+        whole = torch.randn(4, 8, device="cpu")
+        return [whole], whole[1:].unbind()
+
+    assert_no_kernel_of_inductors(compare(step, make, dynamic))
+
+
 def test_a_buffer_of_bytes_that_is_viewed_as_a_cache(dynamic, device):
     def step(k, v, slots, pool):
         caches = pool.view(torch.float8_e4m3fn)

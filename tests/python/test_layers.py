@@ -93,7 +93,6 @@ def test_front_ends_outside_the_library_include_only_what_it_exports():
 def test_only_translators_name_an_op_outside_ops():
     # Each maps another project's names or tensors to ops, and is a client as any program is.
     translators = {"flashinfer", "transformers", "_transformers_attention", "_checkpoints"}
-    translators.add("_torch_writes")
     names = "|".join(BUILT_IN_OPS)
     naming = re.compile(rf"\"({names})\"|opkiln(?:\.|::)({names})\b")
     found = []
