@@ -132,6 +132,9 @@ TEST_F(CApi, NumbersDTypesAsTheLibraryDoes) {
   EXPECT_EQ(from_dlpack(OPKILN_DTYPE_FLOAT8_E4M3FN, 8, 1), DType::float8_e4m3fn);
   EXPECT_EQ(from_dlpack(OPKILN_DTYPE_INT, 64, 1), DType::int64);
   EXPECT_EQ(from_dlpack(OPKILN_DTYPE_UINT, 8, 1), DType::uint8);
+  EXPECT_EQ(from_dlpack(OPKILN_DTYPE_BOOL, 8, 1), DType::boolean);
+  EXPECT_EQ(from_dlpack(OPKILN_DTYPE_FLOAT8_E5M2, 8, 1), DType::float8_e5m2);
+  EXPECT_EQ(from_dlpack(OPKILN_DTYPE_FLOAT8_E8M0FNU, 8, 1), DType::float8_e8m0fnu);
 }
 
 TEST_F(CApi, RefusesMalformedTensors) {
@@ -176,8 +179,8 @@ TEST_F(CApi, RefusesMalformedCalls) {
 
   call.operand_count = 1;
   EXPECT_INVALID(opkiln_run(&call, nullptr), "operands is null");
-  call.output_count = 5;
-  EXPECT_INVALID(opkiln_run(&call, nullptr), "5 outputs");
+  call.output_count = 9;
+  EXPECT_INVALID(opkiln_run(&call, nullptr), "9 outputs");
   call.op = "rms_nom";
   EXPECT_INVALID(opkiln_run(&call, nullptr), "rms_nom");
   call.op = nullptr;
