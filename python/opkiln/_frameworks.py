@@ -124,6 +124,7 @@ class Torch(Adapter):
         self.torch = importlib.import_module("torch")
         # Inductor's allocator skips the dispatcher, which is half the cost of torch.empty.
         with suppress(AttributeError):
+            self.dtype("float8_e8m0fnu")  # It is used with a table of every dtype: PyTorch 2.7 on.
             self.empty_on_current_gpu = self.torch._C._dynamo.guards._empty_strided_cuda
         self.grad_enabled = self.torch.is_grad_enabled
 

@@ -86,7 +86,7 @@ void run_bundle(std::string_view input) {
 Seeds tuning_seeds() {
   umask(077);  // Or else the cache might not be trusted.
   setenv("OPKILN_CACHE_DIR", scratch_path("cache").c_str(), /*replace=*/1);
-  return {text_of(tuning_result())};
+  return {write_tuning_result(tuning_result()).dump()};
 }
 
 void run_tuning(std::string_view input) {

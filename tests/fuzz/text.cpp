@@ -27,9 +27,9 @@ void run_expression(std::string_view input) {
   using namespace expression;
   const Expression parsed =
       Expression::parse(input, std::array<std::string_view, 3>{"a", "b", "c"});
-  std::array<double, max_results> exact{};
+  std::array<double, expression::max_results> exact{};
   evaluate(parsed, std::array{1.5, -2.0, 0.0}, exact);
-  std::array<std::array<float, block_size>, max_results> blocks{};
+  std::array<std::array<float, block_size>, expression::max_results> blocks{};
   const std::array rows{blocks[0].data(), blocks[1].data(), blocks[2].data(), blocks[3].data()};
   evaluate_block(parsed, std::array<const float*, 3>{rows[0], rows[1], rows[2]}, rows, 37);
   const std::string code = emit_device_code(parsed, "Function");

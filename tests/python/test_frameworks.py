@@ -77,7 +77,7 @@ def test_memory_that_is_not_native_floats_is_refused(array):
         rms_norm(np.zeros(161, np.uint8)[1:].view(np.float32))
 
 
-@pytest.mark.parametrize("name", ["float8_e5m2", "float8_e4m3fnuz", "float8_e8m0fnu"])
+@pytest.mark.parametrize("name", ["float8_e5m2fnuz", "float8_e4m3fnuz"])
 def test_another_kind_of_float8_is_refused_by_name(name):
     with pytest.raises(ArgumentError, match=f"x has dtype {name}, which"):
         rms_norm(torch.empty(2, 8, dtype=getattr(torch, name)))
