@@ -47,9 +47,10 @@ target_compile_options(opkiln_objects PRIVATE -ffp-contract=off -fno-semantic-in
 target_link_libraries(opkiln_objects PUBLIC fmt::fmt hwy::hwy nlohmann_json::nlohmann_json
                                             Threads::Threads ${CMAKE_DL_LIBS})
 
-opkiln_precompile(opkiln_objects <algorithm> <array> <atomic> <chrono> <cmath> <filesystem>
-                  <functional> <map> <memory> <mutex> <optional> <set> <span> <stdexcept> <string>
-                  <variant> <vector> <fmt/core.h>)
+# Not <chrono> or <filesystem>: they bring std::quoted, which calls of our quoted() would then find.
+opkiln_precompile(opkiln_objects <algorithm> <array> <atomic> <cmath> <functional> <map> <memory>
+                  <mutex> <optional> <set> <span> <stdexcept> <string> <variant> <vector>
+                  <fmt/core.h>)
 
 # Code that waits for a disk or a compiler gains nothing from a slower build.
 set(cold ${sources})
