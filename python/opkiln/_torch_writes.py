@@ -64,9 +64,13 @@ def _restore(bases: list[torch.Tensor], originals: list[torch.Tensor]) -> None:
             base.copy_(original)
 
 
-@torch.library.custom_op("opkiln::_claim", mutates_args=["base"])
-def _claim(base: torch.Tensor, originals: list[torch.Tensor], after: list[torch.Tensor]) -> None:
+def _run_claim(
+    base: torch.Tensor, originals: list[torch.Tensor], after: list[torch.Tensor]
+) -> None:
     _restore([base], originals)
+
+
+_claim = torch.library.custom_op("opkiln::_claim", _run_claim, mutates_args=["base"])
 
 
 def write_bases(operator: Callable[..., None], written: Sequence[torch.Tensor]) -> None:

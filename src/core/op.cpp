@@ -50,11 +50,13 @@ Extents example_shape(const Op& op, const ShapePattern& pattern, const Workload&
 }
 
 DType example_dtype(const Parameter& parameter, DType wanted) {
-  const auto allows = [&](DType dtype) { return parameter.dtypes.contains(dtype); };
   for (const DType dtype : {wanted, DType::float32, DType::int32, DType::int64}) {
-    if (allows(dtype)) return dtype;
+    if (parameter.dtypes.contains(dtype)) return dtype;
   }
-  return parameter.dtypes.empty() ? wanted : *std::ranges::find_if(all_dtypes, allows);
+  for (const DType dtype : all_dtypes) {
+    if (parameter.dtypes.contains(dtype)) return dtype;
+  }
+  return wanted;
 }
 
 }  // namespace
