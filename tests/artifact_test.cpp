@@ -110,7 +110,7 @@ TEST(BundleFile, IsRefusedIfACountOfSmsIsNoCount) {
 }
 
 TEST(BlockShape, IsBlamedOnItsArtifactIfUnreadable) {
-  EXPECT_ERROR(cuda::block_shape_of({.key = "abc", .cubin = "_Z18opkiln_block_shapeILi3"}), io,
+  EXPECT_ERROR(cuda::block_shapes_of({.key = "abc", .cubin = "_Z18opkiln_block_shapeILi3"}), io,
                "abc", "damaged");
 }
 

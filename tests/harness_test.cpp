@@ -106,13 +106,14 @@ Op declare_doubling() {
           [](const Problem& problem) {
             return Cost{.flops = 1e3 * problem.axis(0) * problem.axis(1)};
           },
-      .reference =
-          [](const Problem&, const Call& host, std::size_t, std::int64_t row,
-             std::span<const std::int64_t> columns, double* values) {
-            const Tensor& x = host.tensor(x_slot);
-            const float* start = static_cast<const float*>(x.data) + x.row_offset(row);
-            for (const std::int64_t column : columns) *values++ = 2.0 * start[column * x.stride(1)];
-          },
+      .exact = {[](const Problem& problem) { return Tasks{problem.axis(0), problem.axis(1)}; },
+                [](const Problem& problem, const Call& host, std::int64_t row,
+                   std::span<const std::int64_t> columns, ExactValues& exact) {
+                  for (const std::int64_t column : columns) {
+                    exact.set(y_slot, (row * problem.axis(1)) + column,
+                              2 * read_at(host.tensor(x_slot), row, column));
+                  }
+                }},
       .workloads = {{.name = "small", .axes = {{"rows", 5}, {"n", 32}}, .dtype = DType::float32}}};
 }
 
@@ -204,7 +205,8 @@ TEST(Check, JudgesAKernelThatQuantisesByItsRowsAndByTheWhole) {
   const Problem problem(call);
   Call host = call;
   host.add_output(view(x.data(), {rows, width}));
-  const harness::Answer answer(problem, host, y_slot, 0);
+  const harness::Answer answer(problem, host, y_slot,
+                               harness::run_reference(problem, host, 0)[y_slot]);
   const auto failure = [&](float error, std::int64_t elements, bool may_quantize = true) {
     std::vector<float> y(x.size(), 1);
     std::fill_n(y.begin(), elements, 1 + error);
@@ -252,6 +254,20 @@ TEST(Check, CatchesAnUnwrittenElementOutsideTheSample) {
   const CheckReport report = check(call, {.kernel = &kernel, .device = Device::cpu()});
   EXPECT_THAT(report, FailsWith("[" + std::to_string(skipped) + ", 0] was never written"));
   EXPECT_EQ(report.worst, 0);
+}
+
+TEST(Check, FindsTheTaskOfAnElementWhereverItLies) {
+  Op op = declare_doubling();
+  op.exact.run = [plain = op.exact.run](const Problem& problem, const Call& host, std::int64_t row,
+                                        std::span<const std::int64_t> columns, ExactValues& exact) {
+    plain(problem, host, problem.axis(0) - 1 - row, columns, exact);
+  };
+  std::vector<float> x(1 << 20, 1);
+  std::memset(&x[1000], 0xFF, 64 * sizeof(float));  // NaNs that look like poison.
+  const Call call = Call(op).set("x", view(x.data(), {1 << 20, 1}));
+  EXPECT_TRUE(check_with(nothing, call).passed);
+  const TestKernel kernel([&](const Job& job) { job.double_rows(5000); });
+  EXPECT_THAT(check(call, {.kernel = &kernel}), FailsWith("[5000, 0] was never written"));
 }
 
 TEST(Check, JudgesTheEdgesOfALargeProblem) {
@@ -321,18 +337,18 @@ TEST(Check, WorksInPlaceOnACopy) {
 
 TEST(Check, RefusesWhatItCannotJudge) {
   Op op = declare_doubling();
-  op.parameters[x_slot].mutated = true;
-  op.results[0].may_be.clear();
+  op.exact = {};
   const TestKernel kernel(nothing);
-  const Call mutating = Call(op).set("x", fake({5, 32}));
-  EXPECT_THAT([&] { check_all(mutating, {.kernel = &kernel, .device = Device::cpu()}); },
-              ThrowsMessage<Error>(HasSubstr("no reference to check x by")));
+  const Call unjudged = Call(op).set("x", fake({5, 32}));
+  EXPECT_THAT([&] { check_all(unjudged, {.kernel = &kernel, .device = Device::cpu()}); },
+              ThrowsMessage<Error>(HasSubstr("no reference to check it by")));
   float x = 0;
   EXPECT_THAT([&] { check(call_of(view(&x, {1, 1})), {.device = Device::cuda()}); },
               ThrowsMessage<Error>(HasSubstr("the tensors are on cpu")));
 }
 
 constexpr Slot totals_slot = 2;
+constexpr std::int64_t no_row = -1;
 using Destination = std::function<std::int64_t(std::int64_t row)>;
 
 /// Doubles x, and also adds each row of x to the row of `totals` that `destination` names.
@@ -341,16 +357,17 @@ class Accumulating {
   explicit Accumulating(Destination destination) : destination_(std::move(destination)) {
     op_.axes.push_back({.name = "places", .dynamic = true});
     op_.parameters.push_back({.name = "totals", .shape = "places, n", .mutated = true});
-    op_.mutation.rows = [this](const Problem& problem, const Call&, Slot) {
-      std::vector<std::int64_t> rows;
-      for (std::int64_t row = 0; row < problem.axis(0); ++row) rows.push_back(destination_(row));
-      return rows;
-    };
-    op_.mutation.reference = [this](const Problem&, const Call& host, Slot slot, std::int64_t row,
-                                    std::span<const std::int64_t> columns, double* values) {
+    op_.exact.run = [this, doubling = op_.exact.run](
+                        const Problem& problem, const Call& host, std::int64_t row,
+                        std::span<const std::int64_t> columns, ExactValues& exact) {
+      doubling(problem, host, row, columns, exact);
+      const std::int64_t to = destination_(row);
+      if (to == no_row) return;
+      const Tensor& totals = host.tensor(totals_slot);
       for (const std::int64_t column : columns) {
-        *values++ = read_at(host.tensor(slot), destination_(row), column) +
-                    read_at(host.tensor(x_slot), row, column);
+        exact.set(totals_slot, (to * totals.size(1)) + column,
+                  read_at(totals, to % totals.size(0), column) +
+                      read_at(host.tensor(x_slot), row, column));
       }
     };
   }
@@ -361,7 +378,7 @@ class Accumulating {
   }
   void add_rows(const Job& job, std::int64_t forgotten_row = -1) const {
     for (std::int64_t row = 0; row < job.problem.axis(0); ++row) {
-      if (row == forgotten_row || destination_(row) == Mutation::skipped) continue;
+      if (row == forgotten_row || destination_(row) == no_row) continue;
       for (std::int64_t column = 0; column < job.problem.axis(1); ++column) {
         job.at(totals_slot, destination_(row), column) += job.x(row, column);
       }
@@ -382,7 +399,7 @@ class Accumulating {
 };
 
 /// Rows 10, 8, 4 and 2.
-std::int64_t scattered(std::int64_t row) { return row == 2 ? Mutation::skipped : 10 - (2 * row); }
+std::int64_t scattered(std::int64_t row) { return row == 2 ? no_row : 10 - (2 * row); }
 
 Body changing_total(std::int64_t row, std::int64_t column) {
   return [=](const Job& job) { job.at(totals_slot, row, column) = 77; };
@@ -409,17 +426,14 @@ TEST(CheckMutation, WantsEveryOtherBitKept) {
   EXPECT_THAT(op.check(changing_total(11, 32)), FailsWith("past the end of totals"));
 }
 
-TEST(CheckMutation, CatchesAForgottenRowOutsideTheSample) {
+TEST(CheckMutation, CatchesAForgottenRowOfALargeCall) {
   constexpr std::int64_t rows = 1 << 17;
   const Accumulating op([](std::int64_t row) { return row; });
   const Call call = op.call(fake({rows, 2}), fake({rows, 2}));
-  const std::vector<std::int64_t> sampled =
-      harness::sample_indices(rows, harness::sample_size(Problem(call), {rows, 2}).rows, 0);
-  std::int64_t forgotten = 1000;
-  while (std::ranges::binary_search(sampled, forgotten)) ++forgotten;
+  constexpr std::int64_t forgotten = 1000;
   const CheckReport report = check_with([&](const Job& job) { op.add_rows(job, forgotten); }, call);
-  EXPECT_THAT(report, FailsWith("totals[" + std::to_string(forgotten) + ", 0] was never written"));
-  EXPECT_LT(report.worst, 1);
+  EXPECT_THAT(report, FailsWith("totals[" + std::to_string(forgotten) + ", "));
+  EXPECT_THAT(report, FailsWith("was never written"));
 }
 
 TEST(CheckMutation, AcceptsAWriteThatChangesNothingAndLeavesTheCallersTensorAlone) {
@@ -446,9 +460,9 @@ TEST(CheckMutation, DoesNotJudgeARowThatSeveralWritesName) {
 }
 
 TEST(CheckMutation, RefusesADeclarationThatNamesARowOutsideTheTensor) {
-  const Accumulating op([](std::int64_t row) { return row + 8; });
+  const Accumulating op([](std::int64_t row) { return row == 4 ? 12 : row; });
   EXPECT_THAT([&] { return op.check(nothing); },
-              ThrowsMessage<Error>(HasSubstr("names row 12 of totals, which has 12")));
+              ThrowsMessage<Error>(HasSubstr("sets element 384 of totals, which has 384")));
 }
 
 TEST(CheckAll, JudgesEachKernelAfresh) {

@@ -7,7 +7,7 @@
 #undef __syncthreads
 
 /// Its mangled name tells the host what only the compiler knows.
-template <int threads, int shared_bytes>
+template <int threads, int shared_bytes, int entry>
 __global__ void opkiln_block_shape() {}
 
 namespace tile {
@@ -58,7 +58,6 @@ struct EntryWith<Arguments, kernel, Shared*> {
       requires(const Arguments& p, Shared& shared) { produce(p, shared); };
   static constexpr int threads = block_threads + (has_producer ? warpgroup_size : 0);
   static constexpr int shared_bytes = has_shared ? sizeof(Shared) : 0;
-  static constexpr int least_blocks = 1;
 
   static_assert(shared_bytes <= shared_limit,
                 "the shared struct is larger than this GPU allows: use smaller tiles or fewer "

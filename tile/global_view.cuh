@@ -2,6 +2,7 @@
 // a filler and a write does nothing.
 #pragma once
 
+#include "tile/strided_axes.cuh"
 #include "tile/tma.cuh"
 
 namespace tile {
@@ -21,6 +22,8 @@ struct Access {
   bool whole_chunks = false;  ///< The last extent is a multiple of 8.
   int tiled_axis = -1;        ///< Along which the rows of its shared tiles run.
   bool mapped = false;        ///< It has a TMA descriptor.
+  int alignment = 1;    ///< Above 1: bytes that divide each contiguous row's start and length.
+  int group_axis = -1;  ///< The one that stands for several axes with strides of their own.
 };
 
 /// Two axes of a tensor. `access` describes the view, and its `tiled_axis` counts from the right.
@@ -36,7 +39,10 @@ struct Matrix {
            static_cast<u32>(column) < static_cast<u32>(columns);
   }
   /// Call it once for each row: where the rows are several axes, it divides.
-  TILE_DEVICE T* row_address(int row) const { return data + row * row_stride; }
+  TILE_DEVICE T* row_address(int row) const {
+    if constexpr (access.group_axis >= 0) return data + row_axes->locate(row)[0];
+    return data + row * row_stride;
+  }
   TILE_DEVICE T* address(int row, int column) const {
     return row_address(row) + column * column_stride;
   }
@@ -51,6 +57,7 @@ struct Matrix {
   int columns;
   i64 row_stride;
   i64 column_stride;
+  const GroupAxes* row_axes;
   const TensorMap* map;
   Coordinates origin;
 };
@@ -60,24 +67,34 @@ template <class T, Access access>
 struct Line {
   static constexpr int rank = 1;
 
-  TILE_DEVICE Matrix<T, access> as_row() const { return {data, 1, size, 0, stride}; }
-  TILE_DEVICE Matrix<T, Access{}> as_column() const { return {data, size, 1, stride, 0}; }
+  TILE_DEVICE auto as_row() const {
+    static_assert(access.group_axis < 0, "with any_layout, a '...' axis runs along a tile's rows");
+    return Matrix<T, access>{data, 1, size, 0, stride};
+  }
+  TILE_DEVICE auto as_column() const {
+    return Matrix<T, Access{.group_axis = access.group_axis}>{data, size, 1, stride, 0, axes};
+  }
 
   T* data;
   int size;
   i64 stride;
+  const GroupAxes* axes;
 };
 
 namespace detail {
 
-template <class T, int rank, bool mapped>
+template <class T, int rank, bool mapped, bool grouped>
 struct GlobalFields {
   T* data;
   i64 strides[rank];
   i64 extents[rank];
 };
 template <class T, int rank>
-struct GlobalFields<T, rank, true> {
+struct GlobalFields<T, rank, false, true> : GlobalFields<T, rank, false, false> {
+  GroupAxes group;
+};
+template <class T, int rank>
+struct GlobalFields<T, rank, true, false> {
   TensorMap map;
   T* data;
   i64 strides[rank];
@@ -146,13 +163,20 @@ struct Global {
     constexpr Access viewed{.aligned = ends_last && access.aligned,
                             .whole_chunks = ends_last && access.whole_chunks,
                             .tiled_axis = is_tiled ? rank - 1 - first : -1,
-                            .mapped = is_tiled && access.mapped};
+                            .mapped = is_tiled && access.mapped,
+                            .alignment = ends_last ? access.alignment : 1,
+                            .group_axis = first == access.group_axis ? 0 : -1};
+    static_assert(kept == 1 || last != access.group_axis,
+                  "with any_layout, a '...' axis runs along a tile's rows");
+    const GroupAxes* axes = nullptr;
+    if constexpr (viewed.group_axis >= 0) axes = &fields.group;
     const Place place = locate(indices...);
     const int length = place.is_inside ? size(first) : 0;
     if constexpr (kept == 1) {
-      return Line<T, viewed>{place.address, length, stride(first)};
+      return Line<T, viewed>{place.address, length, stride(first), axes};
     } else {
-      Matrix<T, viewed> matrix{place.address, length, size(last), stride(first), stride(last)};
+      Matrix<T, viewed> matrix{place.address, length,       size(last),
+                               stride(first), stride(last), axes};
       if constexpr (viewed.mapped) {
         const int at[] = {0, 0, 0, static_cast<int>(detail::index_value(indices))...};
         matrix.map = &fields.map;
@@ -162,13 +186,20 @@ struct Global {
     }
   }
 
-  detail::GlobalFields<T, rank, access.mapped> fields;
+  detail::GlobalFields<T, rank, access.mapped, access.group_axis >= 0> fields;
 
  private:
   struct Place {
     T* address;
     bool is_inside;
   };
+
+  TILE_DEVICE i64 offset(int axis, i64 index) const {
+    if constexpr (access.group_axis >= 0) {
+      if (axis == access.group_axis) return fields.group.locate(index)[0];
+    }
+    return index * stride(axis);
+  }
 
   template <class... Indices>
   TILE_DEVICE Place locate(Indices... indices) const {
@@ -178,7 +209,7 @@ struct Global {
 #pragma unroll
     for (int axis = 0; axis < rank; ++axis) {
       if (is_kept[axis]) continue;
-      place.address += at[axis] * stride(axis);
+      place.address += offset(axis, at[axis]);
       place.is_inside &= static_cast<u64>(at[axis]) < static_cast<u64>(size(axis));
     }
     return place;

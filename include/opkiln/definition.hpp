@@ -56,6 +56,25 @@ struct KernelDefinition {
   bool portable = false;  ///< Use sm_80's instructions on any GPU.
   bool batch_invariant = false;
   bool preferred = true;  ///< Whether an added kernel goes before those that the op has.
+  Rule cluster;           ///< Blocks, along the grid's first axis.
+  Rule resident_blocks;   ///< That the registers of one SM must hold.
+  Rule estimate;          ///< Microseconds, which rank it among the op's kernels.
+  /// Tensors whose rows must be contiguous, with the bytes that divide their starts and lengths.
+  std::vector<std::pair<std::string, Rule>> aligned;
+  /// Compiles in no layout but that, and takes "..." axes that do not merge into one stride.
+  bool any_layout = false;
+  /// Tensors in the workspace, each as "float32[rule, rule]".
+  std::vector<std::pair<std::string, std::string>> scratch;
+  /// Functions that run after `kernel`, in turn, each with its grid.
+  std::vector<std::pair<std::string, Rule>> launches;
+};
+
+/// One source that gives an op's reference and both of its general kernels.
+struct FormulaDefinition {
+  SourceFile source;
+  Rule tasks;  ///< One or two results.
+  Rule team;   ///< The threads that share a task on a GPU. By default, a warp.
+  Rule state;  ///< The numbers of scratch that a task needs.
 };
 
 /// A tensor in float64, in row-major order.
@@ -110,6 +129,10 @@ struct OpDefinition {
   /// By name: sizes of axes, and values of integers and flags.
   std::vector<std::pair<std::string, std::vector<std::pair<std::string, std::int64_t>>>> workloads;
   std::string doc;
+  std::optional<FormulaDefinition> formula;
+  /// In place of `signature`: the text of a .op file, and the sources that it names.
+  std::string declaration;
+  std::vector<SourceFile> files;
 };
 
 /// An equal definition gives the same op, with the new reference. A changed one takes the name

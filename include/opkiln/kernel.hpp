@@ -131,6 +131,8 @@ class OPKILN_API Kernel {
 class OPKILN_API CpuKernel : public Kernel {
  public:
   using Kernel::Kernel;
+  /// Called when a plan is made, for what `run` may not do.
+  virtual void prepare(bool /*may_compile*/) const {}
   /// Never called for an empty problem.
   virtual void run(const Problem& problem, const Bindings& bindings) const = 0;
 };

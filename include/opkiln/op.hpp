@@ -17,8 +17,11 @@
 namespace opkiln {
 
 class Problem;
+namespace declare {
+struct Declaration;
+}
 
-inline constexpr std::size_t max_axes = 16;
+inline constexpr std::size_t max_axes = 32;
 
 struct Axis {
   std::string name;
@@ -63,7 +66,8 @@ struct Result {
   std::string shape;
   std::string dtype_of;  ///< The tensor parameter that gives the dtype; if empty, `dtype` does.
   DType dtype = DType::float32;
-  std::string only_if;  ///< A flag parameter that asks for this result.
+  std::string dtype_parameter;  ///< A dtype parameter that overrides both, if the call gives it.
+  std::string only_if;          ///< A flag parameter that asks for this result.
   /// Inputs that the output may be exactly, for work in place; "*" stands for any of them.
   std::vector<std::string> may_be;
   std::string doc;
@@ -105,6 +109,37 @@ struct Workload {
   std::vector<std::string> optional_tensors;               ///< The ones that it passes.
   std::vector<std::pair<std::string, Argument>> settings;  ///< Text must outlive the workload.
   DType dtype = DType::bfloat16;
+  std::vector<std::pair<std::string, DType>> dtypes;  ///< Of the tensors that have their own.
+  std::string layout;                                 ///< A word for `complete_example` to go by.
+};
+
+/// A call's work, cut into parts that do not depend on each other. A task may be an element, a row
+/// or a whole sequence.
+struct Tasks {
+  std::int64_t rows = 1;
+  std::int64_t columns = 1;
+};
+
+/// Takes the exact values of what a call writes.
+class ExactValues {
+ public:
+  /// `index` counts the tensor's elements in row-major order.
+  virtual void set(Slot slot, std::int64_t index, double value) = 0;
+
+ protected:
+  ~ExactValues() = default;
+};
+
+/// What an op computes, in float64. An element of a mutated tensor that it does not set must keep
+/// its bits, and one that it sets twice has no one right answer.
+struct TaskReference {
+  /// By default, the call is one task.
+  std::function<Tasks(const Problem&)> tasks;
+  /// Runs some tasks of one row. `host` has the tensors from before the call, in host memory.
+  /// Several threads call it at once.
+  std::function<void(const Problem& problem, const Call& host, std::int64_t row,
+                     std::span<const std::int64_t> columns, ExactValues& exact)>
+      run;
 };
 
 /// Writes the exact values at `columns` of one row of one result. A row counts all axes but the
@@ -112,9 +147,6 @@ struct Workload {
 using Reference =
     std::function<void(const Problem& problem, const Call& host, std::size_t result,
                        std::int64_t row, std::span<const std::int64_t> columns, double* values)>;
-
-/// By slot, the exact values of each tensor that a call writes, in row-major order.
-using WholeValues = std::array<std::vector<double>, slot_count>;
 
 /// What a call does to the tensors that it mutates, as a list of writes to each. A write replaces
 /// one whole row, and every other element keeps its bits. `host` holds the values from before the
@@ -144,6 +176,8 @@ struct OPKILN_API Op {
   std::string token_axis;
   /// Of an op that define_op() made: the JSON that makes it again in another process.
   std::string definition;
+  /// What the op was built from, which owns the text of its defaults and workloads.
+  std::shared_ptr<const declare::Declaration> declaration;
 
   /// Optional: rules that shapes and dtypes cannot express. Throws Error to refuse a call.
   std::function<void(Inference&)> refine;
@@ -151,8 +185,7 @@ struct OPKILN_API Op {
   std::function<Cost(const Problem&)> cost;
   Reference reference;  ///< Of the results.
   Mutation mutation;    ///< For an op with mutated parameters.
-  /// Instead of those two: a reference that works out everything at once, on the calling thread.
-  std::function<WholeValues(const Problem& problem, const Call& host)> whole_reference;
+  TaskReference exact;
   /// Optional: for calls that need another than the default.
   std::function<Tolerance(const Problem&)> tolerance;
   /// Optional: for a result, such as an index, that rounding may tip to quite another value. It is

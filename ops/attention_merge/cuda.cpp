@@ -127,32 +127,12 @@ class ChunksKernel final : public CudaKernel {
   int thread_chunks_;
 };
 
-class GeneralKernel final : public CudaKernel {
- public:
-  explicit GeneralKernel(const Op& op) : CudaKernel(cuda::general_metadata(op, block_threads)) {}
-
-  [[nodiscard]] double estimate(const Problem& problem, const Target& target) const override {
-    return 5 + (roofline(problem).bytes / (5e3 * target.sm_count));
-  }
-
-  [[nodiscard]] KernelSource source(const Problem& problem,
-                                    const Target& /*target*/) const override {
-    return instantiate(metadata(), problem, "WideDivisor", "merge_any<R>");
-  }
-
-  void describe(const Problem& problem, const Target& /*target*/,
-                LaunchList& launches) const override {
-    add_launch<WideDivisor>(problem, tile::warp_size, launches);
-  }
-};
-
 }  // namespace
 
 void provide_cuda_kernels(const Op& op, const Target& /*target*/, KernelList& kernels) {
   for (const int thread_chunks : {1, 2}) {
     kernels.push_back(std::make_unique<ChunksKernel>(op, thread_chunks));
   }
-  kernels.push_back(std::make_unique<GeneralKernel>(op));
 }
 
 }  // namespace opkiln::attention_merge

@@ -38,8 +38,8 @@ struct Row {
             p.lse + start.lse};
   }
 
-  TILE_DEVICE Shares read_shares() const {
-    return Shares::of(tile::to_float(*lse_a), tile::to_float(*lse_b));
+  TILE_DEVICE Shares<float> read_shares() const {
+    return Shares<float>::of(tile::to_float(*lse_a), tile::to_float(*lse_b));
   }
 };
 
@@ -78,7 +78,7 @@ TILE_DEVICE void merge_chunks(const Parameters<tile::Divisor>& p) {
     a[c] = tile::load_vector<chunk_size>(row.out_a + column(c));
     b[c] = tile::load_vector<chunk_size>(row.out_b + column(c));
   }
-  const Shares shares = live ? row.read_shares() : Shares{};
+  const auto shares = live ? row.read_shares() : Shares<float>{};
 #pragma unroll
   for (int c = 0; c < count; ++c) {
     if (!holds(c)) continue;
@@ -87,32 +87,6 @@ TILE_DEVICE void merge_chunks(const Parameters<tile::Divisor>& p) {
   }
   __syncwarp();
   if (live && thread == 0) *row.lse = shares.lse;
-}
-
-/// For any strides, alignment and size. A warp takes a row.
-template <class Row>
-TILE_DEVICE void merge_any(const Parameters<WideDivisor>& p) {
-  using tile::i64;
-  constexpr int block_rows = block_threads / tile::warp_size;
-  const int lane = threadIdx.x % tile::warp_size;
-  const PerTensor& step = p.column_strides;
-
-  tile::wait_for_predecessor();
-  tile::release_successor();
-
-  for (i64 index = i64{blockIdx.x} * block_rows + threadIdx.x / tile::warp_size; index < p.rows;
-       index += i64{gridDim.x} * block_rows) {
-    const Row row = Row::at(p, index);
-    const Shares shares = row.read_shares();
-#pragma unroll 1
-    for (i64 column = lane; column < p.width; column += tile::warp_size) {
-      row.output[column * step.output] = tile::from_float<typename Row::Element>(
-          shares.mix(tile::to_float(row.out_a[column * step.out_a]),
-                     tile::to_float(row.out_b[column * step.out_b])));
-    }
-    __syncwarp();
-    if (lane == 0) *row.lse = shares.lse;
-  }
 }
 
 }  // namespace opkiln::attention_merge

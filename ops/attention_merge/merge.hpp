@@ -4,7 +4,7 @@
 #include <array>
 #include <cstdint>
 
-#include "opkiln/registry.hpp"
+#include "ops/attention_merge/declared.hpp"
 
 namespace opkiln::attention_merge {
 
@@ -23,8 +23,5 @@ struct Rows {
   Extents shape;
   std::array<Extents, slots.size()> strides;  ///< By Role.
 };
-
-void provide_cpu_kernels(const Op& op, const Target& target, KernelList& kernels);
-void provide_cuda_kernels(const Op& op, const Target& target, KernelList& kernels);
 
 }  // namespace opkiln::attention_merge

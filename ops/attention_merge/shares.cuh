@@ -2,43 +2,45 @@
 #pragma once
 
 #ifndef __CUDACC__
-#include <cmath>
+#include <math.h>  // NOLINT(modernize-deprecated-headers): it has the overloads that a GPU has
 #endif
 
 #include "tile/portable.cuh"
 
 namespace opkiln::attention_merge {
 
+template <class Real>
 struct Side {
-  float share;
+  Real share;
   bool is_empty;  ///< Its values must not be multiplied, since they may be NaN.
 
-  [[nodiscard]] TILE_PORTABLE float part_of(float value) const {
+  [[nodiscard]] TILE_PORTABLE Real part_of(Real value) const {
     return share * (is_empty ? 0 : value);
   }
 };
 
 /// Exchanging the sides changes no bit of a result.
+template <class Real>
 struct Shares {
-  Side a;
-  Side b;
-  float lse;
+  Side<Real> a;
+  Side<Real> b;
+  Real lse;
 
-  static TILE_PORTABLE Shares of(float lse_a, float lse_b) {
-    constexpr float largest = 0x1.fffffeP127F;
+  static TILE_PORTABLE Shares of(Real lse_a, Real lse_b) {
+    constexpr Real largest = 0x1.fffffeP127F;
     const bool a_leads = lse_a >= lse_b;
-    const float peak = a_leads ? lse_a : lse_b;
+    const Real peak = a_leads ? lse_a : lse_b;
     // Equal infinities have no difference.
-    const float ratio = lse_a == lse_b ? 1 : expf(-fabsf(lse_a - lse_b));
+    const Real ratio = lse_a == lse_b ? 1 : exp(-fabs(lse_a - lse_b));
     // An infinite denominator leaves no shares, as in a softmax.
-    const float lead = peak > largest ? peak * 0 : 1 / (1 + ratio);
-    const float trail = ratio * lead;
+    const Real lead = peak > largest ? peak * 0 : 1 / (1 + ratio);
+    const Real trail = ratio * lead;
     return {{a_leads ? lead : trail, lse_a < -largest},
             {a_leads ? trail : lead, lse_b < -largest},
-            peak + log1pf(ratio)};
+            peak + log1p(ratio)};
   }
 
-  [[nodiscard]] TILE_PORTABLE float mix(float value_a, float value_b) const {
+  [[nodiscard]] TILE_PORTABLE Real mix(Real value_a, Real value_b) const {
     return a.part_of(value_a) + b.part_of(value_b);
   }
 };

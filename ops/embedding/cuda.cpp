@@ -105,35 +105,10 @@ class ChunksKernel final : public CudaKernel {
   }
 };
 
-class GeneralKernel final : public CudaKernel {
- public:
-  explicit GeneralKernel(const Op& op) : CudaKernel(metadata_for(op, "cuda_general", {})) {}
-
-  [[nodiscard]] double estimate(const Problem& problem, const Target& target) const override {
-    return 5 + (roofline(problem).bytes / (1e4 * target.sm_count));
-  }
-
-  [[nodiscard]] KernelSource source(const Problem& problem,
-                                    const Target& /*target*/) const override {
-    return instantiate(metadata(), problem, "GeneralParameters", "gather_any");
-  }
-
-  void describe(const Problem& problem, const Target& /*target*/,
-                LaunchList& launches) const override {
-    const std::int64_t rows = problem.tensor(ids_slot).numel();
-    auto& p = add_launch<GeneralParameters, tile::i64>(
-        problem, std::min(rows, max_count) * tile::warp_size, launches);
-    p.rows = rows;
-    p.table_column_stride = problem.tensor(table_slot).stride(1);
-    p.y_column_stride = problem.tensor(y_slot).stride(-1);
-  }
-};
-
 }  // namespace
 
 void provide_cuda_kernels(const Op& op, const Target& /*target*/, KernelList& kernels) {
   kernels.push_back(std::make_unique<ChunksKernel>(op));
-  kernels.push_back(std::make_unique<GeneralKernel>(op));
 }
 
 }  // namespace opkiln::embedding

@@ -3,15 +3,12 @@
 
 #include <cstdint>
 
-#include "opkiln/registry.hpp"
+#include "ops/embedding/declared.hpp"
 
 namespace opkiln::embedding {
 
 inline constexpr Slot table_slot = 0;
 inline constexpr Slot ids_slot = 1;
 inline constexpr Slot y_slot = result_slot(0);
-
-void provide_cpu_kernels(const Op& op, const Target& target, KernelList& kernels);
-void provide_cuda_kernels(const Op& op, const Target& target, KernelList& kernels);
 
 }  // namespace opkiln::embedding

@@ -45,38 +45,4 @@ TILE_DEVICE void gather_chunks(const ChunksParameters& p) {
   }
 }
 
-/// For any strides, alignment and size. A warp takes a row.
-template <class Bits, class Id>
-TILE_DEVICE void gather_any(const GeneralParameters& p) {
-  constexpr int block_rows = block_threads / tile::warp_size;
-  constexpr int batch = 8;
-  const auto& [table, ids, y, vocabulary, width, table_row_stride] = p.operands;
-
-  tile::wait_for_predecessor();
-  tile::release_successor();
-
-  for (i64 row = i64{blockIdx.x} * block_rows + threadIdx.x / tile::warp_size; row < p.rows;
-       row += i64{gridDim.x} * block_rows) {
-    const tile::RowOffsets offsets = p.axes.locate(row);
-    const i64 id = static_cast<const Id*>(ids)[offsets.input];
-    const bool inside = id >= 0 && id < vocabulary;
-    const Bits* from = static_cast<const Bits*>(table) + (inside ? id : 0) * table_row_stride;
-    Bits* to = static_cast<Bits*>(y) + offsets.output;
-#pragma unroll 1
-    for (i64 first = tile::lane_index(); first < width; first += batch * tile::warp_size) {
-      Bits values[batch] = {};
-#pragma unroll
-      for (int i = 0; i < batch; ++i) {
-        const i64 column = first + i * tile::warp_size;
-        if (inside && column < width) values[i] = from[column * p.table_column_stride];
-      }
-#pragma unroll
-      for (int i = 0; i < batch; ++i) {
-        const i64 column = first + i * tile::warp_size;
-        if (column < width) to[column * p.y_column_stride] = values[i];
-      }
-    }
-  }
-}
-
 }  // namespace opkiln::embedding

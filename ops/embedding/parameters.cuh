@@ -27,12 +27,4 @@ struct ChunksParameters {
   tile::LeadingAxes<tile::u32> axes;
 };
 
-struct GeneralParameters {
-  Operands operands;
-  tile::i64 rows;
-  tile::i64 table_column_stride;
-  tile::i64 y_column_stride;
-  tile::LeadingAxes<tile::i64> axes;
-};
-
 }  // namespace opkiln::embedding

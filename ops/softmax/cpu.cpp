@@ -3,14 +3,10 @@
 #include <array>
 #include <cmath>
 #include <limits>
-#include <memory>
 #include <numbers>
 
-#include "core/arithmetic.hpp"
-#include "core/row_pairs.hpp"
 #include "cpu/simd_targets.hpp"
-#include "cpu/thread_pool.hpp"
-#include "ops/softmax/softmax.hpp"
+#include "ops/softmax/declared.hpp"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "ops/softmax/cpu.cpp"
@@ -134,16 +130,12 @@ class Rows {
 };
 
 template <class T, class Stride>
-void run_rows(const Problem& problem, const Bindings& bindings, Rows<T, Stride> rows,
-              std::int64_t begin, std::int64_t end) {
+void run_rows(const Arguments& p, Rows<T, Stride> rows, std::int64_t begin, std::int64_t end) {
   HWY_ALIGN float kept[kept_size];
-  const RowPairs pairs(problem.tensor(x_slot), problem.tensor(y_slot));
-  const bool log = wants_log(problem);
   for (std::int64_t row = begin; row < end; ++row) {
-    const tile::RowOffsets offsets = pairs.locate(row);
-    const T* x = static_cast<const T*>(bindings.pointer(x_slot)) + offsets.input;
-    T* y = static_cast<T*>(bindings.pointer(y_slot)) + offsets.output;
-    if (log) {
+    const T* x = p.x.row(row).pointer<const T>().first;
+    T* y = p.y.row(row).pointer<T>().first;
+    if (p.log) {
       rows.log_probabilities(x, y);
     } else {
       rows.probabilities(x, y, kept);
@@ -153,17 +145,13 @@ void run_rows(const Problem& problem, const Bindings& bindings, Rows<T, Stride> 
 
 }  // namespace
 
-void softmax_rows(const Problem& problem, const Bindings& bindings, std::int64_t begin,
-                  std::int64_t end) {
+void softmax_rows(const Arguments& p, std::int64_t begin, std::int64_t end) {
   using One = std::integral_constant<std::int64_t, 1>;
-  const Tensor& x = problem.tensor(x_slot);
-  const Tensor& y = problem.tensor(y_slot);
-  with_element_type(x.dtype, [&]<class T>(std::type_identity<T>) HWY_ATTR {
-    if (x.stride(-1) == 1 && y.stride(-1) == 1) {
-      run_rows<T, One>(problem, bindings, {x.size(-1), {}, {}}, begin, end);
+  with_element_type(dtype_of(p.x), [&]<class T>(std::type_identity<T>) HWY_ATTR {
+    if (p.x.strides[1] == 1 && p.y.strides[1] == 1) {
+      run_rows<T, One>(p, {p.n, {}, {}}, begin, end);
     } else {
-      run_rows<T, std::int64_t>(problem, bindings, {x.size(-1), x.stride(-1), y.stride(-1)}, begin,
-                                end);
+      run_rows<T, std::int64_t>(p, {p.n, p.x.strides[1], p.y.strides[1]}, begin, end);
     }
   });
 }
@@ -173,33 +161,11 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace opkiln::softmax {
-namespace {
 
 HWY_EXPORT(softmax_rows);
 
-class CpuSoftmax final : public CpuKernel {
- public:
-  explicit CpuSoftmax(const Op& op)
-      : CpuKernel({.name = "cpu_general", .op = op.name, .batch_invariant = true}) {}
-
-  [[nodiscard]] double estimate(const Problem& problem, const Target& /*target*/) const override {
-    return roofline(problem).bytes / 1e4;
-  }
-
-  void run(const Problem& problem, const Bindings& bindings) const override {
-    // The least work that pays for handing it to another thread.
-    constexpr std::int64_t elements_per_task = 16384;
-    cpu::parallel_for(rows_of(problem), ceil_div(elements_per_task, width_of(problem)),
-                      [&](std::int64_t begin, std::int64_t end, int /*worker*/) {
-                        HWY_DYNAMIC_DISPATCH(softmax_rows)(problem, bindings, begin, end);
-                      });
-  }
-};
-
-}  // namespace
-
-void provide_cpu_kernels(const Op& op, const Target& target, KernelList& kernels) {
-  if (target.backend == Backend::cpu) kernels.push_back(std::make_unique<CpuSoftmax>(op));
+void softmax_on_cpu(const Arguments& p, std::int64_t begin, std::int64_t end) {
+  HWY_DYNAMIC_DISPATCH(softmax_rows)(p, begin, end);
 }
 
 }  // namespace opkiln::softmax

@@ -176,46 +176,11 @@ class RowsKernel final : public CudaKernel {
   bool packed_;
 };
 
-class GeneralKernel final : public CudaKernel {
- public:
-  explicit GeneralKernel(const Op& op) : CudaKernel(metadata_for(op, "cuda_general", {})) {}
-
-  [[nodiscard]] double estimate(const Problem& problem, const Target& target) const override {
-    return 10 + (roofline(problem).bytes / (5e3 * target.sm_count));
-  }
-
-  [[nodiscard]] KernelSource source(const Problem& problem,
-                                    const Target& /*target*/) const override {
-    const auto [chunk_size, threads] = deal_of(problem);
-    const Block block = block_of(problem);
-    return instantiate(
-        metadata(), problem, "general.cuh", "GeneralParameters",
-        fmt::format("{}, 1", block.threads()),
-        fmt::format("softmax_any<{}, {}, {}, {}, {}, {}>",
-                    cuda::device_type(problem.tensor(x_slot).dtype), wants_log(problem), chunk_size,
-                    threads, block.group_threads, block.rows));
-  }
-
-  void describe(const Problem& problem, const Target& /*target*/,
-                LaunchList& launches) const override {
-    auto& p = add_launch<GeneralParameters>(problem, block_of(problem), 1, launches);
-    p.width = width_of(problem);
-    p.x_column_stride = problem.tensor(x_slot).stride(-1);
-    p.y_column_stride = problem.tensor(y_slot).stride(-1);
-  }
-
- private:
-  static Block block_of(const Problem& problem) {
-    return Block(std::min(deal_of(problem).threads, Deal::max_block_threads));
-  }
-};
-
 }  // namespace
 
 void provide_cuda_kernels(const Op& op, const Target& /*target*/, KernelList& kernels) {
   for (const bool packed : {false, true})
     kernels.push_back(std::make_unique<RowsKernel>(op, packed));
-  kernels.push_back(std::make_unique<GeneralKernel>(op));
 }
 
 }  // namespace opkiln::softmax

@@ -48,14 +48,4 @@ struct RowsParameters {
   tile::LeadingAxes<tile::u32> axes;
 };
 
-struct GeneralParameters {
-  const void* x;
-  void* y;
-  tile::i64 rows;
-  tile::i64 width;
-  tile::i64 x_column_stride;
-  tile::i64 y_column_stride;
-  tile::LeadingAxes<tile::i64> axes;
-};
-
 }  // namespace opkiln::softmax

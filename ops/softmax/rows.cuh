@@ -2,8 +2,8 @@
 // ones spread over a cluster.
 #pragma once
 
-#include "ops/softmax/formula.cuh"
 #include "ops/softmax/parameters.cuh"
+#include "ops/softmax/parts.cuh"
 #include "tile/barrier.cuh"
 
 namespace opkiln::softmax {

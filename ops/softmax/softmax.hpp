@@ -1,7 +1,7 @@
 // Where the arguments of softmax sit, for its reference and its kernels.
 #pragma once
 
-#include "opkiln/registry.hpp"
+#include "ops/softmax/declared.hpp"
 
 namespace opkiln::softmax {
 
@@ -11,8 +11,5 @@ inline constexpr Slot y_slot = result_slot(0);
 inline std::int64_t rows_of(const Problem& problem) { return problem.axis(0); }
 inline std::int64_t width_of(const Problem& problem) { return problem.axis(1); }
 inline bool wants_log(const Problem& problem) { return problem.call().get<bool>(1); }
-
-void provide_cpu_kernels(const Op& op, const Target& target, KernelList& kernels);
-void provide_cuda_kernels(const Op& op, const Target& target, KernelList& kernels);
 
 }  // namespace opkiln::softmax

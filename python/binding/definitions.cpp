@@ -25,6 +25,9 @@ nb::object setting_object(const Argument& argument) {
   if (const auto* number = std::get_if<double>(&argument)) return nb::cast(*number);
   if (const auto* integer = std::get_if<std::int64_t>(&argument)) return nb::cast(*integer);
   if (const auto* flag = std::get_if<bool>(&argument)) return nb::cast(*flag);
+  if (const auto* text = std::get_if<std::string_view>(&argument)) return nb::cast(*text);
+  if (const auto* dtype = std::get_if<DType>(&argument)) return nb::cast(to_string(*dtype));
+  if (const auto* list = std::get_if<Integers>(&argument)) return nb::list(to_tuple(*list));
   return nb::none();
 }
 
@@ -51,8 +54,10 @@ void call_reference(nb::handle function, ExactCall& exact) {
                                             : setting_object(call.inputs[slot]);
   }
   nb::dict results;
-  for (std::size_t index = 0; index < op.results.size(); ++index) {
-    results[op.results[index].name.c_str()] = lend(result_slot(index), true);
+  for (const Result& result : op.results) {
+    if (!result.only_if.empty() && !call.get<bool>(op.slot_of(result.only_if))) continue;
+    const Slot slot = result_slot(results.size());
+    results[result.name.c_str()] = lend(slot, true);
   }
   function(op.name, arguments, results);
   for (const auto& [slot, bytes] : written) {

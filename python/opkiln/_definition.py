@@ -6,6 +6,7 @@ import codecs
 import json
 import operator
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypedDict
@@ -29,6 +30,13 @@ class KernelOptions(TypedDict, total=False):
     cooperative: bool
     portable: bool
     batch_invariant: bool
+    cluster: Rule
+    resident_blocks: Rule
+    estimate: Rule
+    aligned: Mapping[str, Rule]
+    any_layout: bool
+    scratch: Mapping[str, str]
+    launches: Mapping[str, Rule | Sequence[Rule]]
 
 
 def _source_file(path: os.PathLike[str]) -> dict[str, str]:
@@ -38,11 +46,24 @@ def _source_file(path: os.PathLike[str]) -> dict[str, str]:
     return {"name": os.fsencode(Path(path).name).decode(errors="replace"), "text": text}
 
 
-def kernel_fields(source: Source, options: Mapping[str, Any]) -> dict[str, Any]:
+def source_field(role: str, source: Source) -> dict[str, str] | str:
     if isinstance(source, str) and "(" not in source and source.endswith((".cuh", ".cu", ".h")):
-        raise _core.ArgumentError(f"source is the text {source!r}. For a file, pass a pathlib.Path")
+        raise _core.ArgumentError(f"{role} is the text {source!r}. For a file, pass a pathlib.Path")
+    return _source_file(source) if isinstance(source, os.PathLike) else source
+
+
+def declaration_fields(path: os.PathLike[str]) -> dict[str, Any]:
+    """A .op file, with the sources beside it that it names."""
+    text = _source_file(path)["text"]
+    entries = re.findall(r"^\s*(?:formula|headers|kernel [^:\n]*):(.*)", text, re.MULTILINE)
+    names = {name.strip() for entry in entries for name in entry.split(",")}
+    files = [_source_file(Path(path).parent / name) for name in sorted(names)]
+    return {"declaration": text, "files": files}
+
+
+def kernel_fields(source: Source, options: Mapping[str, Any]) -> dict[str, Any]:
     fields = {name: value for name, value in options.items() if value is not None}
-    fields["source"] = _source_file(source) if isinstance(source, os.PathLike) else source
+    fields["source"] = source_field("source", source)
     headers = fields.get("headers", ())
     if isinstance(headers, Mapping):
         fields["headers"] = [{"name": name, "text": text} for name, text in headers.items()]

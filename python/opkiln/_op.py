@@ -153,6 +153,13 @@ class Op(_core.Op):
             cooperative: Whether its blocks wait on each other.
             portable: Whether to use sm_80's instructions on any GPU.
             batch_invariant: A promise that a row's bits do not depend on the other rows.
+            cluster: A rule for the blocks of a cluster, along the grid's first axis.
+            resident_blocks: A rule for the blocks that the registers of one SM must hold.
+            estimate: A rule for its microseconds, which ranks it in place of `preferred`.
+            aligned: Tensors whose rows must be contiguous, with the bytes that they are aligned to.
+            any_layout: Whether to compile in no other layout, and take axes that do not merge.
+            scratch: Tensors in the workspace, as in {"parts": "float32[rows, 8]"}.
+            launches: Functions that run after `kernel`, each with its grid.
         """
         own = {"name": name, "handles": handles, "preferred": preferred}
         self._add_kernel(to_json(kernel_fields(source, options) | own))

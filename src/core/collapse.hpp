@@ -22,6 +22,12 @@ inline std::int64_t offset_at(const Extents& shape, const Extents& strides,
   return shape.empty() ? 0 : offset + (index * strides[0]);
 }
 
+inline std::int64_t product_of(std::span<const std::int64_t> extents) noexcept {
+  std::int64_t product = 1;
+  for (const std::int64_t extent : extents) product *= extent;
+  return product;
+}
+
 /// `extents` without its last `count` entries.
 inline Extents leading(Extents extents, std::size_t count = 1) {
   extents.resize(extents.size() - count);

@@ -1,9 +1,9 @@
 #include "opkiln/kernel.hpp"
 
 #include "core/fail.hpp"
+#include "core/needs.hpp"
 
 namespace opkiln {
-namespace {
 
 Status meets(const Call& call, const OperandNeed& need) {
   const Tensor* tensor = call.find_tensor(need.slot);
@@ -29,8 +29,6 @@ Status meets(const Call& call, const OperandNeed& need) {
   }
   return {};
 }
-
-}  // namespace
 
 std::string to_string(const TargetRange& targets) {
   std::string oldest = to_string(Target{targets.backend, targets.oldest});

@@ -96,6 +96,7 @@ Call example_call(const Op& op, const Workload& workload) {
     // The first tensor takes the workload's dtype as it is, so that a wrong one is refused.
     DType dtype = first ? workload.dtype : example_dtype(parameter, workload.dtype);
     if (!parameter.dtype_of.empty()) dtype = call.tensor(op.slot_of(parameter.dtype_of)).dtype;
+    for (const auto& [name, own] : workload.dtypes) dtype = name == parameter.name ? own : dtype;
     call.inputs[slot] = Tensor::fake(example_shape(op, pattern, workload), dtype);
     first = false;
   }

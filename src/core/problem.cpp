@@ -1,6 +1,7 @@
 #include "opkiln/problem.hpp"
 
 #include "core/call_key.hpp"
+#include "core/collapse.hpp"
 #include "core/fail.hpp"
 #include "core/text.hpp"
 #include "core/validation.hpp"
@@ -65,11 +66,7 @@ void Problem::validate(const Call& call) {
   } else {
     check_outputs(call_, inference.results);
   }
-  for (const Extents& extents : inference.axes) {
-    std::int64_t product = 1;
-    for (const std::int64_t extent : extents) product *= extent;
-    axes_.push_back(product);
-  }
+  for (const Extents& extents : inference.axes) axes_.push_back(product_of(extents));
   for (const Slot slot : call_.tensor_slots()) {
     Tensor* tensor = call_.find_tensor(slot);
     *tensor = tensor->as_fake();

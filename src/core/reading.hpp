@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "opkiln/tensor.hpp"
+#include "core/collapse.hpp"
 
 namespace opkiln {
 
@@ -25,6 +25,13 @@ inline std::vector<double> read_row(const Tensor& tensor, std::int64_t row) {
     offset += tensor.stride(-1);
   }
   return values;
+}
+
+/// `index` counts in row-major order.
+inline void write_element(const Tensor& tensor, std::int64_t index, double value) {
+  const std::int64_t offset = offset_at(tensor.shape, tensor.strides, index);
+  store_element(static_cast<std::byte*>(tensor.data) + (offset * size_of(tensor.dtype)),
+                tensor.dtype, value);
 }
 
 inline double rounded_to(DType dtype, double value) {

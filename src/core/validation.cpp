@@ -140,21 +140,31 @@ void bind_axes(Inference& inference, Slot slot, Binders& binders) {
   }
 }
 
-void derive_result(Inference& inference, const Result& result, const Binders& binders) {
-  const Call& call = inference.call;
+bool is_asked(const Call& call, const Result& result) {
+  return result.only_if.empty() || call.get<bool>(call.op->slot_of(result.only_if));
+}
+
+DType result_dtype(const Call& call, const Result& result) {
   const Op& op = *call.op;
-  if (!result.only_if.empty() && !call.get<bool>(op.slot_of(result.only_if))) return;
+  if (!result.dtype_parameter.empty() && call.has(op.slot_of(result.dtype_parameter))) {
+    return call.get<DType>(op.slot_of(result.dtype_parameter));
+  }
+  return result.dtype_of.empty() ? result.dtype : call.tensor(op.slot_of(result.dtype_of)).dtype;
+}
+
+/// Adds it if each of its axes `is_known`.
+void derive_result(Inference& inference, const Result& result, const auto& is_known) {
+  const Op& op = *inference.call.op;
+  if (!is_asked(inference.call, result)) return;
   Extents shape;
   for (const std::size_t axis : ShapePattern(op, result.shape).axes) {
-    if (!binders[axis]) return;
+    if (!is_known(axis)) return;
     if (shape.size() + inference.axes[axis].size() > max_rank) {
       op.refuse(fmt::format("{} would have more than the limit of {} axes", result.name, max_rank));
     }
     for (const std::int64_t extent : inference.axes[axis]) shape.push_back(extent);
   }
-  const DType dtype =
-      result.dtype_of.empty() ? result.dtype : call.tensor(op.slot_of(result.dtype_of)).dtype;
-  inference.results.push_back(Tensor::fake(shape, dtype));
+  inference.results.push_back(Tensor::fake(shape, result_dtype(inference.call, result)));
 }
 
 void check_writable(const Call& call, Slot slot) {
@@ -206,9 +216,17 @@ void infer_results(Inference& inference) {
     if (inference.call.find_tensor(slot) != nullptr) bind_axes(inference, slot, binders);
   }
   if (!op.variable_results) {
-    for (const Result& result : op.results) derive_result(inference, result, binders);
+    const auto is_bound = [&](std::size_t axis) { return binders[axis].has_value(); };
+    for (const Result& result : op.results) derive_result(inference, result, is_bound);
   }
   if (op.refine) op.refine(inference);
+}
+
+void derive_results(Inference& inference) {
+  inference.results.clear();
+  for (const Result& result : inference.call.op->results) {
+    derive_result(inference, result, [](std::size_t /*axis*/) { return true; });
+  }
 }
 
 void check_outputs(const Call& call, std::span<const Tensor> results) {

@@ -13,6 +13,8 @@ void check_inputs(Call& call);
 std::optional<Device> common_device(const Call& call);
 /// Binds the axes, derives the declared results and applies the op's own rules.
 void infer_results(Inference& inference);
+/// Makes the declared results anew, for a `refine` that has set the axes that no tensor gives.
+void derive_results(Inference& inference);
 /// Holds the outputs that a call gives to the inferred results.
 void check_outputs(const Call& call, std::span<const Tensor> results);
 

@@ -1,5 +1,6 @@
 #include "cuda/block_shape.hpp"
 
+#include <algorithm>
 #include <charconv>
 #include <string_view>
 
@@ -21,16 +22,29 @@ bool take_argument(std::string_view& name, Integer& value) {
 
 }  // namespace
 
-std::optional<BlockShape> block_shape_of(const Artifact& artifact) {
+std::vector<BlockShape> block_shapes_of(const Artifact& artifact) {
   constexpr std::string_view prefix = "_Z18opkiln_block_shapeI";
-  const std::size_t start = artifact.cubin.find(prefix);
-  if (start == std::string::npos) return std::nullopt;
-  std::string_view name = std::string_view(artifact.cubin).substr(start + prefix.size());
-  BlockShape shape;
-  if (!take_argument(name, shape.threads) || !take_argument(name, shape.shared_bytes)) {
-    fail(ErrorCode::io, "artifact {} is damaged: its block shape is unreadable", artifact.key);
+  std::vector<BlockShape> shapes;
+  for (std::string_view rest = artifact.cubin; rest.find(prefix) != std::string_view::npos;) {
+    rest.remove_prefix(rest.find(prefix) + prefix.size());
+    BlockShape shape;
+    if (!take_argument(rest, shape.threads) || !take_argument(rest, shape.shared_bytes) ||
+        !take_argument(rest, shape.entry)) {
+      fail(ErrorCode::io, "artifact {} is damaged: its block shape is unreadable", artifact.key);
+    }
+    if (std::ranges::count(shapes, shape.entry, &BlockShape::entry) == 0) shapes.push_back(shape);
   }
-  return shape;
+  return shapes;
+}
+
+void apply(std::span<const BlockShape> shapes, std::span<Launch> launches) noexcept {
+  for (const BlockShape& shape : shapes) {
+    for (Launch& launch : launches) {
+      if (launch.entry != shape.entry) continue;
+      launch.block = {.x = shape.threads};
+      launch.shared_bytes = shape.shared_bytes;
+    }
+  }
 }
 
 }  // namespace opkiln::cuda

@@ -3,7 +3,8 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <optional>
+#include <span>
+#include <vector>
 
 #include "opkiln/artifact.hpp"
 #include "opkiln/launch.hpp"
@@ -13,15 +14,14 @@ namespace opkiln::cuda {
 struct BlockShape {
   std::uint32_t threads = 0;
   std::size_t shared_bytes = 0;
-
-  void apply_to(Launch& launch) const noexcept {
-    launch.block = {.x = threads};
-    launch.shared_bytes = shared_bytes;
-  }
+  std::size_t entry = 0;
 };
 
-/// From the mangled name of the empty kernel `opkiln_block_shape<threads, shared_bytes>`, if the
-/// code has one. It then holds for each of the kernel's launches. Needs no GPU.
-std::optional<BlockShape> block_shape_of(const Artifact& artifact);
+/// From the mangled names of the empty kernels `opkiln_block_shape<threads, shared_bytes, entry>`,
+/// if the code has any. Needs no GPU.
+std::vector<BlockShape> block_shapes_of(const Artifact& artifact);
+
+/// Gives each launch the shape of its entry.
+void apply(std::span<const BlockShape> shapes, std::span<Launch> launches) noexcept;
 
 }  // namespace opkiln::cuda

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "opkiln/kernel.hpp"
+#include "opkiln/cuda_kernel.hpp"
 
 namespace opkiln::cuda {
 
@@ -20,6 +20,17 @@ inline KernelMetadata general_metadata(const Op& op, int block_threads) {
           .targets = {Backend::cuda, oldest_architecture},
           .design = {{"block_threads", block_threads}},
           .batch_invariant = true};
+}
+
+/// Of a function that waits for the kernel before it, as every built-in one does.
+inline Launch& add_launch(LaunchList& launches, std::int64_t blocks, int threads,
+                          int cluster_blocks = 1) {
+  Launch& launch = launches.emplace_back();
+  launch.grid.x = static_cast<std::uint32_t>(blocks);
+  launch.block.x = static_cast<std::uint32_t>(threads);
+  launch.cluster.x = static_cast<std::uint32_t>(cluster_blocks);
+  launch.waits_for_predecessor = true;
+  return launch;
 }
 
 }  // namespace opkiln::cuda

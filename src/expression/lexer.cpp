@@ -101,6 +101,8 @@ Token Lexer::take() {
   } else if (is_word_character(rest_[0])) {
     token = {Token::Kind::name,
              {rest_.begin(), std::ranges::find_if_not(rest_, is_word_character)}};
+  } else if (rest_[0] == '"' && rest_.find('"', 1) != std::string_view::npos) {
+    token = {Token::Kind::quoted, rest_.substr(0, rest_.find('"', 1) + 1)};
   } else {
     for (const std::string_view pair : {"<=", ">=", "==", "!=", "**", "//"}) {
       if (rest_.starts_with(pair)) token.text = rest_.substr(0, 2);

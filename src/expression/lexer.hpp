@@ -7,7 +7,7 @@
 namespace opkiln::expression {
 
 struct Token {
-  enum class Kind : std::uint8_t { name, number, symbol, end };
+  enum class Kind : std::uint8_t { name, number, quoted, symbol, end };
 
   Kind kind = Kind::end;
   std::string_view text;  ///< A piece of the source, even at the end.

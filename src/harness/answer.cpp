@@ -3,13 +3,11 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
-#include <mutex>
 #include <numeric>
 #include <utility>
 
 #include "core/fail.hpp"
 #include "harness/memory.hpp"
-#include "harness/random.hpp"
 #include "harness/sampling.hpp"
 
 namespace opkiln::harness {
@@ -18,8 +16,6 @@ namespace {
 constexpr double infinity = std::numeric_limits<double>::infinity();
 /// Shorter rows are too few values to judge by, so they share the whole result's usual size.
 constexpr std::int64_t shortest_row = 16;
-/// Values from a whole reference cost only memory, so they are sampled only past this many.
-constexpr std::int64_t most_judged_whole = 1 << 24;
 
 struct Precision {
   double step = 0;  ///< Zero for integers, which must be exact.
@@ -100,63 +96,48 @@ void for_each_index(std::size_t count, const Body& body) {
 
 }  // namespace
 
-Answer::Answer(const Problem& problem, const Call& host, Slot slot, std::uint64_t seed,
-               std::vector<double> whole)
+Answer::Answer(const Problem& problem, const Call& host, Slot slot, ExactElements exact)
     : problem_(&problem),
       host_(&host),
       slot_(slot),
-      whole_(std::move(whole)),
-      writes_(problem, host, slot, whole_),
+      width_(grid_of(host.tensor(slot)).columns),
+      exact_(std::move(exact)),
       dtype_(host.tensor(slot).dtype),
       tolerance_(problem.op().tolerance ? problem.op().tolerance(problem) : Tolerance{}) {
-  const Grid all = writes_.grid();
-  const bool is_all_known = !whole_.empty() && all.rows * all.columns <= most_judged_whole;
-  const Grid sample = is_all_known ? all : sample_size(problem, all);
-  const std::vector<std::int64_t> indices = sample_indices(all.rows, sample.rows, seed);
-  rows_.resize(indices.size());
-  // Each row has columns of its own, so that together they reach every tile.
-  for_each_index(rows_.size(), [&](std::size_t i) {
-    rows_[i] = evaluate(writes_[indices[i]],
-                        sample_indices(all.columns, sample.columns, random_bits(seed, i)));
-  });
-
-  if (all.columns >= shortest_row || rows_.empty()) return;
-  double squares = 0;
-  for (const Row& row : rows_) squares += row.usual * row.usual;
-  shared_usual_ = std::sqrt(squares / static_cast<double>(rows_.size()));
-}
-
-Answer::Row Answer::evaluate(Writes::Write write, std::vector<std::int64_t> columns) const {
-  Row row{.index = write.row, .columns = std::move(columns)};
-  row.exact.resize(row.columns.size());
-  const Op& op = problem_->op();
-  if (op.whole_reference) {
-    std::ranges::transform(row.columns, row.exact.begin(), [&](std::int64_t column) {
-      return whole_[static_cast<std::size_t>((write.row * writes_.grid().columns) + column)];
-    });
-  } else {
-    const Reference& reference = is_result() ? op.reference : op.mutation.reference;
-    reference(*problem_, *host_, is_result() ? slot_ - first_result_slot : slot_, write.source,
-              row.columns, row.exact.data());
+  for (std::size_t i = 1; i < exact_.size(); ++i) {
+    if (exact_[i].index == exact_[i - 1].index) contested_.push_back(exact_[i].index);
   }
-  double squares = 0;
-  for (const double value : row.exact) squares += std::isfinite(value) ? value * value : 0;
-  row.usual = std::sqrt(squares / static_cast<double>(row.exact.size()));
-  return row;
+  std::erase_if(exact_, [&](ExactElement element) {
+    return std::ranges::binary_search(contested_, element.index);
+  });
+  double usual_squares = 0;
+  for (std::span<const ExactElement> rest = exact_; !rest.empty();) {
+    const std::int64_t index = rest.front().index / width_;
+    std::size_t count = 0;
+    double squares = 0;
+    for (; count < rest.size() && rest[count].index < (index + 1) * width_; ++count) {
+      squares += std::isfinite(rest[count].value) ? rest[count].value * rest[count].value : 0;
+    }
+    rows_.push_back({index, rest.first(count), std::sqrt(squares / static_cast<double>(count))});
+    usual_squares += rows_.back().usual * rows_.back().usual;
+    rest = rest.subspan(count);
+  }
+  if (width_ < shortest_row && !rows_.empty()) {
+    shared_usual_ = std::sqrt(usual_squares / static_cast<double>(rows_.size()));
+  }
 }
 
-double Answer::share_at(const Row& row, std::size_t position, double got, double noise) const {
+double Answer::share_at(const Row& row, ExactElement element, double got, double noise) const {
   const Precision precision = precision_of(dtype_);
-  const double exact = row.exact[position];
   const double usual = shared_usual_.value_or(row.usual);
-  const double allowed = (precision.step * (std::abs(exact) + (tolerance_.slack * usual) +
+  const double allowed = (precision.step * (std::abs(element.value) + (tolerance_.slack * usual) +
                                             precision.smallest_normal)) +
                          (noise * usual);
-  const double share = share_of_tolerance(got, exact, allowed, precision.overflow);
+  const double share = share_of_tolerance(got, element.value, allowed, precision.overflow);
   const auto& also_accepts = problem_->op().also_accepts;
   const bool is_excused = share > 1 && is_result() && also_accepts &&
                           also_accepts(*problem_, *host_, slot_ - first_result_slot, row.index,
-                                       row.columns[position], got);
+                                       element.index % width_, got);
   return is_excused ? 0 : share;
 }
 
@@ -175,7 +156,7 @@ void Answer::judge_noise(const std::vector<double>& errors, Comparison& comparis
   };
   const auto worst = std::ranges::max_element(errors);
   const Row& row = rows_[static_cast<std::size_t>(worst - errors.begin())];
-  judge(*worst, 1, "the row of " + element_name(row.index, 0));
+  judge(*worst, 1, "the row of " + element_name(row.index * width_));
   const double squares = std::inner_product(errors.begin(), errors.end(), errors.begin(), 0.0);
   judge(std::sqrt(squares / static_cast<double>(errors.size())), errors.size(),
         host_->slot_name(slot_));
@@ -187,7 +168,7 @@ Comparison Answer::compare(const Tensor& actual, bool may_quantize) const {
   std::vector<double> row_errors(rows_.size());
   struct Worst {
     double share = 0;
-    std::size_t position = 0;
+    ExactElement element;
     double absolute_error = 0;
     double relative_error = 0;
   };
@@ -197,15 +178,15 @@ Comparison Answer::compare(const Tensor& actual, bool may_quantize) const {
     const RowView got(actual, row.index);
     Worst worst;
     double squares = 0;
-    for (std::size_t position = 0; position < row.columns.size(); ++position) {
-      const double value = got[row.columns[position]];
-      const double share = share_at(row, position, value, element_noise);
+    for (const ExactElement& element : row.elements) {
+      const double value = got[element.index - (row.index * width_)];
+      const double share = share_at(row, element, value, element_noise);
       if (share == 0) continue;
       if (share > worst.share) {
         worst.share = share;
-        worst.position = position;
+        worst.element = element;
       }
-      const double exact = row.exact[position];
+      const double exact = element.value;
       const bool finite = std::isfinite(value) && std::isfinite(exact);
       const double error = finite ? std::abs(value - exact) : infinity;
       squares += finite ? error * error : 0;
@@ -215,99 +196,90 @@ Comparison Answer::compare(const Tensor& actual, bool may_quantize) const {
     }
     worst_of_row[i] = worst;
     const double usual = shared_usual_.value_or(row.usual) + precision_of(dtype_).smallest_normal;
-    row_errors[i] = std::sqrt(squares / static_cast<double>(row.columns.size())) / usual;
+    row_errors[i] = std::sqrt(squares / static_cast<double>(row.elements.size())) / usual;
   });
 
   Comparison comparison;
   for (std::size_t i = 0; i < rows_.size(); ++i) {
     const Row& row = rows_[i];
-    const auto [share, position, absolute_error, relative_error] = worst_of_row[i];
+    const auto [share, element, absolute_error, relative_error] = worst_of_row[i];
     comparison.absolute_error = std::max(comparison.absolute_error, absolute_error);
     comparison.relative_error = std::max(comparison.relative_error, relative_error);
-    comparison.elements += std::ssize(row.columns);
+    comparison.elements += std::ssize(row.elements);
     comparison.worst = std::max(comparison.worst, share);
     if (share <= 1 || !comparison.failure.empty()) continue;
-    const std::int64_t column = row.columns[position];
+    const std::int64_t column = element.index % width_;
+    const RowView got(actual, row.index);
+    const bool is_unchanged =
+        !is_result() && got.has_bits_of(RowView(host_->tensor(slot_), row.index), column);
     comparison.failure =
-        fmt::format("{} is {:.9g}, expected {:.9g}: {:.3g} times the tolerance",
-                    element_name(row.index, column), RowView(actual, row.index)[column],
-                    row.exact[position], share);
+        is_unchanged ? fmt::format("{} was never written; expected {:.9g}",
+                                   element_name(element.index), element.value)
+                     : fmt::format("{} is {:.9g}, expected {:.9g}: {:.3g} times the tolerance",
+                                   element_name(element.index), got[column], element.value, share);
   }
   if (element_noise > 0 && !rows_.empty()) judge_noise(row_errors, comparison);
   return comparison;
 }
 
 std::string Answer::find_unwritten(const Tensor& actual) const {
-  if (is_result()) return find_poison(actual);
-  std::mutex mutex;
-  std::optional<std::pair<std::size_t, std::string>> first;
-  for_each_index(static_cast<std::size_t>(writes_.grid().rows), [&](std::size_t i) {
-    std::string failure = find_unchanged(actual, writes_[static_cast<std::int64_t>(i)]);
-    if (failure.empty()) return;
-    const std::scoped_lock lock(mutex);
-    if (!first || i < first->first) first.emplace(i, std::move(failure));
-  });
-  return first ? first->second : std::string();
+  if (!is_result() || !holds_poison(actual)) return {};
+  // The right answer may be all-one bits too: a NaN, or -1.
+  std::vector<std::int64_t> unjudged;
+  for (std::int64_t row = 0; row < grid_of(actual).rows; ++row) {
+    const RowView got(actual, row);
+    for (std::int64_t column = 0; column < width_; ++column) {
+      if (!got.is_poison(column)) continue;
+      const std::int64_t index = (row * width_) + column;
+      const bool is_judged = std::ranges::binary_search(exact_, index, {}, &ExactElement::index);
+      if (!is_judged) unjudged.push_back(index);
+      // One is enough to tell that a kernel left a part out, and all may take long.
+      if (!is_judged && unjudged.size() > 1) continue;
+      const ExactElements own = is_judged ? ExactElements() : look_up(unjudged);
+      std::string failure = find_poison(actual, {&index, 1}, is_judged ? exact_ : own);
+      if (!failure.empty()) return failure;
+    }
+  }
+  return unjudged.size() > 1 ? find_poison(actual, unjudged, look_up(unjudged)) : "";
+}
+
+ExactElements Answer::look_up(std::span<const std::int64_t> indices) const {
+  return exact_elements(*problem_, *host_, slot_, indices);
+}
+
+std::string Answer::find_poison(const Tensor& actual, std::span<const std::int64_t> indices,
+                                const ExactElements& exact) const {
+  for (const std::int64_t index : indices) {
+    const auto found = std::ranges::lower_bound(exact, index, {}, &ExactElement::index);
+    if (found == exact.end() || found->index != index) {
+      return fmt::format("{} was never written, by the reference either", element_name(index));
+    }
+    if (same_value(RowView(actual, index / width_)[index % width_], found->value)) continue;
+    return fmt::format("{} was never written, or came from poisoned memory; expected {:.9g}",
+                       element_name(index), found->value);
+  }
+  return {};
 }
 
 void Answer::undo(const Tensor& actual) const {
   const Tensor& before = host_->tensor(slot_);
   if (is_result()) return copy_elements(bytes_of(actual), before);
-  const std::vector<std::int64_t>& rows = writes_.mutated_rows();
-  for_each_index(rows.size(), [&](std::size_t i) {
-    const RowView from(before, rows[i]);
-    const RowView to(actual, rows[i]);
-    for (std::int64_t column = 0; column < writes_.grid().columns; ++column) {
-      to.copy_from(from, column);
+  for_each_index(rows_.size(), [&](std::size_t i) {
+    const RowView from(before, rows_[i].index);
+    const RowView to(actual, rows_[i].index);
+    for (const ExactElement& element : rows_[i].elements) {
+      to.copy_from(from, element.index - (rows_[i].index * width_));
     }
   });
-}
-
-std::string Answer::find_unchanged(const Tensor& actual, Writes::Write write) const {
-  const RowView before(host_->tensor(slot_), write.row);
-  const RowView got(actual, write.row);
-  std::optional<Row> row;
-  for (std::int64_t column = 0; column < writes_.grid().columns; ++column) {
-    if (!got.has_bits_of(before, column)) continue;
-    // The new value may equal the old one, and judging that takes the whole row's usual size.
-    if (!row) {
-      std::vector<std::int64_t> columns(static_cast<std::size_t>(writes_.grid().columns));
-      std::iota(columns.begin(), columns.end(), 0);
-      row = evaluate(write, std::move(columns));
-    }
-    const auto position = static_cast<std::size_t>(column);
-    if (share_at(*row, position, got[column]) <= 1) continue;
-    return fmt::format("{} was never written; expected {:.9g}", element_name(write.row, column),
-                       row->exact[position]);
+  for (const std::int64_t index : contested_) {
+    RowView(actual, index / width_).copy_from(RowView(before, index / width_), index % width_);
   }
-  return {};
 }
 
-std::string Answer::find_poison(const Tensor& actual) const {
-  if (!holds_poison(actual)) return {};
-  const Grid whole = grid_of(actual);
-  for (std::int64_t index = 0; index < whole.rows; ++index) {
-    const RowView got(actual, index);
-    std::vector<std::int64_t> suspects;
-    for (std::int64_t column = 0; column < whole.columns; ++column) {
-      if (got.is_poison(column)) suspects.push_back(column);
-    }
-    if (suspects.empty()) continue;
-    // The right answer may be all-one bits too: a NaN, or -1.
-    const Row row = evaluate(writes_[index], std::move(suspects));
-    for (std::size_t i = 0; i < row.columns.size(); ++i) {
-      if (same_value(got[row.columns[i]], row.exact[i])) continue;
-      return fmt::format("{} was never written, or came from poisoned memory; expected {:.9g}",
-                         element_name(index, row.columns[i]), row.exact[i]);
-    }
-  }
-  return {};
-}
-
-std::string Answer::element_name(std::int64_t row, std::int64_t column) const {
+std::string Answer::element_name(std::int64_t index) const {
   const Tensor& tensor = host_->tensor(slot_);
   Extents position = tensor.shape;
-  std::int64_t rest = (row * grid_of(tensor).columns) + column;
+  std::int64_t rest = index;
   for (std::size_t axis = tensor.rank(); axis-- > 0;) {
     position[axis] = rest % tensor.shape[axis];
     rest /= tensor.shape[axis];

@@ -1,10 +1,10 @@
 #include <algorithm>
 
+#include "declare/tile_kernel.hpp"
 #include "harness/checker.hpp"
 #include "opkiln/options.hpp"
 #include "opkiln/selection.hpp"
 #include "user/definitions.hpp"
-#include "user/tile_kernel.hpp"
 
 namespace opkiln {
 namespace {
@@ -21,7 +21,7 @@ std::vector<CheckReport> compile_failures(const harness::Subject& subject, std::
   options.kernels.clear();
   const ScopedOptions unnamed(options);
   std::vector<const Kernel*> defined = kernels(problem, target);
-  std::erase_if(defined, [](const Kernel* kernel) { return !user::is_tile_kernel(*kernel); });
+  std::erase_if(defined, [](const Kernel* kernel) { return !declare::is_users_kernel(*kernel); });
   defined.resize(std::min(defined.size(), most));
   harness::compile_side_by_side(problem, target, defined);
   std::vector<CheckReport> failures;

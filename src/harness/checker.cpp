@@ -9,30 +9,13 @@
 #include "harness/workspace.hpp"
 
 namespace opkiln::harness {
-namespace {
-
-void require_reference(const Call& call, Slot slot) {
-  const Op& op = *call.op;
-  if (slot >= first_result_slot ? !op.reference : !op.mutation.rows || !op.mutation.reference) {
-    fail(ErrorCode::unsupported, "[{}] has no reference to check {} by", op.name,
-         call.slot_name(slot));
-  }
-}
-
-}  // namespace
 
 Checker::Checker(const Subject& subject, const Scratch& scratch)
     : subject_(subject), scratch_(scratch) {
-  const Op& op = subject.problem.op();
-  WholeValues whole;
-  if (op.whole_reference && !subject.problem.is_empty()) {
-    whole = op.whole_reference(subject.problem, scratch.host);
-  }
+  auto exact = run_reference(subject.problem, scratch.host, subject.options.seed);
   for (const Slot slot : scratch.host.tensor_slots()) {
-    if (!is_written(op, slot)) continue;
-    if (!op.whole_reference) require_reference(scratch.host, slot);
-    answers_.emplace_back(subject.problem, scratch.host, slot, subject.options.seed,
-                          std::move(whole[slot]));
+    if (!is_written(subject.problem.op(), slot)) continue;
+    answers_.emplace_back(subject.problem, scratch.host, slot, std::move(exact[slot]));
   }
   const std::size_t size = scratch.arena.size();
   working_ = Buffer(subject.device, size);

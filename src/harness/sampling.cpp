@@ -25,11 +25,16 @@ Grid grid_of(const Tensor& tensor) {
   return {.rows = tensor.numel() / columns, .columns = columns};
 }
 
-Grid sample_size(const Problem& problem, Grid whole) {
+Tasks sample_size(const Problem& problem, Tasks whole) {
   if (whole.rows == 0) return whole;
-  const double share = std::min(1.0, reference_flops / std::max(1.0, roofline(problem).flops));
-  const auto budget = static_cast<std::int64_t>(
-      std::min(most_elements, share * static_cast<double>(whole.rows * whole.columns)));
+  double elements = 1;
+  for (const Tensor& result : problem.results()) {
+    elements = std::max(elements, static_cast<double>(result.numel()));
+  }
+  const double share = std::min(
+      {1.0, reference_flops / std::max(1.0, roofline(problem).flops), most_elements / elements});
+  const auto budget =
+      static_cast<std::int64_t>(share * static_cast<double>(whole.rows * whole.columns));
   const std::int64_t columns =
       std::min(whole.columns, std::max(fewest_columns, budget / std::min(whole.rows, wanted_rows)));
   return {.rows = std::min(whole.rows, std::max(fewest_rows, budget / columns)),

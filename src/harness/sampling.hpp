@@ -8,7 +8,7 @@
 
 namespace opkiln::harness {
 
-/// A result as rows and columns, or a part of one.
+/// A tensor as rows and columns.
 struct Grid {
   std::int64_t rows = 0;
   std::int64_t columns = 0;
@@ -16,8 +16,8 @@ struct Grid {
 
 Grid grid_of(const Tensor& tensor);
 
-/// How many rows of a result to judge, and how many columns of each: all, unless that is slow.
-Grid sample_size(const Problem& problem, Grid whole);
+/// How many rows of a reference's tasks to run, and how many of each: all, unless that is slow.
+Tasks sample_size(const Problem& problem, Tasks whole);
 
 /// `count` rising indices below `extent`: both edges, and one from each equal part of the rest.
 std::vector<std::int64_t> sample_indices(std::int64_t extent, std::int64_t count,

@@ -57,9 +57,7 @@ void describe(const CudaKernel& kernel, const Problem& problem, const Target& ta
   LaunchList launches;
   kernel.describe(problem, target, launches);
   step.launches.assign(launches.begin(), launches.end());
-  if (const auto shape = cuda::block_shape_of(*artifact)) {
-    for (Launch& launch : step.launches) shape->apply_to(launch);
-  }
+  cuda::apply(cuda::block_shapes_of(*artifact), step.launches);
 }
 
 /// A weight, or a weight's scale, is a tensor with no dynamic axis, whatever the op calls it.

@@ -112,6 +112,7 @@ LoadedKernel::LoadedKernel(const Kernel& kernel, const Problem& problem, const T
   }
   if (on_gpu_ == nullptr) {
     if (options.artifact != nullptr) problem.op().refuse("artifact is given for a CPU kernel");
+    naming(kernel, [&] { on_cpu_->prepare(current_options().jit); });
   } else if (options.artifact != nullptr) {
     require_own_artifact(*options.artifact, *on_gpu_, problem, target);
     load(*options.artifact, problem, target);
@@ -122,7 +123,7 @@ LoadedKernel::LoadedKernel(const Kernel& kernel, const Problem& problem, const T
 
 void LoadedKernel::load(const Artifact& artifact, const Problem& problem, const Target& target) {
   module_ = &cuda::load_module(target.device_index, artifact);
-  block_shape_ = cuda::block_shape_of(artifact);
+  block_shapes_ = cuda::block_shapes_of(artifact);
   assumptions_ = on_gpu_->assumptions(problem, target);
 }
 
@@ -145,9 +146,7 @@ void LoadedKernel::describe(const Problem& problem, const Target& target,
                             LaunchList& launches) const {
   if (on_gpu_ == nullptr || problem.is_empty()) return;
   on_gpu_->describe(problem, target, launches);
-  if (block_shape_) {
-    for (Launch& launch : launches) block_shape_->apply_to(launch);
-  }
+  cuda::apply(block_shapes_, launches);
   naming(*kernel_, [&] {
     for (const Launch& launch : launches) cuda::check_launch(*module_, launch, target);
   });

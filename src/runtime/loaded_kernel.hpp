@@ -34,7 +34,7 @@ class LoadedKernel {
   const CpuKernel* on_cpu_;
   const CudaKernel* on_gpu_;
   const cuda::Module* module_ = nullptr;
-  std::optional<cuda::BlockShape> block_shape_;
+  std::vector<cuda::BlockShape> block_shapes_;
   Assumptions assumptions_;
   bool pdl_;
   std::string range_name_;

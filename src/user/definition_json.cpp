@@ -10,7 +10,12 @@
 namespace opkiln {
 namespace {
 
-constexpr int format_version = 1;
+constexpr int format_version = 2;
+/// A definition with none of these stays at version 1, and so keeps its text and its tuning
+/// results.
+constexpr std::array keys_of_version_2{"cluster",  "resident_blocks", "estimate",
+                                       "aligned",  "any_layout",      "scratch",
+                                       "launches", "formula",         "declaration"};
 // With these, all the definitions of an op fit in the line of a recorded call.
 constexpr std::size_t max_bytes = std::size_t{512} << 10U;
 constexpr std::size_t max_values = 1000;
@@ -42,8 +47,24 @@ void put_once(Json& object, const std::string& key, Json value) {
   object[key] = std::move(value);
 }
 
+void put_rule(Json& object, const char* key, const Rule& rule) {
+  if (!rule.text.empty()) object[key] = rule.text;
+}
+
+template <class Value>
+void put_pairs(Json& object, const char* key,
+               const std::vector<std::pair<std::string, Value>>& pairs) {
+  for (const auto& [name, value] : pairs) put_once(object[key], name, Rule(value).text);
+}
+
+Json with_version(Json json) {
+  const auto has = [&](const char* key) { return json.contains(key); };
+  if (std::ranges::any_of(keys_of_version_2, has)) json["version"] = format_version;
+  return json;
+}
+
 Json json_of(const KernelDefinition& kernel) {
-  Json json{{"version", format_version},
+  Json json{{"version", 1},
             {"name", kernel.name},
             {"source", json_of(kernel.source)},
             {"threads", kernel.threads.text},
@@ -54,15 +75,22 @@ Json json_of(const KernelDefinition& kernel) {
     for (const Rule& rule : constant.values) values.push_back(rule.text);
     put_once(json["constants"], constant.name, values.size() == 1 ? values[0] : values);
   }
-  for (const auto& [tensor, axis] : kernel.tiles) put_once(json["tiles"], tensor, axis);
+  put_pairs(json, "tiles", kernel.tiles);
   for (const Rule& rule : kernel.requirements) json["requires"].push_back(rule.text);
-  if (!kernel.workspace.text.empty()) json["workspace"] = kernel.workspace.text;
+  put_rule(json, "workspace", kernel.workspace);
   if (!kernel.handles.empty()) json["handles"] = kernel.handles;
   if (kernel.cooperative) json["cooperative"] = true;
   if (kernel.portable) json["portable"] = true;
   if (kernel.batch_invariant) json["batch_invariant"] = true;
   if (!kernel.preferred) json["preferred"] = false;
-  return json;
+  put_rule(json, "cluster", kernel.cluster);
+  put_rule(json, "resident_blocks", kernel.resident_blocks);
+  put_rule(json, "estimate", kernel.estimate);
+  put_pairs(json, "aligned", kernel.aligned);
+  if (kernel.any_layout) json["any_layout"] = true;
+  put_pairs(json, "scratch", kernel.scratch);
+  put_pairs(json, "launches", kernel.launches);
+  return with_version(std::move(json));
 }
 
 std::string dumped(const Json& json) {
@@ -88,8 +116,9 @@ std::size_t count_values(const Json& json) {
 }
 
 void check_version(const Field& field) {
-  if (!field.has("version") || field["version"].integer() == format_version) return;
-  field["version"].refuse(fmt::format("{}; a later one needs a newer opkiln", format_version));
+  const std::int64_t version = field.has("version") ? field["version"].integer() : 1;
+  if (version >= 1 && version <= format_version) return;
+  field["version"].refuse(fmt::format("1 or {}; a later one needs a newer opkiln", format_version));
 }
 
 /// The items of a list, or the one value that stands in for a list. None if the key is absent.
@@ -112,6 +141,21 @@ Rule rule_from(const Field& field) {
   return std::string(field.text());
 }
 
+/// Several rules in a list become one with several results.
+Rule rule_at(const Field& owner, const std::string& key) {
+  std::vector<std::string> results;
+  for (const Field& rule : listed(owner, key)) results.push_back(rule_from(rule).text);
+  return join(results);
+}
+
+std::vector<std::pair<std::string, Rule>> rules_at(const Field& owner, const std::string& key) {
+  std::vector<std::pair<std::string, Rule>> rules;
+  for (const std::string& name : keys_of(owner, key)) {
+    rules.emplace_back(name, rule_at(owner[key], name));
+  }
+  return rules;
+}
+
 SourceFile source_from(const Field& field) {
   if (field.json().is_string()) return {.text = std::string(field.text())};
   field.allow_only({"name", "text"});
@@ -120,15 +164,32 @@ SourceFile source_from(const Field& field) {
 
 KernelDefinition kernel_from(const Field& field) {
   check_version(field);
-  field.allow_only({"version", "name", "source", "headers", "constants", "threads", "grid", "tiles",
-                    "requires", "workspace", "handles", "cooperative", "portable",
-                    "batch_invariant", "preferred"});
+  field.allow_only({"version",
+                    "name",
+                    "source",
+                    "headers",
+                    "constants",
+                    "threads",
+                    "grid",
+                    "tiles",
+                    "requires",
+                    "workspace",
+                    "handles",
+                    "cooperative",
+                    "portable",
+                    "batch_invariant",
+                    "preferred",
+                    "cluster",
+                    "resident_blocks",
+                    "estimate",
+                    "aligned",
+                    "any_layout",
+                    "scratch",
+                    "launches"});
   KernelDefinition kernel{.source = source_from(field["source"]),
                           .threads = rule_from(field["threads"])};
   if (field.has("name")) kernel.name = field["name"].text();
-  std::vector<std::string> grid;
-  for (const Field& rule : listed(field, "grid")) grid.push_back(rule_from(rule).text);
-  kernel.grid = join(grid);
+  kernel.grid = rule_at(field, "grid");
   for (const Field& header : listed(field, "headers")) {
     SourceFile file = source_from(header);
     if (file.name == kernel.source.name ||
@@ -148,7 +209,16 @@ KernelDefinition kernel_from(const Field& field) {
   }
   for (const Field& rule : listed(field, "requires"))
     kernel.requirements.push_back(rule_from(rule));
-  if (field.has("workspace")) kernel.workspace = rule_from(field["workspace"]);
+  kernel.workspace = rule_at(field, "workspace");
+  kernel.cluster = rule_at(field, "cluster");
+  kernel.resident_blocks = rule_at(field, "resident_blocks");
+  kernel.estimate = rule_at(field, "estimate");
+  kernel.aligned = rules_at(field, "aligned");
+  kernel.launches = rules_at(field, "launches");
+  for (const auto& [name, rule] : rules_at(field, "scratch")) {
+    kernel.scratch.emplace_back(name, rule.text);
+  }
+  kernel.any_layout = field.has("any_layout") && field["any_layout"].flag();
   for (const Field& option : listed(field, "handles")) kernel.handles.emplace_back(option.text());
   kernel.cooperative = field.has("cooperative") && field["cooperative"].flag();
   kernel.portable = field.has("portable") && field["portable"].flag();
@@ -180,14 +250,22 @@ OpDefinition parse_op_definition(std::string_view json) {
   const Field field(whole, "definition");
   check_version(field);
   field.allow_only({"version", "signature", "static", "derived", "kernel", "flops", "slack",
-                    "workloads", "doc"});
-  OpDefinition op{.signature = std::string(field["signature"].text())};
-  for (const Field& axis : listed(field, "static")) op.static_axes.emplace_back(axis.text());
-  for (const std::string& axis : keys_of(field, "derived")) {
-    op.derived_axes.emplace_back(axis, rule_from(field["derived"][axis]));
+                    "workloads", "doc", "formula", "declaration", "files"});
+  OpDefinition op;
+  if (field.has("declaration")) op.declaration = field["declaration"].text();
+  if (op.declaration.empty() || field.has("signature")) op.signature = field["signature"].text();
+  for (const Field& file : listed(field, "files")) op.files.push_back(source_from(file));
+  if (field.has("formula")) {
+    const Field formula = field["formula"];
+    formula.allow_only({"source", "tasks", "team", "state"});
+    op.formula = {source_from(formula["source"]), rule_at(formula, "tasks"),
+                  rule_at(formula, "team"), rule_at(formula, "state")};
+    if (formula["source"].json().is_string()) op.formula->source.name = "formula.cuh";
   }
+  for (const Field& axis : listed(field, "static")) op.static_axes.emplace_back(axis.text());
+  op.derived_axes = rules_at(field, "derived");
   if (field.has("kernel")) op.kernel = kernel_from(field["kernel"]);
-  if (field.has("flops")) op.flops = rule_from(field["flops"]);
+  op.flops = rule_at(field, "flops");
   if (field.has("slack")) op.slack = field["slack"].number();
   if (!std::isfinite(op.slack) || op.slack < 0) field["slack"].refuse("a number, 0 or more");
   for (const std::string& name : keys_of(field, "workloads")) {
@@ -207,12 +285,11 @@ namespace user {
 std::string to_json(const KernelDefinition& definition) { return dumped(json_of(definition)); }
 
 std::string to_json(const OpDefinition& definition) {
-  Json json{{"version", format_version}, {"signature", definition.signature}};
+  Json json{{"version", 1}, {"signature", definition.signature}};
   if (!definition.static_axes.empty()) json["static"] = definition.static_axes;
-  for (const auto& [axis, rule] : definition.derived_axes)
-    put_once(json["derived"], axis, rule.text);
+  put_pairs(json, "derived", definition.derived_axes);
   if (definition.kernel) json["kernel"] = json_of(*definition.kernel);
-  if (!definition.flops.text.empty()) json["flops"] = definition.flops.text;
+  put_rule(json, "flops", definition.flops);
   if (definition.slack != Tolerance{}.slack) json["slack"] = definition.slack;
   for (const auto& [name, values] : definition.workloads) {
     Json sizes = Json::object();
@@ -220,7 +297,17 @@ std::string to_json(const OpDefinition& definition) {
     put_once(json["workloads"], name, std::move(sizes));
   }
   if (!definition.doc.empty()) json["doc"] = definition.doc;
-  return dumped(json);
+  if (const auto& formula = definition.formula) {
+    json["formula"]["source"] = json_of(formula->source);
+    put_rule(json["formula"], "tasks", formula->tasks);
+    put_rule(json["formula"], "team", formula->team);
+    put_rule(json["formula"], "state", formula->state);
+  }
+  if (!definition.declaration.empty()) {
+    json["declaration"] = json_of(SourceFile{"the declaration", definition.declaration})["text"];
+  }
+  for (const SourceFile& file : definition.files) json["files"].push_back(json_of(file));
+  return dumped(with_version(std::move(json)));
 }
 
 void check_total_size(const Op& op, const std::vector<std::string>& definitions) {

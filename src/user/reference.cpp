@@ -2,9 +2,12 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 
 #include "core/call_key.hpp"
 #include "core/fail.hpp"
+#include "core/members.hpp"
+#include "core/reading.hpp"
 #include "core/text.hpp"
 #include "cpu/thread_pool.hpp"
 
@@ -39,6 +42,34 @@ void require_exact(const Call& host, Slot slot, const ExactTensor& tensor) {
                               host.slot_name(slot)));
 }
 
+/// Stores each value in the call's own tensors.
+class Rounder final : public ExactValues {
+ public:
+  explicit Rounder(const Call& host) : host_(&host) {}
+
+  void set(Slot slot, std::int64_t index, double value) override {
+    write_element(host_->tensor(slot), index, value);
+  }
+
+ private:
+  const Call* host_;
+};
+
+/// A row of a mutated tensor that the reference leaves alone counts as not written.
+void report(const Tensor& tensor, Slot slot, std::span<const double> values, ExactValues& exact) {
+  const std::int64_t width = tensor.rank() == 0 ? 1 : tensor.size(-1);
+  for (std::int64_t first = 0; first < std::ssize(values); first += width) {
+    if (slot < first_result_slot) {
+      const std::vector<double> old = tensor.rank() == 0 ? std::vector{read_offset(tensor, 0)}
+                                                         : read_row(tensor, first / width);
+      if (std::memcmp(old.data(), &values[first], old.size() * sizeof(double)) == 0) continue;
+    }
+    for (std::int64_t index = first; index < first + width; ++index) {
+      exact.set(slot, index, values[index]);
+    }
+  }
+}
+
 class ReferenceKernel final : public CpuKernel {
  public:
   explicit ReferenceKernel(const Op& op)
@@ -59,14 +90,9 @@ class ReferenceKernel final : public CpuKernel {
         host.inputs[slot] = double{bindings.number(slot)};
       }
     }
-    const WholeValues values = problem.op().whole_reference(problem, host);
-    for (const Slot slot : host.tensor_slots()) {
-      if (!is_written(problem.op(), slot)) continue;
-      const DType dtype = host.tensor(slot).dtype;
-      for_each_element(host.tensor(slot), [&](std::size_t index, std::byte* address) {
-        store_element(address, dtype, values[slot][index]);
-      });
-    }
+    Rounder rounder(host);
+    const std::int64_t only_task = 0;
+    problem.op().exact.run(problem, host, 0, {&only_task, 1}, rounder);
   }
 };
 
@@ -90,9 +116,9 @@ ExactCall::ExactCall(const Problem& problem, const Call& host)
 ExactTensor& ExactCall::tensor(std::string_view name) {
   const Op& op = problem_->op();
   const auto result = std::ranges::find(op.results, name, &Result::name);
-  const Slot slot = result != op.results.end()
-                        ? result_slot(static_cast<std::size_t>(result - op.results.begin()))
-                        : op.slot_of(name);
+  const Member named{.source = Member::Source::result,
+                     .index = static_cast<std::size_t>(result - op.results.begin())};
+  const Slot slot = result != op.results.end() ? named.slot_in(*host_) : op.slot_of(name);
   if (host_->find_tensor(slot) == nullptr) {
     op.refuse(fmt::format("the reference asks for {}, which is no tensor in this call", name));
   }
@@ -117,23 +143,26 @@ std::int64_t ExactCall::axis(std::string_view name) const {
 
 namespace user {
 
-WholeValues run_reference(const ExactReference& reference, const Problem& problem,
-                          const Call& host) {
+void run_reference(const ExactReference& reference, const Problem& problem, const Call& host,
+                   ExactValues& exact) {
   ExactCall call(problem, host);
   reference(call);
-  WholeValues values;
+  InlineVector<Slot, slot_count> written;
   for (const Slot slot : host.tensor_slots()) {
     if (!is_written(problem.op(), slot)) continue;
-    ExactTensor& exact = call.tensor_at(slot);
-    if (std::ssize(exact.values) != host.tensor(slot).numel()) {
+    const ExactTensor& tensor = call.tensor_at(slot);
+    if (std::ssize(tensor.values) != host.tensor(slot).numel()) {
       problem.op().refuse(fmt::format("the reference left {} values in {}, expected {}",
-                                      exact.values.size(), host.slot_name(slot),
+                                      tensor.values.size(), host.slot_name(slot),
                                       host.tensor(slot).numel()));
     }
-    require_exact(host, slot, exact);
-    values[slot] = std::move(exact.values);
+    require_exact(host, slot, tensor);
+    written.push_back(slot);
   }
-  return values;
+  // Only now, so that a refusal leaves the caller's tensors as they were.
+  for (const Slot slot : written) {
+    report(host.tensor(slot), slot, call.tensor_at(slot).values, exact);
+  }
 }
 
 void provide_reference_kernel(const Op& op, const Target& target, KernelList& kernels) {

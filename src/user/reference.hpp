@@ -6,10 +6,11 @@
 
 namespace opkiln::user {
 
-WholeValues run_reference(const ExactReference& reference, const Problem& problem,
-                          const Call& host);
+/// As one task, since such a reference works out everything at once.
+void run_reference(const ExactReference& reference, const Problem& problem, const Call& host,
+                   ExactValues& exact);
 
-/// Provides `cpu_general`, which rounds what Op::whole_reference gives.
+/// Provides `cpu_general`, which rounds what the op's reference gives.
 void provide_reference_kernel(const Op& op, const Target& target, KernelList& kernels);
 
 }  // namespace opkiln::user

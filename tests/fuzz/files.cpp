@@ -39,7 +39,7 @@ Artifact small_artifact() {
           .key = "key",
           .target = "sm_90a",
           .entries = {"entry"},
-          .cubin = "_Z18opkiln_block_shapeILi384ELj1024EE",
+          .cubin = "_Z18opkiln_block_shapeILi384ELj1024ELi0EE",
           .registers = 40};
 }
 
@@ -67,7 +67,7 @@ void run_envelope(std::string_view input) {
 Seeds artifact_seeds() { return {payload_of(saved(small_artifact()))}; }
 
 void run_artifact(std::string_view input) {
-  static_cast<void>(cuda::block_shape_of(Artifact::load(sealed("artifact", input))));
+  static_cast<void>(cuda::block_shapes_of(Artifact::load(sealed("artifact", input))));
 }
 
 Seeds bundle_seeds() {

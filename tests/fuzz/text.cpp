@@ -3,12 +3,12 @@
 #include <array>
 #include <cmath>
 
+#include "declare/signature.hpp"
 #include "expression/expression.hpp"
 #include "fuzzer.hpp"
 #include "opkiln/definition.hpp"
 #include "opkiln/registry.hpp"
 #include "opkiln/rope.hpp"
-#include "user/signature.hpp"
 
 namespace opkiln::fuzz {
 namespace {
@@ -45,7 +45,7 @@ Seeds signature_seeds() {
 
 void run_signature(std::string_view input) {
   Registry own;
-  const Op& op = own.add_op(user::parse_signature(input));
+  const Op& op = own.add_op(declare::parse_signature(input));
   Workload workload{.dtype = DType::float16};
   for (const Axis& axis : op.axes) workload.axes.emplace_back(axis.name, 2);
   attempt([&] { static_cast<void>(to_string(Problem(example_call(op, workload)))); });

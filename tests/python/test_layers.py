@@ -15,8 +15,11 @@ USES = {
     "storage": ["core"],
     "cuda": ["storage"],
     "expression": ["cpu"],
-    "user": ["expression", "cuda"],
-    "ops": ["expression", "cuda"],
+    "declare": ["expression", "cuda"],
+    "formula": ["declare"],
+    "builtin": ["formula"],
+    "user": ["formula"],
+    "ops": ["formula"],
     "deploy": ["user"],
     "runtime": ["deploy"],
     "program": ["runtime"],
@@ -29,7 +32,7 @@ HEADERS = {
     "kind_name launch op options problem registry rope target tensor",
     "storage": "artifact json replacement tuning_result",
     "cuda": "byte_size cache",
-    "user": "definition",
+    "declare": "definition",
     "deploy": "bundle call_identity recorded_call",
     "runtime": "device interceptor plan selection",
     "program": "program recording",
@@ -87,7 +90,8 @@ def test_installed_headers_and_examples_need_no_others():
 
 def test_front_ends_outside_the_library_include_only_what_it_exports():
     for path in sources("cli", "python", "tools"):
-        assert {each.parts[0] for each in includes(path)} <= {"opkiln"}, path
+        if path.parts[:2] != ("tools", "declare"):  # It runs before there is a library.
+            assert {each.parts[0] for each in includes(path)} <= {"opkiln"}, path
 
 
 def test_only_translators_name_an_op_outside_ops():

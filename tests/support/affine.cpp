@@ -8,11 +8,12 @@ double element(const Tensor& tensor, std::int64_t row, std::int64_t column) {
   return static_cast<const float*>(tensor.data)[offset];
 }
 
-void reference(const Problem& /*problem*/, const Call& host, std::size_t /*result*/,
-               std::int64_t row, std::span<const std::int64_t> columns, double* values) {
+void reference(const Problem& problem, const Call& host, std::int64_t row,
+               std::span<const std::int64_t> columns, ExactValues& exact) {
   for (const std::int64_t column : columns) {
-    *values++ = (element(host.tensor(x), row, column) * host.get<double>(factor)) +
-                (host.has(bias) ? element(host.tensor(bias), 0, column) : 0);
+    exact.set(result_slot(0), (row * problem.axis(1)) + column,
+              (element(host.tensor(x), row, column) * host.get<double>(factor)) +
+                  (host.has(bias) ? element(host.tensor(bias), 0, column) : 0));
   }
 }
 
@@ -34,7 +35,8 @@ Op declaration(std::string name) {
           [](const Problem& problem) {
             return Cost{.flops = 2.0 * static_cast<double>(problem.tensor(x).numel())};
           },
-      .reference = reference,
+      .exact = {[](const Problem& problem) { return Tasks{problem.axis(0), problem.axis(1)}; },
+                reference},
   };
 }
 

@@ -15,10 +15,7 @@ Op sample(const std::string& name, const std::vector<Parameter>& keywords) {
         .axes = {{.name = "n", .dynamic = true}},
         .parameters = {{.name = "x", .shape = "n", .dtypes = floating_dtypes}},
         .results = {{.name = "y", .shape = "n", .dtype_of = "x"}},
-        .cost = [](const Problem&) { return Cost(); },
-        .reference = [](const Problem&, const Call&, std::size_t, std::int64_t,
-                        std::span<const std::int64_t> columns,
-                        double* values) { std::fill_n(values, columns.size(), 0); }};
+        .cost = [](const Problem&) { return Cost(); }};
   for (const Parameter& keyword : keywords) op.parameters.emplace_back(keyword).keyword_only = true;
   return op;
 }

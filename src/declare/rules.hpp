@@ -1,4 +1,4 @@
-// A definition's rules: expressions over the facts of a call, in float64.
+// A declaration's rules: expressions over the facts of a call, in float64.
 #pragma once
 
 #include <cstdint>
@@ -6,30 +6,32 @@
 #include <string>
 #include <vector>
 
+#include "declare/declaration.hpp"
 #include "expression/expression.hpp"
+#include "opkiln/error.hpp"
 #include "opkiln/problem.hpp"
 
-namespace opkiln::user {
+namespace opkiln::declare {
 
 inline constexpr std::size_t max_constants = 32;
 
 /// The values of a Scope's names, in its order.
-using Facts = InlineVector<double, max_axes + (2 * max_parameters) + 2 + max_constants>;
+using Facts = InlineVector<double, max_axes + (3 * max_parameters) + max_constants + 8>;
 
 /// The names that rules may use.
 struct Scope {
-  /// The axes, then each integer and flag, and has_NAME for each optional parameter.
-  explicit Scope(const Op& op);
+  /// Each axis, integer and flag, has_NAME for what is optional, and NAME_bytes for the size of a
+  /// tensor's element.
+  explicit Scope(std::span<const Member> members);
   void add(std::string name, bool varies);
 
   std::vector<std::string> names;
   std::vector<bool> is_dynamic;  ///< Whether a value may not be compiled in.
 };
 
-/// Appends the values that follow the axes in an op's Scope.
-void add_settings(const Call& call, Facts& facts);
-/// The values of an op's Scope.
-Facts facts_of(const Problem& problem);
+/// The values of the members' Scope.
+Facts facts_of(std::span<const Member> members, const Problem& problem);
+Facts facts_of(std::span<const Member> members, const Inference& inference);
 
 struct Range {
   std::int64_t least = 0;
@@ -58,4 +60,15 @@ class ParsedRule {
   expression::Expression expression_;
 };
 
-}  // namespace opkiln::user
+class ParsedRequirement {
+ public:
+  ParsedRequirement(std::string role, const Requirement& requirement, const Scope& scope);
+  /// Refused with the reason, in which each "{name}" has become its value.
+  Status check(const Facts& facts, const Scope& scope) const;
+
+ private:
+  ParsedRule rule_;
+  std::string reason_;
+};
+
+}  // namespace opkiln::declare

@@ -1,0 +1,59 @@
+// The names that an op's kernels see, and where a call holds each.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "core/shape_pattern.hpp"
+#include "core/slots.hpp"
+
+namespace opkiln {
+
+/// A parameter, a result or an axis. The ops of a family share their kernels, so each has the
+/// members of all of them, and some may be absent from it.
+struct Member {
+  enum class Source : std::uint8_t { absent, parameter, result, axis };
+
+  std::string name;
+  ParameterKind kind = ParameterKind::tensor;  ///< An axis counts as an integer.
+  bool is_axis = false;
+
+  // These hold for the whole family.
+  bool is_dynamic = false;
+  bool is_optional = false;  ///< Whether some call lacks it.
+  bool is_written = false;
+  bool has_group = false;
+  std::size_t rank = 0;  ///< The most axes of a tensor, with each "name..." as one.
+  DTypeSet dtypes;
+
+  // These hold for one op.
+  Source source = Source::absent;
+  std::size_t index = 0;
+  InlineVector<std::size_t, max_rank> axes;
+  std::size_t group = ShapePattern::no_group;
+
+  [[nodiscard]] bool is_tensor() const noexcept {
+    return kind == ParameterKind::tensor || kind == ParameterKind::tensor_or_number;
+  }
+  /// no_slot if the op lacks it, or it is a result that the call does not ask for.
+  [[nodiscard]] Slot slot_in(const Call& call) const;
+  /// What the call holds for a parameter, if the op has it.
+  template <class T>
+  [[nodiscard]] const T* value_in(const Call& call) const noexcept {
+    return source == Source::parameter ? std::get_if<T>(&call.inputs[index]) : nullptr;
+  }
+  [[nodiscard]] bool is_in(const Call& call) const;
+  /// The tensor's own axes that the `entry`th of `axes` stands for.
+  [[nodiscard]] std::span<const std::int64_t> part_of(const Extents& extents,
+                                                      std::size_t entry) const noexcept;
+};
+
+/// The first in the order of DType, or float32 if there is none.
+DType first_of(DTypeSet dtypes);
+
+/// Of one op by itself: its parameters, results and axes, in order.
+std::vector<Member> members_of(const Op& op);
+
+}  // namespace opkiln

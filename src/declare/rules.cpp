@@ -1,0 +1,148 @@
+#include "declare/rules.hpp"
+
+#include <array>
+#include <cmath>
+
+#include "core/collapse.hpp"
+#include "core/fail.hpp"
+#include "core/text.hpp"
+
+namespace opkiln::declare {
+namespace {
+
+using expression::Expression;
+
+bool is_whole(const Member& member) {
+  return member.kind == ParameterKind::integer || member.kind == ParameterKind::flag;
+}
+
+bool has_presence(const Member& member) { return member.is_optional && !member.is_axis; }
+
+/// `size_of_axis(index)` gives an axis. A result has no element size until the call has outputs.
+Facts facts_from(std::span<const Member> members, const Call& call, const auto& size_of_axis) {
+  Facts facts;
+  for (const Member& member : members) {
+    if (member.is_axis) {
+      facts.push_back(member.source == Member::Source::axis ? size_of_axis(member.index) : 0);
+    } else if (const bool* flag = member.value_in<bool>(call)) {
+      facts.push_back(*flag ? 1 : 0);
+    } else if (is_whole(member)) {
+      const auto* integer = member.value_in<std::int64_t>(call);
+      facts.push_back(integer != nullptr ? static_cast<double>(*integer) : 0);
+    }
+    if (has_presence(member)) facts.push_back(member.is_in(call) ? 1 : 0);
+  }
+  for (const Member& member : members) {
+    if (member.kind != ParameterKind::tensor) continue;
+    const Tensor* tensor = call.find_tensor(member.slot_in(call));
+    facts.push_back(tensor != nullptr ? size_of(tensor->dtype) : 0);
+  }
+  return facts;
+}
+
+/// Whether the text closes a parenthesis that it did not open.
+bool closes_too_many(std::string_view text) {
+  int open = 0;
+  for (const char c : text) {
+    if (c == '(') ++open;
+    if (c == ')' && --open < 0) return true;
+  }
+  return false;
+}
+
+Expression parse(const std::string& role, const std::string& text, const Scope& scope) {
+  const std::vector<std::string_view> names(scope.names.begin(), scope.names.end());
+  try {
+    return Expression::parse(text, names);
+  } catch (const Error& error) {
+    try {
+      if (!closes_too_many(text)) {
+        return Expression::parse(fmt::format("where({}, 1, 0)", text), names);
+      }
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the first error has the right column
+    }
+    fail(error.code(), "{}: {}", role, error.what());
+  }
+}
+
+}  // namespace
+
+Scope::Scope(std::span<const Member> members) {
+  for (const Member& member : members) {
+    if (is_whole(member)) add(member.name, member.is_dynamic);
+    if (has_presence(member)) add("has_" + member.name, false);
+  }
+  for (const Member& member : members) {
+    if (member.kind == ParameterKind::tensor) add(member.name + "_bytes", false);
+  }
+}
+
+void Scope::add(std::string name, bool varies) {
+  names.push_back(std::move(name));
+  is_dynamic.push_back(varies);
+}
+
+Facts facts_of(std::span<const Member> members, const Problem& problem) {
+  return facts_from(members, problem.call(),
+                    [&](std::size_t axis) { return static_cast<double>(problem.axis(axis)); });
+}
+
+Facts facts_of(std::span<const Member> members, const Inference& inference) {
+  return facts_from(members, inference.call, [&](std::size_t axis) {
+    return static_cast<double>(product_of(inference.axes[axis]));
+  });
+}
+
+ParsedRule::ParsedRule(std::string role, std::string text, const Scope& scope,
+                       std::size_t most_results)
+    : role_(std::move(role)), text_(std::move(text)), expression_(parse(role_, text_, scope)) {
+  if (result_count() > most_results) {
+    fail(ErrorCode::invalid_argument, "{} has {} results, expected at most {}", role_,
+         result_count(), most_results);
+  }
+}
+
+void ParsedRule::require_static(const Scope& scope) const {
+  for (std::size_t fact = 0; fact < scope.names.size(); ++fact) {
+    if (!scope.is_dynamic[fact] || !uses(fact)) continue;
+    fail(ErrorCode::invalid_argument, "{} is compiled in, so it cannot use {}, which is dynamic",
+         role_, scope.names[fact]);
+  }
+}
+
+double ParsedRule::value(const Facts& facts, std::size_t result) const {
+  std::array<double, max_results> results{};
+  expression::evaluate(expression_, facts, results);
+  return results[result];
+}
+
+std::int64_t ParsedRule::whole(const Facts& facts, Range range, std::size_t result) const {
+  const double found = value(facts, result);
+  const auto [least, most, multiple] = range;
+  if (found >= static_cast<double>(least) && found <= static_cast<double>(most) &&
+      std::fmod(found, static_cast<double>(multiple)) == 0) {
+    return static_cast<std::int64_t>(found);
+  }
+  fail(ErrorCode::unsupported, "{} is {}, which gives {}, expected {} from {} to {}", role_,
+       quoted(text_), found,
+       multiple == 1 ? "a whole number" : fmt::format("a multiple of {}", multiple), least, most);
+}
+
+ParsedRequirement::ParsedRequirement(std::string role, const Requirement& requirement,
+                                     const Scope& scope)
+    : rule_(std::move(role), requirement.rule, scope), reason_(requirement.reason) {}
+
+Status ParsedRequirement::check(const Facts& facts, const Scope& scope) const {
+  if (rule_.value(facts) != 0) return {};
+  if (reason_.empty()) return decline("it requires {}", rule_.text());
+  std::string reason = reason_;
+  for (std::size_t fact = 0; fact < facts.size(); ++fact) {
+    const std::string mark = "{" + scope.names[fact] + "}";
+    for (std::size_t at = 0; (at = reason.find(mark)) != std::string::npos;) {
+      reason.replace(at, mark.size(), fmt::format("{}", facts[fact]));
+    }
+  }
+  return Status::refused(reason);
+}
+
+}  // namespace opkiln::declare

@@ -1,0 +1,220 @@
+// What a formula's arguments are made of, on the host and on a GPU alike. The library writes their
+// bytes, so every member here takes a multiple of 8.
+#pragma once
+
+#include "tile/strided_axes.cuh"
+#ifdef __CUDACC__
+#include "tile/numeric.cuh"
+#else
+#include <math.h>  // NOLINT(modernize-deprecated-headers): a formula calls exp(), as on a GPU
+#endif
+
+namespace tile {
+
+#ifdef __CUDACC__
+
+/// How a tensor's elements are read and written. On a GPU their type is compiled in.
+template <class Element>
+struct alignas(8) Elements {
+  template <class Value>
+  TILE_DEVICE Value load(const void* data, i64 offset) const {
+    return static_cast<Value>(widen(static_cast<const Element*>(data)[offset]));
+  }
+  template <class Value>
+  TILE_DEVICE void store(void* data, i64 offset, i64 /*index*/, Value value) const {
+    static_cast<Element*>(data)[offset] = narrow<Element>(value);
+  }
+  TILE_DEVICE float rounded(float value) const { return widen(narrow<Element>(value)); }
+};
+
+#else
+
+inline constexpr float infinity = __builtin_inff();
+
+/// How a tensor's elements are read and written. The host has one formula for every dtype.
+struct HostElements {
+  enum class Format : u8 { float32, bfloat16, int32, int64, other };
+
+  template <class Value>
+  [[nodiscard]] Value load(const void* data, i64 offset) const {
+    switch (format) {
+      case Format::float32:
+        return static_cast<Value>(static_cast<const float*>(data)[offset]);
+      case Format::bfloat16:
+        return static_cast<Value>(
+            bit_cast<float>(u32{static_cast<const u16*>(data)[offset]} << 16));
+      case Format::int32:
+        return static_cast<Value>(static_cast<const i32*>(data)[offset]);
+      case Format::int64:
+        return static_cast<Value>(static_cast<const long*>(data)[offset]);
+      default:
+        return static_cast<Value>(load_any(static_cast<const u8*>(data) + (offset * bytes), dtype));
+    }
+  }
+  template <class Value>
+  void store(void* data, i64 offset, i64 index, Value value) const {
+    if (exact != nullptr) {
+      report(exact, slot, index, static_cast<double>(value));
+    } else if (format == Format::float32) {
+      static_cast<float*>(data)[offset] = static_cast<float>(value);
+    } else if (format == Format::int64) {
+      static_cast<long*>(data)[offset] = static_cast<long>(value);
+    } else {
+      store_any(static_cast<u8*>(data) + (offset * bytes), dtype, static_cast<double>(value));
+    }
+  }
+  [[nodiscard]] float rounded(float value) const {
+    i64 element = 0;
+    store_any(&element, dtype, value);
+    return static_cast<float>(load_any(&element, dtype));
+  }
+
+  Format format;
+  u8 dtype;  ///< As an opkiln::DType.
+  u8 bytes;
+  u8 slot;
+  double (*load_any)(const void* address, u8 dtype);
+  void (*store_any)(void* address, u8 dtype, double value);
+  /// In a reference, what is stored goes here instead.
+  void* exact;
+  void (*report)(void* exact, u8 slot, i64 index, double value);
+};
+
+#endif
+
+/// The most negative finite float.
+inline constexpr float lowest = -0x1.fffffeP127F;
+
+template <class T>
+struct StridedPointer {
+  [[nodiscard]] TILE_PORTABLE T* at(i64 i) const { return first + (i * stride); }
+
+  T* first;
+  i64 stride;
+};
+
+/// The last axis of a tensor. It is empty if one of the other indices was outside.
+template <class Tensor>
+struct Row {
+  /// Outside the row, 0.
+  [[nodiscard]] TILE_PORTABLE auto get(i64 i) const {
+    using Value = typename Tensor::Value;
+    if (!holds(i)) return static_cast<Value>(tensor->number);
+    return tensor->elements.template load<Value>(tensor->data, offset_of(i));
+  }
+  /// Outside the row, nothing happens.
+  template <class Value>
+  TILE_PORTABLE void set(Value value, i64 i) const {
+    static_assert(Tensor::is_written,
+                  "this tensor is an input: mark it 'mut' in the signature to write to it");
+    if (holds(i)) tensor->elements.store(tensor->data, offset_of(i), first_index + i, value);
+  }
+
+  [[nodiscard]] TILE_PORTABLE bool holds(i64 i) const {
+    return static_cast<u64>(i) < static_cast<u64>(size);
+  }
+  [[nodiscard]] TILE_PORTABLE i64 offset_of(i64 i) const {
+    return start + tensor->offset_along(Tensor::rank - 1, i);
+  }
+  /// For a kernel that knows the dtype. The axis must be no "name...".
+  template <class T>
+  [[nodiscard]] TILE_PORTABLE StridedPointer<T> pointer() const {
+    return {static_cast<T*>(tensor->data) + start, stride()};
+  }
+  [[nodiscard]] TILE_PORTABLE i64 stride() const { return tensor->strides[Tensor::rank - 1]; }
+
+  const Tensor* tensor;
+  i64 start;
+  i64 first_index;  ///< In row-major order.
+  i64 size;
+};
+
+template <bool grouped>
+struct GroupOf {
+  i64 unused;
+};
+template <>
+struct GroupOf<true> {
+  StridedAxes<i64> axes;
+};
+
+/// A tensor of any strides and size, with each "name..." as one axis. An absent one is empty.
+template <class Value_, class Elements, int rank_, bool grouped, bool is_written_>
+struct Strided {
+  using Value = Value_;
+  static constexpr int rank = rank_;
+  static constexpr bool is_written = is_written_;
+
+  template <class... Indices>
+  [[nodiscard]] TILE_PORTABLE Row<Strided> row(Indices... indices) const {
+    static_assert(sizeof...(Indices) == rank - 1,
+                  "row() needs an index for each axis but the last");
+    const i64 at[] = {static_cast<i64>(indices)..., 0};
+    return row_at(at);
+  }
+  template <class... Indices>
+  [[nodiscard]] TILE_PORTABLE Value get(Indices... indices) const {
+    static_assert(sizeof...(Indices) == rank, "get() needs one index for each axis of the tensor");
+    const i64 at[] = {static_cast<i64>(indices)...};
+    return row_at(at).get(at[rank - 1]);
+  }
+  template <class Given, class... Indices>
+  TILE_PORTABLE void set(Given value, Indices... indices) const {
+    static_assert(sizeof...(Indices) == rank,
+                  "set() needs the value, then one index for each axis of the tensor");
+    const i64 at[] = {static_cast<i64>(indices)...};
+    row_at(at).set(value, at[rank - 1]);
+  }
+  [[nodiscard]] TILE_PORTABLE i64 size(int axis) const { return extents[axis]; }
+  /// As the tensor would hold it.
+  [[nodiscard]] TILE_PORTABLE float rounded(float value) const { return elements.rounded(value); }
+
+  [[nodiscard]] TILE_PORTABLE i64 offset_along(int axis, i64 index) const {
+    if constexpr (grouped) {
+      if (axis == group_axis) return group.axes.locate(index)[0];
+    }
+    return index * strides[axis];
+  }
+  [[nodiscard]] TILE_PORTABLE Row<Strided> row_at(const i64* at) const {
+    i64 start = 0;
+    i64 index = 0;
+    for (int axis = 0; axis < rank - 1; ++axis) {
+      if (static_cast<u64>(at[axis]) >= static_cast<u64>(extents[axis])) return {this, 0, 0, 0};
+      start += offset_along(axis, at[axis]);
+      index = (index + at[axis]) * extents[axis + 1];
+    }
+    return {this, start, index, extents[rank - 1]};
+  }
+
+  void* data;
+  float number;    ///< Where a number stands in for the tensor, every element reads as it.
+  int group_axis;  ///< The one whose axes do not merge into one stride, or -1.
+  i64 extents[rank];
+  i64 strides[rank];
+  GroupOf<grouped> group;
+  Elements elements;
+};
+
+/// A text setting, which a formula compares with the choices that it knows.
+struct Text {
+  static TILE_PORTABLE constexpr Text of(const char* text, u64 size) {
+    u64 hash = 0xcbf29ce484222325;
+    for (u64 i = 0; i < size; ++i) hash = (hash ^ static_cast<u8>(text[i])) * 0x100000001b3;
+    return {hash};
+  }
+  template <int size>
+  TILE_PORTABLE constexpr bool operator==(const char (&choice)[size]) const {
+    return hash == of(choice, size - 1).hash;
+  }
+
+  u64 hash;
+};
+
+struct IntegerList {
+  TILE_PORTABLE i64 operator[](i64 i) const { return i >= 0 && i < size ? items[i] : 0; }
+
+  i64 size;
+  i64 items[8];
+};
+
+}  // namespace tile

@@ -1,0 +1,140 @@
+// The threads that run one task of a formula. All of them run every line of it, and share out only
+// the loops below. What one wrote in such a loop, all see after it.
+#pragma once
+
+#include "tile/formula/arguments.cuh"
+#ifdef __CUDACC__
+#include "tile/grid.cuh"
+#endif
+
+namespace tile {
+
+/// One thread on the host. On a GPU: one thread, a warp, or the whole block.
+template <class Real, int threads>
+struct Team {
+  /// Calls `visit(i)` for each `i` below `count`, in any order.
+  template <class Visit>
+  TILE_PORTABLE void each(i64 count, Visit visit) const {
+    sync();
+    for (i64 i = member; i < count; i += threads) visit(i);
+    sync();
+  }
+  template <class Action>
+  TILE_PORTABLE void once(Action action) const {
+    each(1, [&](i64) { action(); });
+  }
+
+  /// Combines `term(i)` for each `i` below `count`, in a fixed order, and gives all the result.
+  /// `combine` is associative and commutative. T is a number, or a struct of them.
+  template <class T, class Term, class Combine>
+  TILE_PORTABLE T reduce(i64 count, T identity, Term term, Combine combine) const {
+    T value = identity;
+#ifdef __CUDACC__
+#pragma unroll 4
+#endif
+    for (i64 i = member; i < count; i += threads) value = combine(value, term(i));
+    return across_threads(value, combine);
+  }
+  /// In float64, so that the error does not grow with the count.
+  template <class Term>
+  TILE_PORTABLE Real sum(i64 count, Term term) const {
+    return static_cast<Real>(reduce(count, 0.0, term, [](double a, double b) { return a + b; }));
+  }
+  /// Skips NaN. Of no terms, -infinity.
+  template <class Term>
+  TILE_PORTABLE Real max(i64 count, Term term) const {
+    return reduce(count, Real(-infinity), term, [](Real a, Real b) { return b > a ? b : a; });
+  }
+
+  /// Fills a row with the bits of one of the same dtype, and with zeros past the end of that.
+  template <class To, class From>
+  TILE_PORTABLE void copy(const Row<To>& to, const Row<From>& from) const {
+    static_assert(To::is_written, "copy() takes the row to write first");
+#ifdef __CUDACC__
+    copy_elements(to, from, to.tensor->elements);
+#else
+    const HostElements& elements = to.tensor->elements;
+    const i64 bytes = elements.bytes;
+    const auto address = [&](const auto& row, i64 i) {
+      return static_cast<u8*>(row.tensor->data) + (row.offset_of(i) * bytes);
+    };
+    const auto is_dense = [](const auto& row) {
+      return row.stride() == 1 && row.tensor->group_axis != row.tensor->rank - 1;
+    };
+    const i64 shared = elements.exact == nullptr ? min(to.size, from.size) : 0;
+    const i64 run = is_dense(to) && is_dense(from) ? shared : 1;
+    for (i64 i = 0; i < shared; i += run) {
+      __builtin_memmove(address(to, i), address(from, i), run * bytes);
+    }
+    if (elements.exact == nullptr && is_dense(to) && shared < to.size) {
+      __builtin_memset(address(to, shared), 0, (to.size - shared) * bytes);
+    } else {
+      for (i64 i = shared; i < to.size; ++i) to.set(from.get(i), i);
+    }
+#endif
+  }
+
+  int member;
+  Real* state;  ///< The task's own scratch. It starts with any contents.
+
+ private:
+#ifdef __CUDACC__
+  template <class To, class From, class Element>
+  TILE_DEVICE void copy_elements(const To& to, const From& from, Elements<Element>) const {
+    each(to.size, [&](i64 i) {
+      const auto* source = static_cast<const Element*>(from.tensor->data);
+      static_cast<Element*>(to.tensor->data)[to.offset_of(i)] =
+          from.holds(i) ? source[from.offset_of(i)] : Element{};
+    });
+  }
+
+  TILE_DEVICE void sync() const {
+    if constexpr (threads == warp_size) __syncwarp();
+    if constexpr (threads > warp_size) __syncthreads();
+  }
+
+  template <class T, class Combine>
+  TILE_DEVICE T across_threads(T value, Combine combine) const {
+    if constexpr (threads > 1) {
+      struct Words {
+        u32 of[sizeof(T) / 4];
+      };
+      for (int distance = 1; distance < warp_size; distance *= 2) {
+        Words other = bit_cast<Words>(value);
+        for (u32& word : other.of) word = __shfl_xor_sync(all_lanes, word, distance);
+        value = combine(value, bit_cast<T>(other));
+      }
+      if constexpr (threads > warp_size) {
+        __shared__ Words parts[threads / warp_size];
+        __syncthreads();
+        if (member % warp_size == 0) parts[member / warp_size] = bit_cast<Words>(value);
+        __syncthreads();
+        value = bit_cast<T>(parts[0]);
+        for (int warp = 1; warp < threads / warp_size; ++warp) {
+          value = combine(value, bit_cast<T>(parts[warp]));
+        }
+      }
+    }
+    return value;
+  }
+#else
+  void sync() const {}
+  template <class T, class Combine>
+  [[nodiscard]] T across_threads(T value, Combine /*combine*/) const {
+    return value;
+  }
+#endif
+};
+
+/// The tasks of a launch: rows of `columns` each, with `state` numbers of scratch for every team.
+struct TaskGrid {
+  i64 count;
+  i64 columns;
+  i64 state_size;
+  float* states;
+};
+
+/// Smaller teams share a block of this many threads.
+inline constexpr int least_formula_threads = 128;
+
+}  // namespace tile

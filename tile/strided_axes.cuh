@@ -1,0 +1,65 @@
+// Several axes that are walked by one index, as the leading axes of a tensor are by its row.
+#pragma once
+
+#include "tile/portable.cuh"
+
+namespace tile {
+
+/// Divides as a Divisor does, for numbers of any size.
+template <class Index>
+struct DivisorOf {
+  i64 value;
+
+  static TILE_PORTABLE constexpr DivisorOf of(i64 divisor) { return {divisor}; }
+  [[nodiscard]] TILE_PORTABLE constexpr i64 quotient(i64 dividend) const {
+    return dividend / value;
+  }
+};
+template <>
+struct DivisorOf<u32> : Divisor {
+  static TILE_PORTABLE constexpr DivisorOf of(i64 divisor) { return {Divisor::of(divisor)}; }
+};
+
+/// In elements, for each tensor.
+template <int tensors>
+struct Offsets {
+  i64 of[tensors];
+
+  TILE_PORTABLE i64 operator[](int tensor) const { return of[tensor]; }
+};
+
+/// Finds an index in tensors that have these axes, each with its own strides. `Index` is u32 for
+/// fewer than 2^31 positions, which divides faster, or else i64.
+template <class Index, int tensors = 1, int most_inner_ = 7>
+struct StridedAxes {
+  static constexpr int most_inner = most_inner_;
+
+  [[nodiscard]] TILE_PORTABLE Offsets<tensors> locate(Index index) const {
+    Offsets<tensors> offsets{};
+    const auto advance = [&](Index steps, const Offsets<tensors>& strides) {
+      for (int t = 0; t < tensors; ++t) offsets.of[t] += steps * strides[t];
+    };
+#ifdef __CUDACC__
+#pragma unroll 1
+#endif
+    for (int axis = 0; axis < inner_count; ++axis) {
+      const Index outer = inner[axis].extent.quotient(index);
+      advance(index - (outer * inner[axis].extent.value), inner[axis].strides);
+      index = outer;
+    }
+    advance(index, outer_strides);
+    return offsets;
+  }
+
+  int inner_count;  ///< Zero where the axes merge into one stride.
+  Offsets<tensors> outer_strides;
+  struct {
+    DivisorOf<Index> extent;
+    Offsets<tensors> strides;
+  } inner[most_inner];  ///< Innermost first.
+};
+
+/// The "..." axes of a tile kernel's tensor.
+using GroupAxes = StridedAxes<u32, 1, 3>;
+
+}  // namespace tile
