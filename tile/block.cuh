@@ -1,11 +1,14 @@
-// What the tile language knows of the block that it runs in. The generated module defines the
-// macros.
+// What the tile language knows of the block and the cluster that it runs in. The generated module
+// defines the macros.
 #pragma once
 
 #include "tile/barrier.cuh"
 
 #if !defined(TILE_THREADS) || !defined(TILE_SHARED_LIMIT)
 #error "The tile language needs TILE_THREADS and TILE_SHARED_LIMIT, which opkiln.define() sets."
+#endif
+#ifndef TILE_CLUSTER
+#define TILE_CLUSTER 1
 #endif
 
 namespace tile {
@@ -19,6 +22,25 @@ inline constexpr int shared_limit = TILE_SHARED_LIMIT;
 
 /// Among the threads that run `kernel`.
 TILE_DEVICE void sync_block() { sync_threads<block_threads>(); }
+
+/// The blocks of a cluster, which are neighbours along the grid's first axis.
+inline constexpr int cluster_blocks = TILE_CLUSTER;
+static_assert(cluster_blocks == 1 || __CUDA_ARCH__ >= 900,
+              "a cluster needs sm_90: make the rule for 'cluster' give 1 for older architectures");
+
+/// This block's place in its cluster, and the cluster's place among all of them.
+TILE_DEVICE int block_rank() { return blockIdx.x % cluster_blocks; }
+TILE_DEVICE int cluster_index() { return blockIdx.x / cluster_blocks; }
+TILE_DEVICE int cluster_count() { return gridDim.x / cluster_blocks; }
+
+/// Among the threads of the cluster. What one wrote before it, all see after it.
+TILE_DEVICE void sync_cluster() {
+  if constexpr (cluster_blocks == 1) {
+    sync_block();
+  } else {
+    cluster_sync();
+  }
+}
 
 /// Among the blocks of a cooperative kernel. What one wrote before it, all see after it.
 template <class Arguments>

@@ -66,10 +66,12 @@ struct EntryWith<Arguments, kernel, Shared*> {
                 "the shared struct has a Pipeline, so the source needs "
                 "'void produce(const Arguments&, Shared&)' to fill it");
   static_assert(threads <= 1024, "with 'produce', a kernel has at most 896 threads");
+  static_assert(!has_producer || cluster_blocks == 1, "with 'produce', a kernel has no cluster");
 
   static TILE_DEVICE void run(const Arguments& p) {
     __builtin_assume(threadIdx.x < threads);
     if (p.releases_at_once_) release_successor();
+    start_exchanges();
     if constexpr (requires { prefetch(p); }) {
       prefetch(p);
     } else {
@@ -79,6 +81,8 @@ struct EntryWith<Arguments, kernel, Shared*> {
       if (threadIdx.x == 0) new (InPlace{&shared_memory<Shared>()}) Constructed<Shared>;
       __syncthreads();
     }
+    // A block may send to another only once that one has set up its barriers.
+    if constexpr (cluster_blocks > 1) cluster_wait();
     wait_for_predecessor();
     release_successor();
     if constexpr (has_producer) {

@@ -2,9 +2,11 @@
 #pragma once
 
 #include "tile/block_product.cuh"
+#include "tile/conversions.cuh"
 #include "tile/functions.cuh"
 #include "tile/pipeline.cuh"
 #include "tile/reductions.cuh"
+#include "tile/scans.cuh"
 #include "tile/schedulers.cuh"
 #include "tile/transfers.cuh"
 

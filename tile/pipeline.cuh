@@ -10,14 +10,15 @@
 namespace tile {
 namespace detail {
 
-/// The copy engine moves squares of this many rows and columns.
-inline constexpr int box_size = tile_depth;
+/// The copy engine moves this many rows of a panel at a time.
+inline constexpr int box_rows = 64;
 
 template <class Tile, class View>
 TILE_DEVICE void check_copy() {
   static_assert(is_same<typename Tile::Element, typename View::Element>,
                 "a copy does not convert: give the SharedTile the tensor's element type");
-  static_assert(Tile::columns % 8 == 0, "a copied tile's columns are a multiple of 8");
+  static_assert(Tile::columns % Tile::chunk_elements == 0,
+                "a copied tile's rows are a multiple of 16 bytes long");
 }
 
 /// One thread's share of the 16-byte chunks, with zeros past the edges.
@@ -25,20 +26,22 @@ template <int threads, class Tile, class View>
 TILE_DEVICE void copy_chunks(Tile& tile, const View& matrix, int first_row, int first_column,
                              int thread) {
   using T = typename Tile::Element;
-  constexpr u32 row_chunks = Tile::columns / 8;
-  const bool is_aligned = View::access.aligned && first_column % 8 == 0;
+  constexpr int size = Tile::chunk_elements;
+  constexpr u32 row_chunks = Tile::columns / size;
+  const bool is_aligned = View::access.aligned && first_column % size == 0;
 #pragma unroll 1
   for (u32 chunk = thread; chunk < Tile::rows * row_chunks; chunk += threads) {
-    T* const to = &tile.at(chunk / row_chunks, chunk % row_chunks * 8);
+    T* const to = &tile.at(chunk / row_chunks, chunk % row_chunks * size);
     const int row = first_row + chunk / row_chunks;
-    const int column = first_column + chunk % row_chunks * 8;
+    const int column = first_column + chunk % row_chunks * size;
+    const T* const from = matrix.address(row, column);
     if (is_aligned) {
-      const int count = matrix.holds(row, column) ? min(matrix.columns - column, 8) : 0;
-      copy_async(shared_address(to), matrix.address(row, column), count * sizeof(T));
+      const int count = matrix.holds(row, column) ? min(matrix.columns - column, size) : 0;
+      copy_async(shared_address(to), from, count * sizeof(T));
     } else {
 #pragma unroll 2
-      for (int i = 0; i < 8; ++i) {
-        to[i] = matrix.holds(row, column + i) ? *matrix.address(row, column + i) : T{};
+      for (int i = 0; i < size; ++i) {
+        to[i] = matrix.holds(row, column + i) ? from[i * matrix.column_stride] : T{};
       }
     }
   }
@@ -90,26 +93,26 @@ class Copier {
   TILE_DEVICE void operator()(Tile& tile, const View& view, int row, int column) {
     const auto matrix = view_of<2>(view);
     using Matrix = decltype(matrix);
-    constexpr int box = detail::box_size;
+    constexpr int box = detail::box_rows;
     detail::check_copy<Tile, Matrix>();
     static_assert(Matrix::access.tiled_axis >= 0,
                   "name this tensor in the op's 'tiles', with the axis that the tile's rows run "
                   "along, and keep that axis and the last one in the view");
     static_assert(Tile::rows % box == 0 && Tile::columns % box == 0,
                   "a Pipeline's tiles have rows and columns that are multiples of 64");
-    if (!Matrix::access.mapped || column % 8 != 0) {
+    if (!Matrix::access.mapped || column % Tile::chunk_elements != 0) {
       detail::copy_chunks<warpgroup_size>(tile, matrix, row, column, threadIdx.x - block_threads);
       has_chunks_ = true;
     } else if constexpr (Matrix::access.mapped) {
 #pragma unroll
-      for (int i = 0; i < Tile::rows * Tile::columns / (box * box); ++i) {
+      for (int i = 0; i < Tile::rows / box * Tile::panel_count; ++i) {
         // One thread could not issue all the boxes as fast as they are used.
         if (next_box_++ % producer_warps != warp_) continue;
         const int down = i % (Tile::rows / box) * box;
-        const int across = i / (Tile::rows / box) * box;
+        const int panel = i / (Tile::rows / box);
         if (elect_lane()) {
-          load_box(tile.panels[across / box].from_row(down), *matrix.map,
-                   matrix.coordinates(row + down, column + across), full_);
+          load_box(tile.panels[panel].from_row(down), *matrix.map,
+                   matrix.coordinates(row + down, column + panel * Tile::panel_columns), full_);
         }
         bytes_ += box * line_bytes;
       }

@@ -2,17 +2,17 @@
 // together, and the order of combining is fixed.
 #pragma once
 
-#include "tile/register_tile.cuh"
+#include "tile/exchange.cuh"
 
 namespace tile {
 namespace detail {
 
-/// Over the lanes whose numbers differ in the bits from `least` up to, but not including, `most`.
-template <int least, int most, class Combine>
+/// Over the lanes that differ along the axis.
+template <class Axis, class Combine>
 TILE_DEVICE float across_lanes(float value, Combine combine) {
 #pragma unroll
-  for (int distance = least; distance < min(most, warp_size); distance *= 2) {
-    value = combine(value, __shfl_xor_sync(all_lanes, value, distance));
+  for (int distance = 1; distance < Axis::lanes; distance *= 2) {
+    value = combine(value, __shfl_xor_sync(all_lanes, value, distance * Axis::lane_stride));
   }
   return value;
 }
@@ -33,78 +33,137 @@ TILE_DEVICE float fold(Term term, Combine combine) {
   }
 }
 
+/// Of the elements that this thread holds in a row.
+template <class Tile, class Combine>
+TILE_DEVICE float fold_row(const Tile& tile, int row, float identity, Combine combine) {
+  static_assert(!is_per_row<Tile>, "a PerRow has no columns to reduce");
+  const auto term = [&](int column) {
+    return Tile::Columns::holds(column) ? tile.slot(row, column) : identity;
+  };
+  return fold<Tile::Columns::slots>(term, combine);
+}
+
+template <class Tile>
+TILE_DEVICE float thread_max(const Tile& tile, int row, float least) {
+  return fmaxf(least, fold_row(tile, row, least, [](float a, float b) { return fmaxf(a, b); }));
+}
+
+/// Compares two 16-bit elements at a time, without widening them.
+template <class T, class Tile>
+  requires(sizeof(T) == 2 && has_pairs<Tile>)
+TILE_DEVICE float thread_max(const Packed<T, Tile>& tile, int row, float least) {
+  constexpr int run = Tile::Columns::run;
+  Vector<T, 2> pair{pack_pair<T>(-infinity, -infinity)};
+#pragma unroll
+  for (int column = 0; column < Tile::Columns::slots; column += 2) {
+    if (!Tile::Columns::holds(column)) continue;
+    const u32 word = tile.runs[row][column / run].words[column % run / 2];
+    if constexpr (is_same<T, bfloat16>) {
+      asm("max.bf16x2 %0, %0, %1;" : "+r"(pair.words[0]) : "r"(word));
+    } else {
+      asm("max.f16x2 %0, %0, %1;" : "+r"(pair.words[0]) : "r"(word));
+    }
+  }
+  return fmaxf(fmaxf(least, pair[0]), pair[1]);
+}
+
+/// In one instruction, where shuffles take five. No value is NaN.
+TILE_DEVICE float warp_max(float value) {
+  // Flipping the magnitude of a negative float makes it sort as an integer does.
+  const auto flip = [](int bits) { return bits ^ ((bits >> 31) & 0x7fffffff); };
+  int key = flip(__float_as_int(value));
+  asm volatile("redux.sync.max.s32 %0, %0, 0xffffffff;" : "+r"(key));
+  return __int_as_float(flip(key));
+}
+
 }  // namespace detail
 
-/// One value for each row. `combine` is associative and commutative, with this identity.
-template <class Rows, class Columns, class Combine>
-TILE_DEVICE auto reduce_rows(const Registers<Rows, Columns>& tile, float identity,
-                             Combine combine) {
-  static_assert(!is_same<Columns, detail::Broadcast>, "a PerRow has no columns to reduce");
-  constexpr int warps = Columns::threads / warp_size;
-  // The last use of the shared memory below must be over. This early, the barrier is hidden.
-  if constexpr (warps > 1) sync_block();
-  Registers<Rows, detail::Broadcast> result;
+/// One value for each part of a row, so it waits for no other warp. See gather_parts().
+template <class Tile, class Combine>
+TILE_DEVICE auto reduce_parts(const Tile& tile, float identity, Combine combine) {
+  typename Tile::PerRow result;
 #pragma unroll
-  for (int row = 0; row < Rows::slots; ++row) {
-    const auto term = [&](int column) {
-      return Columns::holds(column) ? tile.slot(row, column) : identity;
-    };
-    result.slot(row, 0) = detail::across_lanes<1, Columns::threads>(
-        detail::fold<Columns::slots>(term, combine), combine);
+  for (int row = 0; row < Tile::Rows::slots; ++row) {
+    result.slot(row, 0) = detail::across_lanes<typename Tile::Columns>(
+        detail::fold_row(tile, row, identity, combine), combine);
   }
-  if constexpr (warps > 1) {
-    alignas(16) __shared__ float parts[Rows::slots][block_warps];
-    const int warp = threadIdx.x / warp_size;
+  return result;
+}
+
+template <class Tile>
+TILE_DEVICE auto part_sum(const Tile& tile) {
+  return reduce_parts(tile, 0, [](float a, float b) { return a + b; });
+}
+
+/// It is at least `least`, and never NaN.
+template <class Tile>
+TILE_DEVICE auto part_max(const Tile& tile, float least = -infinity) {
+  using Columns = typename Tile::Columns;
+  typename Tile::PerRow result;
 #pragma unroll
-    for (int row = 0; row < Rows::slots; ++row) parts[row][warp] = result.slot(row, 0);
-    sync_block();
-    const int first = warps == block_warps ? 0 : warp / warps * warps;
-#pragma unroll
-    for (int row = 0; row < Rows::slots; ++row) {
+  for (int row = 0; row < Tile::Rows::slots; ++row) {
+    const float own = detail::thread_max(tile, row, least);
+    if constexpr (Columns::lanes > 1 && Columns::row_lanes == warp_size) {
+      result.slot(row, 0) = detail::warp_max(own);
+    } else {
       result.slot(row, 0) =
-          detail::fold<warps>([&](int other) { return parts[row][first + other]; }, combine);
+          detail::across_lanes<Columns>(own, [](float a, float b) { return fmaxf(a, b); });
     }
   }
   return result;
 }
 
+/// One value for each row. `combine` is associative and commutative, with this identity.
+template <class Tile, class Combine>
+TILE_DEVICE auto reduce_rows(const Tile& tile, float identity, Combine combine) {
+  using Rows = typename Tile::Rows;
+  using Columns = typename Tile::Columns;
+  static_assert(!detail::is_per_row<Tile>, "a PerRow has no columns to reduce");
+  if constexpr (Columns::blocks > 1) {
+    return reduce_parts(gather_parts<Tile>(reduce_parts(tile, identity, combine)), identity,
+                        combine);
+  } else if constexpr (Columns::warps > 1) {
+    // Within a block, each thread reads every part, which is quicker than more shuffles. The last
+    // use of that memory must be over; this early, the barrier is hidden.
+    alignas(16) __shared__ float parts[Rows::slots][Columns::lines][Columns::warps];
+    sync_block();
+    auto result = reduce_parts(tile, identity, combine);
+#pragma unroll
+    for (int row = 0; row < Rows::slots; ++row) {
+      parts[row][Columns::line()][Columns::warp()] = result.slot(row, 0);
+    }
+    sync_block();
+#pragma unroll
+    for (int row = 0; row < Rows::slots; ++row) {
+      const auto part = [&](int warp) { return parts[row][Columns::line()][warp]; };
+      result.slot(row, 0) = detail::fold<Columns::warps>(part, combine);
+    }
+    return result;
+  } else {
+    return reduce_parts(tile, identity, combine);
+  }
+}
+
 /// One value for each column.
-template <class Rows, class Columns, class Combine>
-TILE_DEVICE auto reduce_columns(const Registers<Rows, Columns>& tile, float identity,
-                                Combine combine) {
-  static_assert(!is_same<Rows, detail::Broadcast>, "a PerColumn has no rows to reduce");
-  static_assert(!is_same<Columns, detail::Broadcast>, "reduce the columns of a whole tile");
-  constexpr int group_threads = max(Columns::threads, warp_size);
-  constexpr int groups = block_threads / group_threads;
-  Registers<detail::Broadcast, Columns> result;
+template <class Tile, class Combine>
+TILE_DEVICE auto reduce_columns(const Tile& tile, float identity, Combine combine) {
+  using Rows = typename Tile::Rows;
+  using Columns = typename Tile::Columns;
+  static_assert(!detail::is_per_column<Tile>, "a PerColumn has no rows to reduce");
+  static_assert(!detail::is_per_row<Tile>, "reduce the columns of a whole tile");
+  typename Tile::PerColumn result;
 #pragma unroll
   for (int column = 0; column < Columns::slots; ++column) {
     const auto term = [&](int row) { return Rows::holds(row) ? tile.slot(row, column) : identity; };
-    result.slot(0, column) = detail::across_lanes<Columns::threads, warp_size>(
-        detail::fold<Rows::slots>(term, combine), combine);
+    result.slot(0, column) =
+        detail::across_lanes<Rows>(detail::fold<Rows::slots>(term, combine), combine);
   }
-  if constexpr (groups > 1) {
-    // A wide tile takes several passes, since static shared memory is scarce.
-    constexpr int most_floats = 2048;
-    constexpr int pass = min(Columns::slots, most_floats / (groups * Columns::threads));
-    __shared__ float parts[groups][pass][Columns::threads];
-    const int thread = threadIdx.x % Columns::threads;
-#pragma unroll
-    for (int first = 0; first < Columns::slots; first += pass) {
-      sync_block();
-#pragma unroll
-      for (int i = 0; i < pass; ++i) {
-        if (first + i >= Columns::slots) continue;
-        parts[threadIdx.x / group_threads][i][thread] = result.slot(0, first + i);
-      }
-      sync_block();
-#pragma unroll
-      for (int i = 0; i < pass; ++i) {
-        if (first + i >= Columns::slots) continue;
-        result.slot(0, first + i) =
-            detail::fold<groups>([&](int group) { return parts[group][i][thread]; }, combine);
-      }
-    }
+  if constexpr (Rows::warps > 1) {
+    detail::across_warps<Rows, Columns::slots>([&](int column) { return result.slot(0, column); },
+                                               [&](int column, auto of) {
+                                                 result.slot(0, column) =
+                                                     detail::fold<Rows::warps>(of, combine);
+                                               });
   }
   return result;
 }

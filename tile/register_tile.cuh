@@ -4,85 +4,16 @@
 // their rows, so a reduction along a row is shuffles, and a broadcast costs nothing.
 #pragma once
 
-#include "tile/block.cuh"
+#include "tile/layouts.cuh"
 
 namespace tile {
-namespace detail {
-
-/// Stands for the rows of a PerColumn, or the columns of a PerRow.
-struct Broadcast {
-  static constexpr int size = 1;
-  static constexpr int slots = 1;
-  static constexpr int run = 1;
-  static constexpr int threads = 0;
-  static constexpr bool is_mma = false;
-  static TILE_DEVICE int at(int) { return 0; }
-  static TILE_DEVICE bool holds(int) { return true; }
-};
-
-/// Each warp has 16 rows of every 16 * block_warps, as wgmma and mma.sync leave them.
-template <int size_>
-struct MmaRows {
-  static_assert(size_ > 0 && size_ % (16 * block_warps) == 0,
-                "an MmaTile needs 16 rows for each warp: its rows are a multiple of threads / 2");
-  static constexpr int size = size_;
-  static constexpr int threads = 4;
-  static constexpr int slots = size / (8 * block_warps);
-  static constexpr bool is_mma = true;
-  static TILE_DEVICE int at(int slot) {
-    return (slot / 2 * block_warps + threadIdx.x / warp_size) * 16 + slot % 2 * 8 +
-           threadIdx.x % warp_size / 4;
-  }
-  static TILE_DEVICE bool holds(int) { return true; }
-};
-
-/// Each group of `threads` takes a row in turn.
-template <int size_, int threads_>
-struct DealtRows {
-  static constexpr int size = size_;
-  static constexpr int threads = threads_;
-  static constexpr int groups = block_threads / threads;
-  static constexpr int slots = ceil_div(size, groups);
-  static constexpr bool is_mma = false;
-  static TILE_DEVICE int at(int slot) {
-    return slot * groups + (groups == 1 ? 0 : threadIdx.x / threads);
-  }
-  static TILE_DEVICE bool holds(int slot) { return (slot + 1) * groups <= size || at(slot) < size; }
-};
-
-/// Each of `threads` takes `run` contiguous columns in turn.
-template <int size_, int threads_, int run_>
-struct DealtColumns {
-  static constexpr int size = size_;
-  static constexpr int threads = threads_;
-  static constexpr int run = run_;
-  static constexpr int slots = ceil_div(size, threads* run) * run;
-  static constexpr bool is_mma = run == 2;
-  static TILE_DEVICE int at(int slot) {
-    const int thread = threads == block_threads ? threadIdx.x : threadIdx.x % threads;
-    return (slot / run * threads + thread) * run + slot % run;
-  }
-  static TILE_DEVICE bool holds(int slot) {
-    return (slot / run + 1) * threads * run <= size ||
-           at(size % run == 0 ? slot / run * run : slot) < size;
-  }
-};
-
-/// As many as there are for a row, but enough to read 128 contiguous bytes.
-TILE_PORTABLE constexpr int threads_for_a_row(int rows, int columns) {
-  const int share = block_threads / rows;
-  if (share >= warp_size && share % warp_size == 0 && share * rows == block_threads) return share;
-  const int least = min(8, ceil_power_of_two(ceil_div(columns, 8)));
-  return clamp(ceil_power_of_two(share + 1) / 2, least, warp_size);
-}
-
-}  // namespace detail
 
 template <class Rows_, class Columns_>
 struct Registers {
   using Rows = Rows_;
   using Columns = Columns_;
-  static_assert(Rows::threads == Columns::threads || Rows::threads * Columns::threads == 0,
+  static_assert((Rows::row_lanes == Columns::row_lanes && Rows::row_warps == Columns::row_warps) ||
+                    Rows::row_lanes * Columns::row_lanes == 0,
                 "this PerRow and this PerColumn are spread over the threads in different ways: "
                 "take both from one Tile");
   /// One value for each row, or for each column. Both broadcast against the tile.
@@ -120,14 +51,23 @@ struct Registers {
   float slabs[Rows::slots / slab_rows][Columns::slots * slab_rows];
 };
 
-/// Laid out for reading and writing memory: a thread has runs of 8 columns.
-template <int rows, int columns, int row_threads = detail::threads_for_a_row(rows, columns)>
-using RowTile =
-    Registers<detail::DealtRows<rows, row_threads>, detail::DealtColumns<columns, row_threads, 8>>;
+/// Laid out for reading and writing memory: a thread has runs of contiguous columns.
+template <int rows, int columns, int row_threads = detail::threads_for_a_row(rows, columns),
+          int run = 8>
+using RowTile = Registers<detail::CyclicRows<rows, row_threads>,
+                          detail::CyclicColumns<columns, row_threads, run, 1>>;
+
+/// A RowTile whose columns are spread over the blocks of the cluster. Each has `row_threads` of a
+/// row's threads.
+template <int rows, int columns, int row_threads = detail::threads_for_a_row(rows, columns),
+          int run = 8>
+using ClusterTile = Registers<detail::CyclicRows<rows, row_threads>,
+                              detail::CyclicColumns<columns, row_threads, run, cluster_blocks>>;
 
 /// Laid out for products.
 template <int rows, int columns>
-using MmaTile = Registers<detail::MmaRows<rows>, detail::DealtColumns<columns, 4, 2>>;
+using MmaTile = Registers<detail::MmaRows<rows, detail::warps_for_an_mma_row(rows)>,
+                          detail::MmaColumns<columns, detail::warps_for_an_mma_row(rows)>>;
 
 template <class T>
 inline constexpr bool is_registers = false;
@@ -138,11 +78,22 @@ namespace detail {
 
 using Uniform = Registers<Broadcast, Broadcast>;
 
+template <class Tile>
+inline constexpr bool is_per_row = is_same<typename Tile::Columns, Broadcast>;
+template <class Tile>
+inline constexpr bool is_per_column = is_same<typename Tile::Rows, Broadcast>;
+template <class Tile>
+inline constexpr bool is_full = !is_per_row<Tile> && !is_per_column<Tile>;
+/// Whether a thread has each even column together with the next.
+template <class Tile>
+inline constexpr bool has_pairs = Tile::Columns::run > 1 && Tile::columns % 2 == 0;
+
 template <class A, class B>
 TILE_DEVICE auto joined_axis(A, B) {
   static_assert(is_same<A, B> || is_same<A, Broadcast> || is_same<B, Broadcast>,
                 "these tiles do not fit together: they differ in size, or one is a RowTile and "
-                "the other an MmaTile. Use Tile::PerRow and Tile::PerColumn to broadcast");
+                "the other an MmaTile. Use Tile::PerRow and Tile::PerColumn to broadcast, or "
+                "convert<Tile>()");
   if constexpr (is_same<A, Broadcast>) {
     return B{};
   } else {
@@ -157,11 +108,13 @@ struct Joined {
 };
 template <class Number, class... Rest>
 struct Joined<Number, Rest...> : Joined<Rest...> {};
-template <class Rows, class Columns, class... Rest>
-struct Joined<Registers<Rows, Columns>, Rest...> {
+template <class First, class... Rest>
+  requires is_registers<First>
+struct Joined<First, Rest...> {
   using Others = typename Joined<Rest...>::Tile;
-  using Tile = Registers<decltype(joined_axis(Rows{}, typename Others::Rows{})),
-                         decltype(joined_axis(Columns{}, typename Others::Columns{}))>;
+  using Tile =
+      Registers<decltype(joined_axis(typename First::Rows{}, typename Others::Rows{})),
+                decltype(joined_axis(typename First::Columns{}, typename Others::Columns{}))>;
 };
 
 template <class Value>
@@ -206,6 +159,16 @@ TILE_DEVICE auto map(Function function, const Values&... values) {
                            values...);
 }
 
+/// Calls `visit(row)` for each row of which this thread holds a share. There a Tile::PerColumn
+/// stands for that row, so each row may be loaded from, or stored to, a place of its own.
+template <class Tile, class Visit>
+TILE_DEVICE void for_each_row(Visit visit) {
+#pragma unroll
+  for (int row = 0; row < Tile::Rows::slots; ++row) {
+    if (Tile::Rows::holds(row)) visit(Tile::Rows::at(row));
+  }
+}
+
 #define TILE_ARITHMETIC(sign)                                                  \
   template <class A, class B>                                                  \
     requires(is_registers<A> || is_registers<B>)                               \
@@ -222,8 +185,9 @@ TILE_ARITHMETIC(*)
 TILE_ARITHMETIC(/)
 #undef TILE_ARITHMETIC
 
-template <class Rows, class Columns>
-TILE_DEVICE auto operator-(const Registers<Rows, Columns>& tile) {
+template <class Tile>
+  requires is_registers<Tile>
+TILE_DEVICE auto operator-(const Tile& tile) {
   return map([](float x) { return -x; }, tile);
 }
 

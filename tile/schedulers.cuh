@@ -1,7 +1,9 @@
 // Ways to share tiles out among the blocks of a grid, which may have any size along x. Loop over
-// one in `kernel` and in `produce`, and both meet the same tiles in the same order.
+// one in `kernel` and in `produce`, and both meet the same tiles in the same order. So do the
+// blocks of a cluster.
 #pragma once
 
+#include "tile/block.cuh"
 #include "tile/tile_order.cuh"
 
 namespace tile {
@@ -23,7 +25,7 @@ class Jobs {
 
  private:
   TILE_DEVICE u32 index() const {
-    return (round_ / run_ * gridDim.x + blockIdx.x) * run_ + round_ % run_;
+    return (round_ / run_ * cluster_count() + cluster_index()) * run_ + round_ % run_;
   }
 
   u32 count_;
@@ -69,7 +71,7 @@ TILE_DEVICE auto each_causal_tile(int problems, int rows) {
     const u32 tile = turn % 2 == 0 ? tiles - 1 - turn / 2 : turn / 2;
     return RowsOf{static_cast<int>(index / tiles), static_cast<int>(tile) * tile_rows};
   };
-  return Jobs(problems * tiles, locate, problems * tiles > gridDim.x ? 2 : 1);
+  return Jobs(problems * tiles, locate, problems * tiles > cluster_count() ? 2 : 1);
 }
 
 }  // namespace tile

@@ -24,8 +24,7 @@ struct alignas(1024) SharedPanel {
   static constexpr int columns = line_bytes / sizeof(T);
   static constexpr bool k_major = k_major_;
   static constexpr int chunk_elements = 16 / sizeof(T);
-  static_assert(sizeof(T) == 2 || (is_same<T, float8_e4m3fn> && k_major),
-                "a shared tile holds bfloat16 or float16");
+  static_assert(sizeof(T) == 2 || k_major, "only a panel of 16-bit elements can be transposed");
   static_assert(rows % (k_major ? 8 : tile_depth) == 0, "a shared tile's rows are a multiple of 8");
 
   /// Where the rows from `row` on begin. `row` starts a swizzle pattern.
@@ -67,25 +66,30 @@ struct SharedTile {
   static constexpr int rows = rows_;
   static constexpr int columns = columns_;
   static constexpr bool k_major = true;
-  static constexpr int panel_count = ceil_div(columns, tile_depth);
+  static constexpr int panel_columns = line_bytes / sizeof(T);
+  static constexpr int panel_count = ceil_div(columns, panel_columns);
   static constexpr int panel_bytes = rows * line_bytes;
-  static_assert(sizeof(T) == 2, "a shared tile holds bfloat16 or float16");
+  static constexpr int chunk_elements = 16 / sizeof(T);
+  static_assert(is_vector_element<T> || is_same<T, float8_e4m3fn>,
+                "a shared tile holds bfloat16, float16, float or float8_e4m3fn");
 
-  /// Eight columns from a multiple of 8 are contiguous.
+  /// The elements of each 16 bytes of a row are contiguous.
   TILE_DEVICE T& at(u32 row, u32 column) {
-    return panels[column / tile_depth].from_row(row)[(column % tile_depth) ^ (row % 8 * 8)];
+    return panels[column / panel_columns].from_row(
+        row)[(column % panel_columns) ^ (row % 8 * chunk_elements)];
   }
   TILE_DEVICE const T& at(u32 row, u32 column) const {
     return const_cast<SharedTile*>(this)->at(row, column);
   }
 
   TILE_DEVICE Fragment fragment(Side side, int row, int column) const {
-    return panels[column / tile_depth].fragment(side, row, column % tile_depth);
+    return panels[column / panel_columns].fragment(side, row, column % panel_columns);
   }
   TILE_DEVICE u64 descriptor(int row, int column) const {
-    return wgmma_descriptor(shared_address(panels) + row * line_bytes,
-                            column / tile_depth * panel_bytes + column % tile_depth * 2,
-                            panel_bytes);
+    return wgmma_descriptor(
+        shared_address(panels) + row * line_bytes,
+        column / panel_columns * panel_bytes + column % panel_columns * int{sizeof(T)},
+        panel_bytes);
   }
 
   SharedPanel<T, rows, true> panels[panel_count];
@@ -99,6 +103,9 @@ struct Transposed {
   static constexpr int columns = Tile::rows;
   static constexpr bool k_major = false;
 
+  TILE_DEVICE const Element& at(u32 row, u32 column) const { return tile.at(column, row); }
+
+  // The rest is for 16-bit elements.
   TILE_DEVICE Fragment fragment(Side side, int row, int column) const {
     const Side other = side == Side::left ? Side::right : Side::left;
     return load_fragment<true>(
@@ -112,6 +119,13 @@ struct Transposed {
 
   const Tile& tile;
 };
+
+template <class T>
+inline constexpr bool is_shared = false;
+template <class T, int rows, int columns>
+inline constexpr bool is_shared<SharedTile<T, rows, columns>> = true;
+template <class Tile>
+inline constexpr bool is_shared<Transposed<Tile>> = true;
 
 template <class T, int rows, int columns>
 TILE_DEVICE Transposed<SharedTile<T, rows, columns>> transposed(

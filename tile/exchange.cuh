@@ -1,0 +1,179 @@
+// How values pass between the warps of a block, and between the blocks of a cluster.
+#pragma once
+
+#include "tile/packed_tile.cuh"
+
+namespace tile {
+namespace detail {
+
+/// Static shared memory for a step that starts with a barrier. Steps of one size share it.
+template <int count>
+TILE_DEVICE float* scratch_floats() {
+  alignas(16) __shared__ float floats[count];
+  return floats;
+}
+
+/// Each thread gives `own(i)` for each i below `count`. Then `visit(i, of)` is called, in order,
+/// where `of(warp)` is what was given by that warp along the axis, in this thread's line.
+template <class Axis, int count, class Own, class Visit>
+TILE_DEVICE void across_warps(Own own, Visit visit) {
+  // Many values take several passes, since static shared memory is scarce.
+  constexpr int most_floats = 2048;
+  constexpr int pass = min(count, most_floats / (Axis::warps * Axis::lines));
+  float* const scratch = scratch_floats<Axis::warps * pass * Axis::lines>();
+  const auto at = [&](int warp, int i) -> float& {
+    return scratch[(warp * pass + i) * Axis::lines + Axis::line()];
+  };
+#pragma unroll
+  for (int first = 0; first < count; first += pass) {
+    sync_block();
+#pragma unroll
+    for (int i = 0; i < pass; ++i) {
+      if (first + i < count) at(Axis::warp(), i) = own(first + i);
+    }
+    sync_block();
+#pragma unroll
+    for (int i = 0; i < pass; ++i) {
+      if (first + i < count) visit(first + i, [&](int warp) { return at(warp, i); });
+    }
+  }
+}
+
+// Exchanges take turns with two buffers, and so need no barrier to protect them: a warp writes for
+// turn t + 2 only once it has heard from every warp in turn t + 1, when all have read turn t.
+//
+// The turns are counted in PTX registers that the kernel's entry declares, since C++ has no
+// variable that every function sees and each thread owns. Outside loops, ptxas turns them into
+// constants.
+
+TILE_DEVICE Barrier& cluster_barrier(u32 turn) {
+  __shared__ Barrier barriers[2];
+  return barriers[turn % 2];
+}
+
+/// By every thread, first in the kernel. In a cluster, cluster_wait() must follow.
+TILE_DEVICE void start_exchanges() {
+  asm volatile(
+      ".reg .u32 tile_block_turn, tile_cluster_turn;\n"
+      "mov.u32 tile_block_turn, 0; mov.u32 tile_cluster_turn, 0;");
+  if constexpr (cluster_blocks > 1) {
+    if (threadIdx.x == 0) {
+      cluster_barrier(0).initialize(1);
+      cluster_barrier(1).initialize(1);
+      publish_barriers();
+    }
+    cluster_arrive_relaxed();
+  }
+}
+
+template <int blocks>
+TILE_DEVICE u32 take_turn() {
+  u32 turn;
+  if constexpr (blocks == 1) {
+    asm volatile("mov.u32 %0, tile_block_turn; add.u32 tile_block_turn, %0, 1;" : "=r"(turn));
+  } else {
+    asm volatile("mov.u32 %0, tile_cluster_turn; add.u32 tile_cluster_turn, %0, 1;" : "=r"(turn));
+  }
+  return turn;
+}
+
+/// What one warp says of one row.
+template <int count>
+struct alignas(4 * count) Message {
+  /// Writes it to the twin of `to` in a block of the cluster, whose barrier counts the bytes.
+  TILE_DEVICE void send(Message& to, const Barrier& barrier, u32 block) const {
+    const u32 address = address_in_block(shared_address(&to), block);
+    const u32 counter = address_in_block(barrier.address(), block);
+    if constexpr (count == 1) {
+      asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %1, [%2];"
+                   :
+                   : "r"(address), "f"(values[0]), "r"(counter)
+                   : "memory");
+    } else {
+      asm volatile(
+          "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%1, %2}, [%3];"
+          :
+          : "r"(address), "f"(values[0]), "f"(values[1]), "r"(counter)
+          : "memory");
+    }
+  }
+
+  float values[count];
+};
+
+/// Gives each warp the messages of all the warps of its rows, by row slot, line and warp.
+template <class Columns, int rows, int count>
+TILE_DEVICE const auto& exchange(const Message<count> (&own)[rows]) {
+  __shared__ Message<count> buffers[2][rows][Columns::lines][Columns::blocks * Columns::warps];
+  const u32 turn = take_turn<Columns::blocks>();
+  auto& buffer = buffers[turn % 2];
+  if constexpr (Columns::blocks == 1) {
+#pragma unroll
+    for (int row = 0; row < rows; ++row) {
+      if (Columns::lane() == 0) buffer[row][Columns::line()][Columns::warp()] = own[row];
+    }
+    sync_block();
+  } else {
+    Barrier& barrier = cluster_barrier(turn);
+    const int part = block_rank() * Columns::warps + Columns::warp();
+    if (threadIdx.x == 0) barrier.arrive_expecting(sizeof(buffer));
+#pragma unroll
+    for (int row = 0; row < rows; ++row) {
+      if (lane_index() >= Columns::blocks) continue;
+      own[row].send(buffer[row][Columns::line()][part], barrier, lane_index());
+    }
+    // No block exits before all that is sent to it has come, so none needs a closing barrier.
+    barrier.wait(turn / 2 % 2);
+  }
+  return buffer;
+}
+
+template <class Tile>
+struct TilePair {
+  Tile first;
+  Tile second;
+};
+
+}  // namespace detail
+
+/// A part is the columns of a row that one warp holds. This many make a row of `Tile`.
+template <class Tile>
+inline constexpr int parts_of = Tile::Columns::warps * Tile::Columns::blocks;
+
+/// Takes one or two PerRow that have a value for each part, and gives as many tiles with a column
+/// for each part. That takes one barrier, and reductions of those tiles need none.
+template <class Tile, class... PerRow>
+TILE_DEVICE auto gather_parts(const PerRow&... values) {
+  constexpr int count = sizeof...(PerRow);
+  static_assert((count == 1 || count == 2) && (is_same<PerRow, typename Tile::PerRow> && ...),
+                "gather_parts<Tile>() takes one or two of Tile::PerRow");
+  using Columns = typename Tile::Columns;
+  using Parts = Registers<typename Tile::Rows, detail::PartColumns<Columns>>;
+  detail::Message<count> own[Tile::Rows::slots];
+#pragma unroll
+  for (int row = 0; row < Tile::Rows::slots; ++row) own[row] = {{values.slot(row, 0)...}};
+  Parts parts[count];
+  const auto take = [&](auto message) {
+    Parts::for_each_slot([&](int row, int column) {
+      const detail::Message<count> taken = message(row, column);
+#pragma unroll
+      for (int i = 0; i < count; ++i) parts[i].slot(row, column) = taken.values[i];
+    });
+  };
+  if constexpr (parts_of<Tile> == 1) {
+    take([&](int row, int) { return own[row]; });
+  } else {
+    const auto& all = detail::exchange<Columns>(own);
+    take([&](int row, int column) {
+      const int part = Parts::Columns::holds(column) ? Parts::Columns::at(column) : 0;
+      return all[row][Columns::line()][part];
+    });
+  }
+  if constexpr (count == 1) {
+    return parts[0];
+  } else {
+    return detail::TilePair<Parts>{parts[0], parts[1]};
+  }
+}
+
+}  // namespace tile
