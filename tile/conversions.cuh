@@ -89,7 +89,7 @@ template <class To, class From>
 TILE_DEVICE To convert(const From& from) {
   static_assert(To::rows == From::rows && To::columns == From::columns,
                 "convert<Tile>() keeps the rows and the columns: transpose<Tile>() exchanges them");
-  if constexpr (is_same<To, decltype(unpack(from))>) {
+  if constexpr (is_same<To, detail::Unpacked<From>>) {
     return unpack(from);
   } else {
     return detail::move_through_shared<To, false>(from);

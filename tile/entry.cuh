@@ -53,7 +53,8 @@ struct EntryWith;
 
 template <class Arguments, auto kernel, class Shared>
 struct EntryWith<Arguments, kernel, Shared*> {
-  static constexpr bool has_shared = !is_same<Shared, NoShared>;
+  static constexpr bool waits_itself = is_same<Shared, Predecessor>;
+  static constexpr bool has_shared = !is_same<Shared, NoShared> && !waits_itself;
   static constexpr bool has_producer =
       requires(const Arguments& p, Shared& shared) { produce(p, shared); };
   static constexpr int threads = block_threads + (has_producer ? warpgroup_size : 0);
@@ -62,7 +63,7 @@ struct EntryWith<Arguments, kernel, Shared*> {
   static_assert(shared_bytes <= shared_limit,
                 "the shared struct is larger than this GPU allows: use smaller tiles or fewer "
                 "stages, as stages_that_fit() would");
-  static_assert(has_producer || __is_trivially_constructible(Shared),
+  static_assert(has_producer || waits_itself || __is_trivially_constructible(Shared),
                 "the shared struct has a Pipeline, so the source needs "
                 "'void produce(const Arguments&, Shared&)' to fill it");
   static_assert(threads <= 1024, "with 'produce', a kernel has at most 896 threads");
@@ -70,8 +71,19 @@ struct EntryWith<Arguments, kernel, Shared*> {
 
   static TILE_DEVICE void run(const Arguments& p) {
     __builtin_assume(threadIdx.x < threads);
-    if (p.releases_at_once_) release_successor();
     start_exchanges();
+    if constexpr (waits_itself) {
+      Predecessor predecessor;
+      kernel(p, predecessor);
+      if (!predecessor.has_waited()) __trap();
+    } else {
+      run_after_waiting(p);
+    }
+  }
+
+ private:
+  static TILE_DEVICE void run_after_waiting(const Arguments& p) {
+    if (p.releases_at_once_) release_successor();
     if constexpr (requires { prefetch(p); }) {
       prefetch(p);
     } else {
@@ -81,10 +93,7 @@ struct EntryWith<Arguments, kernel, Shared*> {
       if (threadIdx.x == 0) new (InPlace{&shared_memory<Shared>()}) Constructed<Shared>;
       __syncthreads();
     }
-    // A block may send to another only once that one has set up its barriers.
-    if constexpr (cluster_blocks > 1) cluster_wait();
-    wait_for_predecessor();
-    release_successor();
+    Predecessor().wait();
     if constexpr (has_producer) {
       run_specialized(p, shared_memory<Shared>());
     } else if constexpr (has_shared) {
@@ -94,7 +103,6 @@ struct EntryWith<Arguments, kernel, Shared*> {
     }
   }
 
- private:
   // With two or more warpgroups of consumers, they need the registers that the producers do not.
   static constexpr bool trades_registers =
       is_hopper && block_threads % warpgroup_size == 0 && block_threads > warpgroup_size;

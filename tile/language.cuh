@@ -19,6 +19,23 @@ struct Prefetch {
   u32 total;
 };
 
+/// A kernel that takes one as its second argument starts while the previous kernel is at work.
+class Predecessor {
+ public:
+  /// Until then, it may locate and prefetch, but not read or write.
+  TILE_DEVICE void wait() {
+    // A block may send to another only once that one has set up its barriers.
+    if constexpr (cluster_blocks > 1) cluster_wait();
+    wait_for_predecessor();
+    release_successor();
+    has_waited_ = true;
+  }
+  TILE_DEVICE bool has_waited() const { return has_waited_; }
+
+ private:
+  bool has_waited_ = false;
+};
+
 }  // namespace tile
 
 // The threads that run `produce` would never come to the real one.

@@ -26,7 +26,13 @@ struct Packed {
   using Run = Vector<T, max(run, word_elements)>;
 
   TILE_DEVICE explicit Packed(float value) {
-    const Run filled = Run::generate([&](int) { return value; });
+    Run filled = Run::generate([&](int) { return value; });
+    // The compiler does not work out the rounding of a constant, and the usual ones need none.
+    const u32 bits = __float_as_uint(value);
+    if (bits == 0 || (is_same<T, bfloat16> && bits << 16 == 0)) {
+#pragma unroll
+      for (u32& word : filled.words) word = bits | bits >> 16;
+    }
     for_each_slot([&](int row, int column) { runs[row][column / run] = filled; });
   }
 
@@ -81,10 +87,10 @@ struct Packed {
 template <class T, class Tile>
 inline constexpr bool is_registers<Packed<T, Tile>> = true;
 
-template <class T, class Tile>
-inline constexpr bool is_packed_as = false;
-template <class T, class Tile>
-inline constexpr bool is_packed_as<T, Packed<T, Tile>> = true;
+namespace detail {
+template <class Tile>
+using Unpacked = Registers<typename Tile::Rows, typename Tile::Columns>;
+}  // namespace detail
 
 /// The floats of a tile, whether it is packed or not.
 template <class Tile>
@@ -101,7 +107,7 @@ TILE_DEVICE Packed<T, Tile> anew(Packed<T, Tile> tile, const typename Tile::PerR
     // Adding zero never gives a negative zero, but the compiler cannot tell.
     u32 sum;
     asm("add.rn.f32 %0, %1, 0f00000000;" : "=r"(sum) : "f"(after.slot(row, 0)));
-    const u32 zero = sum == 0x80000000U ? sum : 0;
+    const u32 zero = sum == 0x80000000U ? ~0U : 0;
 #pragma unroll
     for (auto& run : tile.runs[row]) {
 #pragma unroll

@@ -53,11 +53,12 @@ template <class T, class Tile>
   requires(sizeof(T) == 2 && has_pairs<Tile>)
 TILE_DEVICE float thread_max(const Packed<T, Tile>& tile, int row, float least) {
   constexpr int run = Tile::Columns::run;
-  Vector<T, 2> pair{pack_pair<T>(-infinity, -infinity)};
+  const u32 none = is_same<T, bfloat16> ? 0xff80ff80U : 0xfc00fc00U;  // Twice -inf.
+  Vector<T, 2> pair{none};
 #pragma unroll
   for (int column = 0; column < Tile::Columns::slots; column += 2) {
-    if (!Tile::Columns::holds(column)) continue;
-    const u32 word = tile.runs[row][column / run].words[column % run / 2];
+    const u32 word =
+        !Tile::Columns::holds(column) ? none : tile.runs[row][column / run].words[column % run / 2];
     if constexpr (is_same<T, bfloat16>) {
       asm("max.bf16x2 %0, %0, %1;" : "+r"(pair.words[0]) : "r"(word));
     } else {

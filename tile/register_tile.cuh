@@ -47,6 +47,11 @@ struct Registers {
   TILE_DEVICE float slot(int row, int column) const {
     return const_cast<Registers*>(this)->slot(row, column);
   }
+  TILE_DEVICE float value() const {
+    static_assert(Rows::slots * Columns::slots == 1,
+                  "value() needs a tile of which each thread has one element: use map()");
+    return slot(0, 0);
+  }
 
   float slabs[Rows::slots / slab_rows][Columns::slots * slab_rows];
 };
@@ -157,16 +162,6 @@ template <class Function, class... Values>
 TILE_DEVICE auto map(Function function, const Values&... values) {
   return detail::map_slots([&](int, int, auto... elements) { return function(elements...); },
                            values...);
-}
-
-/// Calls `visit(row)` for each row of which this thread holds a share. There a Tile::PerColumn
-/// stands for that row, so each row may be loaded from, or stored to, a place of its own.
-template <class Tile, class Visit>
-TILE_DEVICE void for_each_row(Visit visit) {
-#pragma unroll
-  for (int row = 0; row < Tile::Rows::slots; ++row) {
-    if (Tile::Rows::holds(row)) visit(Tile::Rows::at(row));
-  }
 }
 
 #define TILE_ARITHMETIC(sign)                                                  \

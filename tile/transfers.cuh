@@ -1,8 +1,8 @@
 // Between registers and global or shared memory. Vectors are used wherever the layout allows.
 #pragma once
 
-#include "tile/global_view.cuh"
 #include "tile/packed_tile.cuh"
+#include "tile/place.cuh"
 #include "tile/shared_tile.cuh"
 
 namespace tile {
@@ -19,123 +19,22 @@ TILE_PORTABLE constexpr bool moves_runs() {
          (access.aligned && access.whole_chunks);
 }
 
-/// Calls `visit(row slot, column slot, address, is inside)` for every `step`-th column.
-template <class Tile, int step, class View, class Visit>
-TILE_DEVICE void for_each_address(const View& matrix, int first_row, int first_column,
-                                  Visit visit) {
-  using Rows = typename Tile::Rows;
-  using Columns = typename Tile::Columns;
-#pragma unroll
-  for (int r = 0; r < Rows::slots; ++r) {
-    const int row = first_row + Rows::at(r);
-    const auto first = matrix.address(row, first_column + Columns::at(0));
-#pragma unroll
-    for (int c = 0; c < Columns::slots; c += step) {
-      // As a constant from the row's first, each address costs no register.
-      visit(
-          r, c, first + (Columns::at(c) - Columns::at(0)) * matrix.column_stride,
-          Rows::holds(r) && Columns::holds(c) && matrix.holds(row, first_column + Columns::at(c)));
-    }
-  }
-}
-
-template <class Tile, class View>
-TILE_DEVICE auto load_packed_matrix(const View& matrix, int row, int column, float filler) {
-  using T = typename View::Element;
-  using Result = Packed<T, Tile>;
-  constexpr int run = Tile::Columns::run;
-  Result tile(filler);
-  if constexpr (moves_runs<Tile, View>()) {
-    if (column % run == 0) {
-      for_each_address<Tile, run>(matrix, row, column, [&](int r, int c, const T* at, bool inside) {
-        if (inside) tile.runs[r][c / run] = load_vector<run>(at);
-      });
-      return tile;
-    }
-  }
-  for_each_address<Tile, 1>(matrix, row, column, [&](int r, int c, const T* at, bool inside) {
-    if (inside) tile.set(r, c, *at);
-  });
-  return tile;
-}
-
-template <class Tile, class View>
-TILE_DEVICE Tile load_matrix(const View& matrix, int row, int column, float filler) {
-  using T = typename View::Element;
-  if constexpr (moves_runs<Tile, View>()) {
-    // Every load is in flight before the first use.
-    if (column % Tile::Columns::run == 0) {
-      return unpack(load_packed_matrix<Tile>(matrix, row, column, filler));
-    }
-  }
-  Tile tile;
-  for_each_address<Tile, 1>(matrix, row, column, [&](int r, int c, const T* at, bool inside) {
-    const T element = inside ? *at : T{};
-    tile.slot(r, c) = inside ? static_cast<float>(widen(element)) : filler;
-  });
-  return tile;
-}
-
 /// The four lanes of a row trade their pairs, so that each stores 16 bytes.
 template <class Tile, class View>
-TILE_DEVICE void store_traded(const View& matrix, const Tile& tile, int first_row,
-                              int first_column) {
+TILE_DEVICE void store_traded(const Place<Tile, View>& place, const Tile& tile) {
   using T = typename View::Element;
+  const int first = threadIdx.x % 4 * 8;
 #pragma unroll
   for (int r = 0; r < Tile::Rows::slots; ++r) {
-    const int row = first_row + Tile::Rows::at(r);
-    const int column = first_column + threadIdx.x % 4 * 8;
-    T* const start = matrix.address(row, column);
+    T* start = place.address(r, first - Tile::Columns::at(0));
+    // Or the compiler would work each address out from the row's, and not as a constant from this.
+    asm("" : "+l"(start));
 #pragma unroll
     for (int c = 0; c < Tile::Columns::slots; c += 8) {
       auto vector = Vector<T, 8>::generate([&](int i) { return tile.slot(r, c + i); });
       transpose_in_quad(vector.words);
-      store_vector_if(matrix.holds(row, column + 4 * c), start + 4 * c, vector);
+      store_vector_if(place.holds(r, first + 4 * c), start + 4 * c, vector);
     }
-  }
-}
-
-template <class Tile, class View>
-TILE_DEVICE void store_matrix(const View& matrix, const Tile& tile, int row, int column) {
-  static_assert(View::is_writable,
-                "this tensor is an input: mark it 'mut' in the signature to write to it");
-  using T = typename View::Element;
-  constexpr int run = Tile::Columns::run;
-  constexpr bool keeps_bits = is_packed_as<T, Tile>;
-  if constexpr (moves_runs<Tile, View>()) {
-    if (column % (Tile::Columns::is_mma ? 8 : run) == 0) {
-      if constexpr (Tile::slab_rows == 2 && Tile::Columns::warps == 1 && sizeof(T) == 2 &&
-                    Tile::columns % 32 == 0 && View::access.aligned && View::access.whole_chunks) {
-        store_traded(matrix, tile, row, column);
-      } else {
-        for_each_address<Tile, run>(matrix, row, column, [&](int r, int c, T* at, bool inside) {
-          if (!inside) return;
-          if constexpr (keeps_bits) {
-            store_vector(at, tile.runs[r][c / run]);
-          } else {
-            store_vector(at, Vector<T, run>::generate([&](int i) { return tile.slot(r, c + i); }));
-          }
-        });
-      }
-      return;
-    }
-  }
-  for_each_address<Tile, 1>(matrix, row, column, [&](int r, int c, T* at, bool inside) {
-    if constexpr (keeps_bits) {
-      if (inside) *at = tile.element(r, c);
-    } else {
-      if (inside) *at = narrow<T>(tile.slot(r, c));
-    }
-  });
-}
-
-/// Calls `function(matrix, row, column)` for the place of a PerRow or a PerColumn along one axis.
-template <class Tile, class View, class Function>
-TILE_DEVICE auto along_axis(const View& view, int first, Function function) {
-  if constexpr (is_per_row<Tile>) {
-    return function(view_of<1>(view).as_column(), first, 0);
-  } else {
-    return function(view_of<1>(view).as_row(), 0, first);
   }
 }
 
@@ -168,65 +67,130 @@ TILE_DEVICE void check_same_size() {
 
 // ---- Global memory ----
 
-/// The tile of a matrix that starts at (row, column), with `filler` past the edges.
+/// The elements as they are in the tensor, with `filler` past its edges.
 template <class Tile, class View>
-  requires(detail::is_full<Tile> && !is_shared<View>)
-TILE_DEVICE Tile load(const View& view, int row, int column, float filler = 0) {
-  return detail::load_matrix<Tile>(view_of<2>(view), row, column, filler);
-}
-
-/// A PerRow or a PerColumn, from one axis.
-template <class Tile, class View>
-  requires(!detail::is_full<Tile> && !is_shared<View>)
-TILE_DEVICE Tile load(const View& view, int first = 0, float filler = 0) {
-  return detail::along_axis<Tile>(view, first, [&](const auto& matrix, int row, int column) {
-    return detail::load_matrix<Tile>(matrix, row, column, filler);
+TILE_DEVICE auto load_packed(const Place<Tile, View>& place, float filler = 0) {
+  using T = typename View::Element;
+  constexpr int run = Tile::Columns::run;
+  Packed<T, Tile> tile(filler);
+  if constexpr (detail::moves_runs<Tile, View>()) {
+    if (place.first_column % run == 0) {
+      place.template for_each<run>([&](int r, int c, const T* at, bool inside) {
+        if (inside) tile.runs[r][c / run] = load_vector<run>(at);
+      });
+      return tile;
+    }
+  }
+  place.template for_each<1>([&](int r, int c, const T* at, bool inside) {
+    if (inside) tile.set(r, c, *at);
   });
+  return tile;
 }
 
-/// The same two, with the elements left as they are in the tensor.
+/// The same as floats.
 template <class Tile, class View>
-  requires detail::is_full<Tile>
-TILE_DEVICE auto load_packed(const View& view, int row, int column, float filler = 0) {
-  return detail::load_packed_matrix<Tile>(view_of<2>(view), row, column, filler);
+TILE_DEVICE Tile load(const Place<Tile, View>& place, float filler = 0) {
+  using T = typename View::Element;
+  if constexpr (detail::moves_runs<Tile, View>()) {
+    // Every load is in flight before the first use.
+    if (place.first_column % Tile::Columns::run == 0) return unpack(load_packed(place, filler));
+  }
+  Tile tile;
+  place.template for_each<1>([&](int r, int c, const T* at, bool inside) {
+    const T element = inside ? *at : T{};
+    tile.slot(r, c) = inside ? static_cast<float>(widen(element)) : filler;
+  });
+  return tile;
 }
-template <class Tile, class View>
-  requires(!detail::is_full<Tile>)
-TILE_DEVICE auto load_packed(const View& view, int first = 0, float filler = 0) {
-  return detail::along_axis<Tile>(view, first, [&](const auto& matrix, int row, int column) {
-    return detail::load_packed_matrix<Tile>(matrix, row, column, filler);
+
+/// Rounds to the tensor's dtype, unless the values are packed as that. What lies past the edges is
+/// dropped. Every thread that holds a value of a PerRow or a PerColumn writes it.
+template <class Tile, class View, class Values>
+TILE_DEVICE void store(const Place<Tile, View>& place, const Values& tile) {
+  static_assert(View::is_writable,
+                "this tensor is an input: mark it 'mut' in the signature to write to it");
+  static_assert(is_same<detail::Unpacked<Values>, Tile>, "this place is for another kind of tile");
+  using T = typename View::Element;
+  using Columns = typename Tile::Columns;
+  constexpr int run = Columns::run;
+  constexpr bool keeps_bits = is_same<Values, Packed<T, Tile>>;
+  if constexpr (detail::moves_runs<Tile, View>()) {
+    if (place.first_column % (Columns::is_mma ? 8 : run) == 0) {
+      if constexpr (Values::slab_rows == 2 && Columns::warps == 1 && sizeof(T) == 2 &&
+                    Tile::columns % 32 == 0 && View::access.aligned && View::access.whole_chunks) {
+        detail::store_traded(place, tile);
+      } else {
+        place.template for_each<run>([&](int r, int c, T* at, bool inside) {
+          if (!inside) return;
+          if constexpr (keeps_bits) {
+            store_vector(at, tile.runs[r][c / run]);
+          } else {
+            store_vector(at, Vector<T, run>::generate([&](int i) { return tile.slot(r, c + i); }));
+          }
+        });
+      }
+      return;
+    }
+  }
+  place.template for_each<1>([&](int r, int c, T* at, bool inside) {
+    if constexpr (keeps_bits) {
+      if (inside) *at = tile.element(r, c);
+    } else {
+      if (inside) *at = narrow<T>(tile.slot(r, c));
+    }
   });
 }
 
 /// Brings to L2 what `load` would read.
 template <class Tile, class View>
-TILE_DEVICE void prefetch_tile(const View& view, int row, int column) {
-  detail::for_each_address<Tile, Tile::Columns::run>(view_of<2>(view), row, column,
-                                                     [](int, int, const auto* at, bool inside) {
-                                                       if (inside) prefetch_to_l2(at);
-                                                     });
+TILE_DEVICE void prefetch_tile(const Place<Tile, View>& place) {
+  using Columns = typename Tile::Columns;
+  // A request for every 16 bytes is enough. Where runs are shorter, the threads spread out and
+  // cover several rounds at once.
+  constexpr int run_bytes = Columns::run * sizeof(typename View::Element);
+  constexpr bool is_dense = View::access.aligned;
+  constexpr int spread = is_dense && !Columns::is_mma ? max(16 / run_bytes, 1) : 1;
+  place.template for_each<Columns::run * spread>([&](int r, int c, const auto* at, bool inside) {
+    if constexpr (spread > 1) {
+      const int further = Columns::at(0) * (spread - 1);
+      const int column = Columns::at(c) + further;
+      inside = column < Tile::columns && place.holds(r, column);
+      at += further;
+    }
+    if (inside) prefetch_to_l2(at);
+  });
+}
+
+// Each of those also takes the arguments of locate(), and finds the place itself.
+
+template <class Tile, class View>
+  requires(detail::is_full<Tile> && !is_shared<View>)
+TILE_DEVICE Tile load(const View& view, int row, int column, float filler = 0) {
+  return load(detail::place_of<Tile>(view, row, column), filler);
 }
 template <class Tile, class View>
-TILE_DEVICE void prefetch_tile(const View& view, int first = 0) {
-  detail::along_axis<Tile>(view, first, [](const auto& matrix, int row, int column) {
-    prefetch_tile<Tile>(matrix, row, column);
-  });
+  requires(!detail::is_full<Tile> && !is_shared<View>)
+TILE_DEVICE Tile load(const View& view, int first = 0, float filler = 0) {
+  return load(detail::place_of<Tile>(view, first), filler);
 }
-
-/// Rounds to the tensor's dtype. What lies past the edges is dropped.
-template <class View, class Tile>
-TILE_DEVICE void store(const View& view, const Tile& tile, int row, int column) {
-  static_assert(detail::is_full<Tile>, "store a PerRow or a PerColumn with one index, not two");
-  detail::store_matrix(view_of<2>(view), tile, row, column);
+template <class Tile, class View>
+  requires detail::is_full<Tile>
+TILE_DEVICE auto load_packed(const View& view, int row, int column, float filler = 0) {
+  return load_packed(detail::place_of<Tile>(view, row, column), filler);
 }
-
-/// Every thread that holds a value writes it.
-template <class View, class Tile>
-TILE_DEVICE void store(const View& view, const Tile& tile, int first) {
-  static_assert(!detail::is_full<Tile>, "store a whole tile with its first row and first column");
-  detail::along_axis<Tile>(view, first, [&](const auto& matrix, int row, int column) {
-    detail::store_matrix(matrix, tile, row, column);
-  });
+template <class Tile, class View>
+  requires(!detail::is_full<Tile>)
+TILE_DEVICE auto load_packed(const View& view, int first = 0, float filler = 0) {
+  return load_packed(detail::place_of<Tile>(view, first), filler);
+}
+template <class Tile, class View, class... Indices>
+TILE_DEVICE void prefetch_tile(const View& view, Indices... first) {
+  prefetch_tile(detail::place_of<Tile>(view, first...));
+}
+template <class View, class Tile, class... Indices>
+  requires(!is_shared<View>)
+TILE_DEVICE void store(const View& view, const Tile& tile, int first, Indices... column) {
+  store(detail::place_of<detail::Unpacked<Tile>>(view, first, column...), tile);
 }
 
 // ---- Shared memory ----

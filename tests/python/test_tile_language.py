@@ -12,10 +12,11 @@ NUMBERS = itertools.count()
 
 
 def define(signature, body, *, before="", **options):
-    shared = ", Shared& shared" if "struct Shared" in before else ""
+    second = ", Shared& shared" if "struct Shared" in before else ""
+    second += ", Predecessor& predecessor" if "predecessor." in body else ""
     source = (
         f"using namespace tile;\n{before}\n"
-        f"TILE_DEVICE void kernel(const Arguments& p{shared}) {{\n{body}\n}}\n"
+        f"TILE_DEVICE void kernel(const Arguments& p{second}) {{\n{body}\n}}\n"
     )
     options = {"threads": 128, "grid": 1} | options
     return opkiln.define(f"tiles_{next(NUMBERS)}{signature}", source=source, **options)
@@ -332,7 +333,7 @@ def test_vectors_move_between_rows_and_columns(run, portable, tile):
     assert_same_bits(run(op, u, v), v[:, None] - u)
 
 
-# ---- Packed tiles -------------------------------------------------------------------------------
+# ---- Packed tiles and places ---------------------------------------------------------------------
 
 EACH_ELEMENT = [torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn]
 ANY_ELEMENT = "bfloat16|float16|float32|float8_e4m3fn"
@@ -345,11 +346,10 @@ def test_packed_rows_are_gathered_bit_for_bit(run, portable, element, run_length
         f"(x: {ANY_ELEMENT}[m, n], ids: index[m]) -> (y: x[m, n], wide: float32[m, n])",
         f"""
         using Tile = RowTile<19, 120, 8, {run_length}>;
-        for_each_row<Tile>([&](int row) {{
-          const auto x = load_packed<Tile::PerColumn>(p.x(p.ids.get(row), whole));
-          store(p.y(row, whole), x, 0);
-          store(p.wide(row, whole), x, 0);
-        }});
+        const auto ids = locate<Tile::PerRow>(p.ids, 0);
+        const auto x = load_packed(locate_rows<Tile>(p.x, ids, 0));
+        store(p.y, x, 0, 0);
+        store(p.wide, x, 0, 0);
         """,
         portable=portable,
     )
@@ -357,6 +357,29 @@ def test_packed_rows_are_gathered_bit_for_bit(run, portable, element, run_length
     y, wide = run(op, bits.view(element), ids)
     assert_same_bits(y, bits[ids].view(element))
     torch.testing.assert_close(wide, y.float(), rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_kernel_may_find_its_places_before_it_waits(run, portable):
+    op = define(
+        "(x: float[m, n], ids: index[m], scale: x[m], mut y: x[rows, n]) -> (copy: x[m, n])",
+        """
+        using Tile = RowTile<8, 64, 16, 4>;
+        const auto x = locate<Tile>(p.x, 0, 0).with_rows_inside();
+        const auto scale = locate<Tile::PerRow>(p.scale, 0);
+        const auto ids = locate<Tile::PerRow>(p.ids, 0);
+        const auto copy = locate<Tile>(p.copy, 0, 0);
+        prefetch_tile(x);
+        predecessor.wait();
+        store(copy, load_packed(x));
+        store(locate_rows<Tile>(p.y, ids, 0), load(x) * load(scale).value());
+        """,
+        portable=portable,
+    )
+    x, scale, y = small_integers(8, 56), small_integers(8), torch.zeros(6, 56)
+    ids = torch.tensor([4, -1, 0, 6, 2**32 + 1, 5, 2, -(2**32) + 3])
+    expected = y.clone()
+    expected[[4, 0, 5, 2]] = (x * scale[:, None])[[0, 2, 5, 6]]
+    assert_same_bits((run(op, x, ids, scale, y), y), (x, expected))
 
 
 # ---- Shared tiles of other elements, and small products -----------------------------------------
@@ -561,6 +584,9 @@ SHARED = "struct Shared { SharedTile<a_type, 64, 128> a; };"
     ("before", "body", "words"),
     [
         ("", "MmaTile<40, 64> sums;", "a multiple of 16"),
+        ("", "RowTile<256, 8>::PerRow(0).value();", "each thread has one element"),
+        ("", "store(locate<RowTile<4, 8>>(p.c, 0, 0), RowTile<8, 8>(0));", "another kind of tile"),
+        ("", "store(p.c, RowTile<4, 8>::PerRow(0), 0, 0);", "one index, not two"),
         ("", "RowTile<4, 64, 24> x;", "a power of two or whole warps"),
         ("", "RowTile<4, 64, 32, 3> x;", "1, 2, 4 or 8"),
         ("", "row_cumsum(RowTile<4, 64>::PerRow(0));", "column_cumsum"),
