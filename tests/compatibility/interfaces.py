@@ -119,6 +119,8 @@ def ops() -> Iterator[str]:
             yield from (f"{op} -> {each['name']} may be {other}" for other in each["may_be"])
         for axis in declared["axes"]:
             yield f"{op} has the {'dynamic ' * axis['dynamic']}axis {axis['name']}"
+        # Stored tuning results list the axes in this order. A .op file keeps it by `axes`.
+        yield f"{op} has axes: {', '.join(axis['name'] for axis in declared['axes'])}"
 
 
 def parameter_facts(name: str, function: Callable[..., Any]) -> Iterator[str]:

@@ -199,7 +199,9 @@ op my_pick(table: float[rows, n], ids: index[tokens],
     require picked <= 64: y has {picked} columns, needs at most 64
     estimate: warps + bytes / warps / 1000
 """,
-        formula=f"{HEAD}i64 t, i64 i, Team) {{ p.y.set(p.table.get(p.ids.get(t), i * p.step), t, i); }}",
+        formula=f"""{HEAD}i64 t, i64 i, Team) {{
+          p.y.set(p.table.get(p.ids.get(t), i * p.step), t, i);
+        }}""",
         empty=EMPTY,
     )
     assert op.__doc__.startswith("Picks.\nA second line.")
