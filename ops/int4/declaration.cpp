@@ -96,17 +96,6 @@ void refine_product(Inference& inference) {
   }
 }
 
-void weight_row(const Call& host, std::int64_t row, std::span<double> values) {
-  const auto codes =
-      bricks_of<const tile::u8>(host.tensor(codes_slot), host.tensor(codes_slot).data);
-  const std::vector<double> scales = read_row(host.tensor(scales_slot), row);
-  const std::vector<double> zeros = read_row(host.tensor(zeros_slot), row);
-  const auto group = static_cast<std::size_t>(group_size(host));
-  for (std::size_t k = 0; k < values.size(); ++k) {
-    values[k] = (codes.code(row, static_cast<tile::i64>(k)) - zeros[k / group]) * scales[k / group];
-  }
-}
-
 /// A kernel may round the weight to the dtype of x. A gate's error grows with the value.
 Tolerance tolerance(const Problem& problem) {
   const auto bits = [](DType dtype) {
@@ -114,7 +103,7 @@ Tolerance tolerance(const Problem& problem) {
     return dtype == DType::float16 ? 10 : 7;
   };
   const int finer = bits(problem.results()[0].dtype) - bits(problem.tensor(x_slot).dtype);
-  const double steps = problem.details<matmul::Epilogue>().accumulators > 1 ? 8 : 2;
+  const double steps = problem.details<matmul::Settings>().epilogue.accumulators > 1 ? 8 : 2;
   return {.slack = std::ldexp(steps, std::max(finer, 0))};
 }
 
@@ -193,7 +182,7 @@ Op declare_product() {
              .dtype_of = "scales",
              .doc = "The code that stands for 0. It need not be a whole number."}},
        .refine = refine_product,
-       .reference = matmul::reference_with(weight_row),
+       .reference = matmul::exact_product,
        .workloads = {workload("llama-8b-qkv-decode", 1, 6144, 4096, 128),
                      workload("llama-8b-gate-up-decode", 16, 28672, 4096, 128, "gated"),
                      workload("llama-8b-down-decode", 4, 4096, 14336, 128, "residual"),
@@ -217,7 +206,8 @@ void register_ops(Registry& registry) {
   registry.add_provider("pack_int4", provide_cpu_packing);
   registry.add_op(declare_product());
   registry.add_provider("int4_linear", provide_cuda_products);
-  registry.add_provider("int4_linear", provide_cpu_products);
+  registry.add_provider("int4_linear", matmul::provide_general_kernel);
+  registry.add_provider("int4_linear", matmul::provide_decoding_cpu_kernels);
 }
 
 }  // namespace opkiln::int4

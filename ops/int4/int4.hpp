@@ -1,7 +1,7 @@
 // Where the arguments of pack_int4 and int4_linear sit, for their references and their kernels.
 #pragma once
 
-#include "ops/int4/layout.cuh"
+#include "ops/int4/cuda/parameters.cuh"
 #include "ops/matmul/product.hpp"
 
 namespace opkiln::int4 {
@@ -34,7 +34,6 @@ inline LooseCodes loose_codes_of(const Tensor& codes, const void* data) {
 }
 
 void provide_cpu_packing(const Op& op, const Target& target, KernelList& kernels);
-void provide_cpu_products(const Op& op, const Target& target, KernelList& kernels);
 void provide_cuda_packing(const Op& op, const Target& target, KernelList& kernels);
 void provide_cuda_products(const Op& op, const Target& target, KernelList& kernels);
 

@@ -14,8 +14,8 @@ using namespace std::string_view_literals;
 
 Cost cost(const Problem& problem) {
   const Tensor& a = problem.tensor(a_slot);
-  const double sums =
-      static_cast<double>(problem.results()[0].numel()) * problem.details<Epilogue>().accumulators;
+  const double sums = static_cast<double>(problem.results()[0].numel()) *
+                      problem.details<Settings>().epilogue.accumulators;
   return {.flops = 2 * sums * static_cast<double>(a.size(-1)),
           .matrix_units = a.dtype != DType::float32};
 }
@@ -26,11 +26,12 @@ std::string tuning_class(const Problem& problem) {
   std::string text = fmt::format(
       "{} batch<={} m<={} n={} k={} parts={} k_major={},{}", to_string(product.a.dtype),
       size_class(product.batch_count()), size_class(product.m), product.n, product.k,
-      product.epilogue.accumulators, product.a.column_stride == 1, product.b.column_stride == 1);
-  if (product.is_scaled()) {
+      product.epilogue.accumulators, product.a.column_stride == 1,
+      (product.b.format == Format::int4 ? product.b.scales : product.b).column_stride == 1);
+  if (product.is_fp8()) {
     text +=
-        fmt::format(" scales_along_k={},{} scale_columns={}", product.a_scale.column_stride != 0,
-                    product.b_scale.column_stride != 0, 1 << product.b_scale.row_shift);
+        fmt::format(" scales_along_k={},{} scale_columns={}", product.a.scales.column_stride != 0,
+                    product.b.scales.column_stride != 0, 1 << product.b.row_shift);
   }
   return text;
 }
@@ -332,15 +333,17 @@ void register_ops(Registry& registry) {
   for (Op op :
        {declare_matmul(), declare_linear(), declare_scaled_matmul(), declare_fp8_linear()}) {
     op.cost = cost;
-    op.reference = reference_with({});
+    op.reference = exact_product;
     op.tolerance = tolerance;
     op.tuning_class = tuning_class;
-    const auto on_cpu = takes_float8(op) ? provide_float8_cpu_kernels : provide_cpu_kernels;
+    const auto on_cpu = takes_float8(op) ? provide_decoding_cpu_kernels : provide_cpu_kernels;
+    const bool fp8 = takes_float8(op);
     const std::string name = registry.add_op(std::move(op)).name;
-    for (const auto provider :
-         {provide_one_row_kernel, provide_hopper_kernels, provide_portable_kernels, on_cpu}) {
-      registry.add_provider(name, provider);
-    }
+    registry.add_provider(name, provide_one_row_kernel);
+    registry.add_provider(name, provide_hopper_kernels);
+    if (!fp8) registry.add_provider(name, provide_mma_kernels);
+    registry.add_provider(name, provide_general_kernel);
+    registry.add_provider(name, on_cpu);
   }
 }
 

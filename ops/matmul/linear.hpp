@@ -15,8 +15,4 @@ namespace opkiln::matmul {
 /// input after it has those rows.
 Op with_linear_epilogue(Op op);
 
-/// Writes the exact values of one row of the weight.
-using WeightRow = std::function<void(const Call& host, std::int64_t row, std::span<double> values)>;
-Reference reference_with(WeightRow weight_row);
-
 }  // namespace opkiln::matmul

@@ -1,26 +1,48 @@
 #include "ops/matmul/product.hpp"
 
+#include <bit>
 #include <utility>
 
 #include "core/broadcast.hpp"
 #include "core/collapse.hpp"
 
 namespace opkiln::matmul {
-namespace {
 
-int shift_of(std::int64_t scales, std::int64_t elements) {
-  return scales == elements && elements > 1 ? 0 : scale_shift;
+Matrix matrix_of(Slot slot, const Tensor& tensor, std::size_t batch_axes) {
+  const Extents strides = broadcast_strides(tensor.shape, tensor.strides, batch_axes + 2);
+  return {.slot = slot,
+          .dtype = tensor.dtype,
+          .row_stride = strides[batch_axes],
+          .column_stride = strides.back(),
+          .batch_strides = leading(strides, 2)};
 }
 
-}  // namespace
+void Input::set_fp8_scales(const Matrix& matrix, const Tensor& given, const Tensor& codes) {
+  const auto shift_along = [&](int axis) {
+    return given.size(axis) == codes.size(axis) && codes.size(axis) > 1 ? 0 : scale_shift;
+  };
+  format = Format::fp8;
+  scales = matrix;
+  row_shift = codes.rank() > 1 ? shift_along(-2) : 0;
+  k_shift = shift_along(-1);
+}
 
-Product::Product(const Problem& problem) : epilogue(problem.details<Epilogue>()) {
+Product::Product(const Problem& problem) : epilogue(problem.details<Settings>().epilogue) {
+  const auto& settings = problem.details<Settings>();
+  const auto as_weight = [&](Slot slot) {
+    return settings.b_is_transposed ? problem.tensor(slot).transposed() : problem.tensor(slot);
+  };
   const Tensor& result = problem.results()[0];
   const Tensor& left = problem.tensor(a_slot);
-  const Tensor& given = problem.tensor(epilogue.b_rows_slot);
-  const Tensor right = epilogue.b_is_transposed ? given.transposed() : given;
+  Tensor right = as_weight(b_slot);
   n = result.size(-1);
   k = left.size(-1);
+  constant_b = settings.constant_b;
+  if (settings.b_format == Format::int4) {
+    b.byte_stride = right.stride(-1);
+    right.shape.pop_back();
+    right.strides.pop_back();
+  }
 
   // The rows of the result, as axes, and every matrix's strides along them. b's are first.
   batch = leading(result.shape);
@@ -34,23 +56,14 @@ Product::Product(const Problem& problem) : epilogue(problem.details<Epilogue>())
     matrices.push_back(&matrix);
     strides.push_back(leading(spread));
   };
-  add(b, epilogue.b_rows_slot, right);
+  add(b, b_slot, right);
   const std::int64_t b_row_stride = std::exchange(strides[0].back(), 0);
   strides[0].resize(batch.size());
   add(a, a_slot, left);
-  if (is_scaled()) {
-    const Tensor& of_a = problem.tensor(a_scale_slot);
-    add(a_scale, a_scale_slot, of_a);
-    // Only a matrix has blocks of rows.
-    a_scale.row_shift = left.rank() == 2 ? shift_of(of_a.size(0), left.size(0)) : 0;
-    a_scale.k_shift = shift_of(of_a.size(-1), k);
-
-    const Tensor& given = problem.tensor(b_scale_slot);
-    const Tensor of_b = epilogue.b_is_transposed ? given.transposed() : given;
-    const Extents spread = broadcast_strides(of_b.shape, of_b.strides, 2);
-    b_scale = {{.slot = b_scale_slot, .row_stride = spread[0], .column_stride = spread[1]},
-               shift_of(of_b.size(0), right.size(0)),
-               shift_of(of_b.size(1), k)};
+  if (settings.b_format == Format::fp8) {
+    a.set_fp8_scales({}, problem.tensor(a_scale_slot), left);
+    add(a.scales, a_scale_slot, problem.tensor(a_scale_slot));
+    if (left.rank() > 2) a.row_shift = 0;  // Only a matrix has blocks of rows.
   }
   for (std::size_t i = 0; i < problem.results().size(); ++i) {
     add(results.emplace_back(), result_slot(i), problem.results()[i]);
@@ -72,13 +85,29 @@ Product::Product(const Problem& problem) : epilogue(problem.details<Epilogue>())
     matrices[i]->batch_strides = leading(strides[i], has_rows ? 1 : 0);
   }
   b.row_stride = b_row_stride;
-  b_scale.batch_strides.resize(batch.size());
+
+  const auto of_weight = [&](Slot slot) { return matrix_of(slot, as_weight(slot), batch.size()); };
+  if (settings.b_format == Format::fp8) {
+    b.set_fp8_scales(of_weight(b_scale_slot), as_weight(b_scale_slot), right);
+  } else if (settings.b_format == Format::int4) {
+    const std::int64_t groups = problem.tensor(2).size(1);
+    b.format = Format::int4;
+    b.scales = of_weight(2);
+    b.zeros = of_weight(3);
+    b.k_shift = groups == 0 ? scale_shift : std::countr_zero(static_cast<unsigned>(k / groups));
+  }
 }
 
 std::int64_t Product::batch_count() const noexcept {
   std::int64_t count = 1;
   for (const std::int64_t extent : batch) count *= extent;
   return count;
+}
+
+std::byte* Product::at(const Bindings& bindings, const Matrix& matrix, std::int64_t entry,
+                       std::int64_t row, std::int64_t column) const {
+  return matrix.at(bindings, row, column) +
+         (offset_at(batch, matrix.batch_strides, entry) * size_of(matrix.dtype));
 }
 
 }  // namespace opkiln::matmul

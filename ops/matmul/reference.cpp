@@ -1,73 +1,70 @@
-#include <array>
 #include <numeric>
 
 #include "core/collapse.hpp"
 #include "core/reading.hpp"
-#include "ops/matmul/linear.hpp"
+#include "ops/matmul/product.hpp"
+#include "tile/product/int4_layout.cuh"
 
 namespace opkiln::matmul {
-
 namespace {
 
-/// `weight_row` is empty if b holds its own values.
-void write_exact(const WeightRow& weight_row, const Problem& problem, const Call& host,
-                 std::size_t result, std::int64_t row, std::span<const std::int64_t> columns,
-                 double* values) {
-  const Product product(problem);
-  const auto read = [&](const Matrix& matrix, std::int64_t i, std::int64_t j) {
-    const std::int64_t batch = offset_at(product.batch, matrix.batch_strides, row / product.m);
-    return read_offset(host.tensor(matrix.slot), matrix.offset + batch + (i * matrix.row_stride) +
-                                                     (j * matrix.column_stride));
+/// A function from a column to its value in one row of `matrix`.
+auto row_reader(const ExactRow& exact, const Matrix& matrix, std::int64_t row) {
+  const std::int64_t start = matrix.offset + (row * matrix.row_stride) +
+                             offset_at(exact.product.batch, matrix.batch_strides, exact.entry);
+  return [&tensor = exact.host.tensor(matrix.slot), &matrix, start](std::int64_t column,
+                                                                    std::int64_t further = 0) {
+    return read_offset(tensor, start + (column * matrix.column_stride) + further);
   };
-  const std::int64_t i = row % product.m;
-  std::vector<double> a_row;
-  a_row.reserve(static_cast<std::size_t>(product.k));
-  for (std::int64_t j = 0; j < product.k; ++j) a_row.push_back(read(product.a, i, j));
-  const auto apply = [&](const ScaleMatrix& scales, std::int64_t line, std::span<double> codes) {
-    double scale = 0;
-    for (std::int64_t j = 0; product.is_scaled() && j < product.k; ++j) {
-      if (j % (1 << scales.k_shift) == 0) {
-        scale = read(scales, line >> scales.row_shift, j >> scales.k_shift);
-      }
-      codes[static_cast<std::size_t>(j)] *= scale;
-    }
-  };
-  apply(product.a_scale, i, a_row);
-  const Tensor& b = host.tensor(b_slot);
-  const std::int64_t b_start = offset_at(product.batch, product.b.batch_strides, row / product.m);
-
-  std::vector<double> b_values(a_row.size());
-  std::vector<double> inputs;
-  std::array<double, max_results> outputs{};
-  for (const std::int64_t column : columns) {
-    inputs.clear();
-    for (std::int64_t b_row = column; b_row < product.b_rows(); b_row += product.n) {
-      if (weight_row) {
-        weight_row(host, b_row, b_values);
-      } else {
-        std::int64_t offset = b_start + (b_row * product.b.row_stride);
-        for (double& value : b_values) {
-          value = read_offset(b, offset);
-          offset += product.b.column_stride;
-        }
-      }
-      apply(product.b_scale, b_row, b_values);
-      inputs.push_back(std::inner_product(a_row.begin(), a_row.end(), b_values.begin(), 0.0));
-    }
-    for (const Matrix& operand : product.operands) {
-      inputs.push_back(host.find_tensor(operand.slot) != nullptr
-                           ? read(operand, i, column)
-                           : problem.call().get<double>(operand.slot));
-    }
-    evaluate(product.epilogue.expression, inputs, std::span(outputs).first(product.results.size()));
-    *values++ = outputs[result];
-  }
 }
 
 }  // namespace
 
-Reference reference_with(WeightRow weight_row) {
-  return std::bind_front(write_exact, std::move(weight_row));
+std::vector<double> ExactRow::values_of(const Input& input, std::int64_t input_row) const {
+  const bool is_packed = input.format == Format::int4;
+  const auto stored = row_reader(*this, input, is_packed ? input_row / int4::slab_rows : input_row);
+  const auto slab_row = static_cast<int>(input_row % int4::slab_rows);
+  std::vector<double> values(static_cast<std::size_t>(product.k));
+  double scale = 1;
+  double zero = 0;
+  for (std::int64_t k = 0; double& value : values) {
+    if (input.format != Format::dense && (k & ((1 << input.k_shift) - 1)) == 0) {
+      scale = row_reader(*this, input.scales, input_row >> input.row_shift)(k >> input.k_shift);
+      if (is_packed) zero = row_reader(*this, input.zeros, input_row)(k >> input.k_shift);
+    }
+    if (is_packed) {
+      const int byte = int4::byte_of(slab_row, static_cast<int>(k % int4::brick_columns));
+      const double pair = stored(k / int4::brick_columns, byte * input.byte_stride);
+      value = (int4::code_in(static_cast<int>(pair), slab_row) - zero) * scale;
+    } else {
+      value = stored(k) * scale;
+    }
+    ++k;
+  }
+  return values;
+}
+
+std::array<double, expression::max_results> ExactRow::at(std::int64_t column) const {
+  InlineVector<double, 2 + max_operands> inputs;
+  for (std::int64_t b_row = column; b_row < product.b_rows(); b_row += product.n) {
+    const std::vector<double> b = values_of(product.b, b_row);
+    inputs.push_back(std::inner_product(a.begin(), a.end(), b.begin(), 0.0));
+  }
+  for (const Matrix& operand : product.operands) {
+    inputs.push_back(host.find_tensor(operand.slot) != nullptr
+                         ? row_reader(*this, operand, row)(column)
+                         : host.get<double>(operand.slot));
+  }
+  std::array<double, expression::max_results> results{};
+  evaluate(product.epilogue.expression, inputs, std::span(results).first(product.results.size()));
+  return results;
+}
+
+void exact_product(const Problem& problem, const Call& host, std::size_t result, std::int64_t row,
+                   std::span<const std::int64_t> columns, double* values) {
+  const Product product(problem);
+  const ExactRow exact{host, product, row / product.m, row % product.m};
+  for (const std::int64_t column : columns) *values++ = exact.at(column)[result];
 }
 
 }  // namespace opkiln::matmul

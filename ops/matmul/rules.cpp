@@ -27,7 +27,7 @@ Variation variation_of(const Tensor* tensor) {
   return one_row ? Variation::per_column : Variation::full;
 }
 
-Epilogue parse_epilogue(const Call& call) {
+Settings parse_epilogue(const Call& call) {
   std::vector<std::string_view> names{"acc"};
   InlineVector<Epilogue::Operand, max_operands> operands;
   for (std::size_t i = 0; i < call.operand_names.size(); ++i) {
@@ -39,15 +39,15 @@ Epilogue parse_epilogue(const Call& call) {
   }
   try {
     const auto text = call.get<std::string_view>(call.op->slot_of("epilogue"));
-    return {.expression = Expression::parse(text, names),
-            .operands = operands,
-            .b_is_transposed = true};
+    return {{Expression::parse(text, names), operands},
+            takes_float8(*call.op) ? Format::fp8 : Format::dense,
+            true};
   } catch (const Error& error) {
     call.op->refuse(fmt::format("epilogue: {}", error.what()));
   }
 }
 
-Epilogue linear_epilogue(const Call& call) {
+Settings linear_epilogue(const Call& call) {
   const Op& op = *call.op;
   const Slot bias = op.slot_of("bias");
   const Slot residual = op.slot_of("residual");
@@ -71,11 +71,13 @@ Epilogue linear_epilogue(const Call& call) {
     text += fmt::format(" * (value{})", plus("value_bias", {bias, Variation::per_column, true}));
   }
   text += plus("residual", {residual, Variation::full});
-  return {.expression = Expression::parse(text, names),
-          .operands = operands,
-          .accumulators = gated ? 2 : 1,
-          .constant_b = call.get<bool>(op.slot_of("constant_weight")),
-          .b_rows_slot = op.parameters[b_slot].shape.starts_with("features") ? b_slot : b_slot + 1};
+  const Format format = takes_float8(op)                                      ? Format::fp8
+                        : op.parameters[b_slot].shape.starts_with("features") ? Format::dense
+                                                                              : Format::int4;
+  return {{Expression::parse(text, names), operands, gated ? 2 : 1},
+          format,
+          false,
+          call.get<bool>(op.slot_of("constant_weight"))};
 }
 
 }  // namespace
@@ -100,8 +102,9 @@ void refine_matmul(Inference& inference) {
                                   to_string(shape)));
     }
   }
-  if (!inference.details) inference.details = std::make_shared<Epilogue>(parse_epilogue(call));
-  const auto& epilogue = *static_cast<const Epilogue*>(inference.details.get());
+  if (!inference.details) inference.details = std::make_shared<Settings>(parse_epilogue(call));
+  const auto& settings = *static_cast<const Settings*>(inference.details.get());
+  const Epilogue& epilogue = settings.epilogue;
   // Only a plan for a range of sizes can meet this, and its kernels would read past the operand.
   for (const Epilogue::Operand& operand : epilogue.operands) {
     if (operand.variation >= Variation::per_column &&
@@ -117,10 +120,12 @@ void refine_matmul(Inference& inference) {
 
 void refine_linear(Inference& inference) {
   const Call& call = inference.call;
-  if (!inference.details) inference.details = std::make_shared<Epilogue>(linear_epilogue(call));
-  const auto& epilogue = *static_cast<const Epilogue*>(inference.details.get());
+  if (!inference.details) inference.details = std::make_shared<Settings>(linear_epilogue(call));
+  const auto& settings = *static_cast<const Settings*>(inference.details.get());
+  const Epilogue& epilogue = settings.epilogue;
   const int parts = epilogue.accumulators;
-  const std::int64_t features = call.tensor(epilogue.b_rows_slot).size(0);
+  const std::int64_t features =
+      call.tensor(settings.b_format == Format::int4 ? b_slot + 1 : b_slot).size(0);
   if (features % parts != 0) {
     call.op->refuse(fmt::format("weight has {} rows, expected an even number for gated", features));
   }

@@ -7,7 +7,7 @@
 #include "core/collapse.hpp"
 #include "core/fail.hpp"
 #include "core/reading.hpp"
-#include "ops/moe/grouped.hpp"
+#include "ops/moe/steps.hpp"
 
 namespace opkiln::moe {
 namespace {
@@ -77,22 +77,26 @@ void refine_layer(Inference& inference) {
   check_scale(call, slots::down_scale, slots::down);
   if (inference.details) return;
   constexpr std::array names{"gate"sv, "up"sv};
-  inference.details = std::make_shared<expression::Expression>(expression::Expression::parse(
-      fmt::format("{}(gate) * up", call.get<std::string_view>(slots::activation)), names));
+  inference.details = std::make_shared<matmul::Epilogue>(matmul::Epilogue{
+      expression::Expression::parse(
+          fmt::format("{}(gate) * up", call.get<std::string_view>(slots::activation)), names),
+      {},
+      2});
 }
 
 /// With the rows spread evenly over the groups. Those of b that get none are never read.
-Cost cost_of(const Problem& problem, std::initializer_list<GroupedProduct> products) {
+Cost cost_of(const Problem& problem) {
+  const Steps steps(problem);
   Cost cost;
   for (const Slot slot : problem.call().tensor_slots()) {
     const Tensor& tensor = problem.tensor(slot);
     cost.bytes += static_cast<double>(tensor.numel() * size_of(tensor.dtype));
   }
-  for (const GroupedProduct& product : products) {
-    const auto weights = static_cast<double>(product.parts() * product.n * product.k);
+  for (const GroupedProduct& product : steps.products) {
+    const auto weights = static_cast<double>(product.b_rows() * product.k);
     cost.flops += 2 * static_cast<double>(product.m) * weights;
     cost.bytes -= weights * static_cast<double>(size_of(product.b.dtype)) *
-                  static_cast<double>(std::max<std::int64_t>(product.groups - product.m, 0));
+                  static_cast<double>(std::max<std::int64_t>(product.groups() - product.m, 0));
     cost.matrix_units = product.b.dtype != DType::float32;
   }
   return cost;
@@ -181,55 +185,54 @@ Op declare_grouped() {
                     .axes = {{"m", m}, {"groups", groups}, {"bounds", 0}, {"n", n}, {"k", k}},
                     .dtype = dtype};
   };
-  return {
-      .name = "grouped_matmul",
-      .doc =
-          "Rows offsets[g]:offsets[g + 1] of a, times b[g]. Rows in no group are zero.\n"
-          "Offsets are read on the device. Each is held between the one before it and m.\n"
-          "float8_e4m3fn inputs need scales, and give bfloat16. Along each axis there is one\n"
-          "scale, one for each element, or one for each 128.",
-      .axes = {{"m", true, "Rows."},
-               {"groups", false, "Matrices in b."},
-               {"bounds", false, "groups + 1."},
-               {"n", false, "Columns."},
-               {"k", false, "The axis that is summed over."},
-               {"scale_m", true, "Scales along m.", "m"},
-               {"a_scale_k", false, "Scales of a along k."},
-               {"scale_groups", false, "groups, or 1 or no axis for the same scales in each."},
-               {"b_scale_k", false, "Scales of b along k."},
-               {"scale_n", false, "Scales along n."}},
-      .parameters = {{.name = "a",
-                      .shape = "m, k",
-                      .dtypes = input_dtypes,
-                      .doc = "The rows, sorted by group."},
-                     {.name = "b",
-                      .shape = "groups, k, n",
-                      .dtype_of = "a",
-                      .doc = "A matrix for each group."},
-                     {.name = "offsets",
-                      .shape = "bounds",
-                      .dtypes = index_dtypes,
-                      .doc = "Where each group starts, then where the last ends."},
-                     scale("a_scale", "scale_m, a_scale_k", "Multiplies a."),
-                     scale("b_scale", "scale_groups..., b_scale_k, scale_n", "Multiplies b.")},
-      .results = {{.name = "c",
-                   .shape = "m, n",
-                   .dtype_of = "a",
-                   .doc = "The products. A float8 a gives bfloat16 instead of its own dtype."}},
-      .token_axis = "m",
-      .refine = refine_grouped,
-      .cost = [](const Problem& problem) { return cost_of(problem, {grouped_product(problem)}); },
-      .reference = grouped_reference,
-      .tolerance =
-          [](const Problem& problem) {
-            return problem.call().has(grouped_slots::a_scale) ? Tolerance{0.5} : Tolerance{};
-          },
-      .workloads = {workload("small", 300, 6, 256, 256),
-                    workload("qwen3-30b-gate-up-decode", 512, 128, 1536, 2048),
-                    workload("qwen3-30b-gate-up-prefill", 32768, 128, 1536, 2048),
-                    workload("deepseek-v3-down-fp8", 4096, 32, 7168, 2048, fp8)},
-      .complete_example = complete_grouped,
-      .make_valid = make_offsets};
+  return {.name = "grouped_matmul",
+          .doc =
+              "Rows offsets[g]:offsets[g + 1] of a, times b[g]. Rows in no group are zero.\n"
+              "Offsets are read on the device. Each is held between the one before it and m.\n"
+              "float8_e4m3fn inputs need scales, and give bfloat16. Along each axis there is one\n"
+              "scale, one for each element, or one for each 128.",
+          .axes = {{"m", true, "Rows."},
+                   {"groups", false, "Matrices in b."},
+                   {"bounds", false, "groups + 1."},
+                   {"n", false, "Columns."},
+                   {"k", false, "The axis that is summed over."},
+                   {"scale_m", true, "Scales along m.", "m"},
+                   {"a_scale_k", false, "Scales of a along k."},
+                   {"scale_groups", false, "groups, or 1 or no axis for the same scales in each."},
+                   {"b_scale_k", false, "Scales of b along k."},
+                   {"scale_n", false, "Scales along n."}},
+          .parameters = {{.name = "a",
+                          .shape = "m, k",
+                          .dtypes = input_dtypes,
+                          .doc = "The rows, sorted by group."},
+                         {.name = "b",
+                          .shape = "groups, k, n",
+                          .dtype_of = "a",
+                          .doc = "A matrix for each group."},
+                         {.name = "offsets",
+                          .shape = "bounds",
+                          .dtypes = index_dtypes,
+                          .doc = "Where each group starts, then where the last ends."},
+                         scale("a_scale", "scale_m, a_scale_k", "Multiplies a."),
+                         scale("b_scale", "scale_groups..., b_scale_k, scale_n", "Multiplies b.")},
+          .results = {{.name = "c",
+                       .shape = "m, n",
+                       .dtype_of = "a",
+                       .doc = "The products. A float8 a gives bfloat16 instead of its own dtype."}},
+          .token_axis = "m",
+          .refine = refine_grouped,
+          .cost = cost_of,
+          .reference = grouped_reference,
+          .tolerance =
+              [](const Problem& problem) {
+                return problem.call().has(grouped_slots::a_scale) ? Tolerance{0.5} : Tolerance{};
+              },
+          .workloads = {workload("small", 300, 6, 256, 256),
+                        workload("qwen3-30b-gate-up-decode", 512, 128, 1536, 2048),
+                        workload("qwen3-30b-gate-up-prefill", 32768, 128, 1536, 2048),
+                        workload("deepseek-v3-down-fp8", 4096, 32, 7168, 2048, fp8)},
+          .complete_example = complete_grouped,
+          .make_valid = make_offsets};
 }
 
 Op declare_layer() {
@@ -301,11 +304,7 @@ Op declare_layer() {
                    "so the speed is the same without it."}},
       .results = {{.name = "y", .shape = "tokens, hidden", .dtype_of = "x", .doc = "The sums."}},
       .refine = refine_layer,
-      .cost =
-          [](const Problem& problem) {
-            const Layer layer(problem);
-            return cost_of(problem, {layer.gate_up, layer.down});
-          },
+      .cost = cost_of,
       .reference = layer_reference,
       .tolerance = layer_tolerance,
       .workloads = {workload("small", 100, 2, 6, 256, 128),

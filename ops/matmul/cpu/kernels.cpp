@@ -1,0 +1,206 @@
+// The CPU kernels of the products. They differ only in how a tile is summed; this file cuts
+// the result into tiles, shares them among the threads and ranks the kernels.
+#include <algorithm>
+#include <limits>
+#include <utility>
+
+#include "core/arithmetic.hpp"
+#include "core/fail.hpp"
+#include "cpu/thread_pool.hpp"
+#include "ops/matmul/cpu/tile.hpp"
+
+namespace opkiln::matmul {
+namespace {
+
+/// The least multiply-adds that pay for handing them to another thread.
+constexpr double work_per_task = 1 << 19;
+
+/// What a tile takes, in multiply-adds of the vector micro-kernel.
+struct Costs {
+  std::int64_t column_multiple;  ///< Fewer columns take as long as this many.
+  double per_b_element;
+  double per_a_element;
+  double per_product;
+  double per_sum = 0;
+
+  [[nodiscard]] double of(std::int64_t rows, std::int64_t columns, std::int64_t k) const {
+    const auto height = static_cast<double>(rows);
+    const auto width = static_cast<double>(round_up(columns, column_multiple));
+    const double per_k =
+        (per_a_element * height) + (per_b_element * width) + (per_product * height * width);
+    return (per_k * static_cast<double>(k)) + (per_sum * height * width);
+  }
+};
+
+/// The tile size with which the last thread finishes soonest.
+class Tiling {
+ public:
+  Tiling(const Product& product, const Method& method, const Costs& costs, int threads)
+      : product_(product) {
+    const std::int64_t tallest = ceil_div(product.m, ceil_div(product.m, method.max_rows));
+    const std::int64_t widest = std::min(method.max_columns, round_up(product.n, tile_step));
+    for (std::int64_t rows = tallest;; rows = round_up(ceil_div(rows, 2), tile_step)) {
+      for (std::int64_t columns = widest; columns > 0; columns -= tile_step) {
+        const double cost = costs.of(rows, std::min(columns, product.n), product.k + 1) *
+                            product.epilogue.accumulators;
+        const double time = cost * static_cast<double>(ceil_div(count(rows, columns), threads));
+        if (time >= time_) continue;
+        rows_ = rows;
+        columns_ = columns;
+        tile_cost_ = cost;
+        time_ = time;
+      }
+      if (rows <= tile_step) break;
+    }
+  }
+
+  [[nodiscard]] std::int64_t count() const { return count(rows_, columns_); }
+  [[nodiscard]] double time() const { return time_; }
+  [[nodiscard]] std::int64_t tiles_per_task() const {
+    return 1 + static_cast<std::int64_t>(work_per_task / tile_cost_);
+  }
+  /// Neighbours share their columns, so that b comes from memory once.
+  [[nodiscard]] Place operator[](std::int64_t index) const {
+    const std::int64_t down = ceil_div(product_.m, rows_);
+    const std::int64_t across = ceil_div(product_.n, columns_);
+    const std::int64_t row = index % down * rows_;
+    const std::int64_t column = index / down % across * columns_;
+    return {.batch = index / down / across,
+            .row = row,
+            .column = column,
+            .rows = std::min(rows_, product_.m - row),
+            .columns = std::min(columns_, product_.n - column)};
+  }
+
+ private:
+  [[nodiscard]] std::int64_t count(std::int64_t rows, std::int64_t columns) const {
+    return product_.batch_count() * ceil_div(product_.m, rows) * ceil_div(product_.n, columns);
+  }
+
+  const Product& product_;
+  std::int64_t rows_ = 0;
+  std::int64_t columns_ = 0;
+  double tile_cost_ = 0;
+  double time_ = std::numeric_limits<double>::infinity();
+};
+
+class TiledKernel final : public CpuKernel {
+ public:
+  /// What it needs beyond its metadata.
+  using Check = Status (*)(const Problem& problem);
+
+  TiledKernel(KernelMetadata metadata, const Method& method, const Costs& costs,
+              Check check = nullptr)
+      : CpuKernel(std::move(metadata)), method_(method), costs_(costs), check_(check) {}
+
+  /// For one thread, so that the choice of kernel, and with it the bits, is the same for any
+  /// number.
+  [[nodiscard]] double estimate(const Problem& problem, const Target&) const override {
+    constexpr double multiply_adds_per_microsecond = 40'000;
+    return Tiling(Product(problem), method_, costs_, 1).time() / multiply_adds_per_microsecond;
+  }
+
+  [[nodiscard]] WorkspaceNeed workspace(const Problem& problem, const Target&) const override {
+    return {.bytes = runner_for(Product(problem)).workspace_bytes()};
+  }
+
+  void run(const Problem& problem, const Bindings& bindings) const override {
+    const Product product(problem);
+    const Tiling tiling(product, method_, costs_, cpu::thread_count());
+    const TileRunner runner = runner_for(product);
+    cpu::parallel_for(tiling.count(), tiling.tiles_per_task(),
+                      [&](auto begin, auto end, int worker) {
+                        for (std::int64_t index = begin; index < end; ++index) {
+                          runner.run(product, bindings, tiling[index], bindings.workspace, worker);
+                        }
+                      });
+  }
+
+ private:
+  /// From all the rows rather than m, which grows if a shrunken batch folds into it.
+  [[nodiscard]] TileRunner runner_for(const Product& product) const {
+    const std::int64_t rows = round_up(product.m * product.batch_count(), tile_step);
+    return {method_, std::min(method_.max_rows, rows), product.epilogue.accumulators};
+  }
+  Status accepts(const Problem& problem, const Target&) const override {
+    return check_ != nullptr ? check_(problem) : Status{};
+  }
+
+  Method method_;
+  Costs costs_;
+  Check check_;
+};
+
+constexpr Method packed{[](const Tile& tile) { sum_packed(tile, nullptr); },
+                        packed_scratch_floats,
+                        256,
+                        max_packed_columns,
+                        block_depth,
+                        max_packed_columns};
+// Narrow tiles let a thread that memory serves faster take more of them.
+constexpr Method streaming_k{sum_streaming_k, streaming_scratch_floats, 12, 128, max_decoded_depth,
+                             tile_step};
+// Wide ones make long runs of b, each of which starts on another page.
+constexpr Method streaming_n{sum_streaming_n, streaming_scratch_floats, 4, max_streaming_columns};
+
+/// For inputs that are read where they lie.
+Method in_place(const Method& method, void (*sum)(const Tile&) = nullptr) {
+  return {sum != nullptr ? sum : method.sum, method.scratch_floats, method.max_rows,
+          method.max_columns};
+}
+
+Status needs_instructions(const MicroKernel* micro_kernel, std::string_view name) {
+  if (micro_kernel != nullptr) return {};
+  return decline("it needs {}, which this machine does not offer", name);
+}
+
+template <bool along_k>
+Status needs_contiguous_b(const Problem& problem) {
+  const Product product(problem);
+  const std::int64_t stride = along_k ? product.b.column_stride : product.b.row_stride;
+  if (stride == 1 || (along_k ? product.k : product.n) <= 1) return {};
+  return decline("{} has stride {} along {}, expected 1", problem.call().slot_name(product.b.slot),
+                 stride, along_k ? "k" : "n");
+}
+
+/// Each kernel keeps its own order of summing for any rows, but no two share one.
+KernelMetadata general_metadata(const Op& op) {
+  return {.name = "cpu_general", .op = op.name, .batch_invariant = true};
+}
+
+}  // namespace
+
+void provide_decoding_cpu_kernels(const Op& op, const Target& target, KernelList& kernels) {
+  if (target.backend != Backend::cpu) return;
+  kernels.push_back(
+      std::make_unique<TiledKernel>(general_metadata(op), packed, Costs{tile_step, 22, 15, 1}));
+  kernels.push_back(std::make_unique<TiledKernel>(KernelMetadata{"cpu_stream_k", op.name},
+                                                  streaming_k, Costs{4, 12, 16, 1.3, 100}));
+}
+
+void provide_cpu_kernels(const Op& op, const Target& target, KernelList& kernels) {
+  if (target.backend != Backend::cpu) return;
+  const auto add = [&](KernelMetadata metadata, const Method& method, const Costs& costs,
+                       TiledKernel::Check check) {
+    kernels.push_back(std::make_unique<TiledKernel>(std::move(metadata), method, costs, check));
+  };
+  const auto for_bfloat16 = [&](const char* name) {
+    return KernelMetadata{
+        .name = name, .op = op.name, .needs = {{.slot = a_slot, .dtypes = {DType::bfloat16}}}};
+  };
+  add(general_metadata(op), in_place(packed), {tile_step, 14, 7, 1}, nullptr);
+  add(for_bfloat16("cpu_bf16_dot"),
+      in_place(packed, [](const Tile& tile) { sum_packed(tile, bfloat16_dot_micro_kernel()); }),
+      {tile_step, 10, 5, bfloat16_dot_is_fast() ? 0.5 : 2}, [](const Problem&) {
+        return needs_instructions(bfloat16_dot_micro_kernel(), "AVX512-BF16");
+      });
+  add(for_bfloat16("cpu_amx"),
+      in_place(packed, [](const Tile& tile) { sum_packed(tile, amx_micro_kernel()); }),
+      {tile_step, 13, 6.5, 0.1},
+      [](const Problem&) { return needs_instructions(amx_micro_kernel(), "AMX-BF16"); });
+  add({"cpu_stream_k", op.name}, in_place(streaming_k), {4, 4, 2, 1.3, 100},
+      needs_contiguous_b<true>);
+  add({"cpu_stream_n", op.name}, streaming_n, {tile_step, 4, 100, 2.5}, needs_contiguous_b<false>);
+}
+
+}  // namespace opkiln::matmul

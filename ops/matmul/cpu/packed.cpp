@@ -1,0 +1,282 @@
+// The product for many rows. For each block of k, the tile's rows of a are packed to stay in the
+// L2 cache, and b is packed a strip at a time, whose panels take turns in L1.
+#include <algorithm>
+#include <cstdint>
+#include <cstdlib>
+
+#include "core/arithmetic.hpp"
+#include "cpu/simd_targets.hpp"
+#include "ops/matmul/cpu/tile.hpp"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "ops/matmul/cpu/packed.cpp"
+#include <hwy/foreach_target.h>
+
+#include "cpu/simd-inl.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace opkiln::matmul::HWY_NAMESPACE {
+namespace {
+
+using namespace cpu::HWY_NAMESPACE;  // NOLINT(google-build-using-namespace)
+using Step = MicroKernel::Step;
+
+/// Two vectors of sums for each row, two of b and one of a fill the registers.
+constexpr int height = vector_registers == 32 ? 12 : 6;
+constexpr int tail_height = height / 3;
+
+template <int Rows>
+HWY_NOINLINE void multiply_rows(const Step& step, std::int64_t first_row) {
+  const float* a = step.a + (first_row * packed_a_stride);
+  const float* b = step.b;
+  float* const corner = step.sums + (first_row * packed_sums_stride);
+  Floats sums[2 * Rows];
+#pragma GCC unroll 32
+  for (int i = 0; i < 2 * Rows; ++i) {
+    sums[i] = hn::Zero(f32);
+    __builtin_prefetch(corner + (i / 2 * packed_sums_stride) + (i % 2 * lanes));
+  }
+  const float* const end = a + step.cells;
+#pragma GCC unroll 2
+  for (; a != end; ++a, b += 2 * lanes) {
+    const Floats left = hn::Load(f32, b);
+    const Floats right = hn::Load(f32, b + lanes);
+#pragma GCC unroll 16
+    for (int row = 0; row < Rows; ++row) {
+      const Floats value = hn::Set(f32, a[row * packed_a_stride]);
+      sums[2 * row] = hn::MulAdd(value, left, sums[2 * row]);
+      sums[(2 * row) + 1] = hn::MulAdd(value, right, sums[(2 * row) + 1]);
+    }
+  }
+  const bool first = step.first;
+#pragma GCC unroll 32
+  for (int i = 0; i < 2 * Rows; ++i) {
+    float* to = corner + (i / 2 * packed_sums_stride) + (i % 2 * lanes);
+    hn::Store(first ? sums[i] : hn::Add(sums[i], hn::Load(f32, to)), f32, to);
+  }
+}
+
+void multiply(const Step& step) {
+  if (step.rows > height - tail_height) return multiply_rows<height>(step, 0);
+  for (std::int64_t row = 0; row < step.rows; row += tail_height) {
+    multiply_rows<tail_height>(step, row);
+  }
+}
+
+constexpr MicroKernel vector_micro_kernel{.rows = height,
+                                          .row_multiple = tail_height,
+                                          .columns = 2 * lanes,
+                                          .pairs = false,
+                                          .multiply = multiply};
+
+using Square = Floats[lanes];
+
+/// Each round moves the lowest bit of a cell's index to the top, until lane and vector have
+/// swapped.
+HWY_INLINE void transpose([[maybe_unused]] Square& square) {
+#if HWY_TARGET != HWY_SCALAR
+#pragma GCC unroll 4
+  for (int round = 1; round < lanes; round *= 2) {
+    Square next;
+#pragma GCC unroll 8
+    for (int i = 0; i < lanes / 2; ++i) {
+      next[i] = hn::ConcatEven(f32, square[(2 * i) + 1], square[2 * i]);
+      next[i + (lanes / 2)] = hn::ConcatOdd(f32, square[(2 * i) + 1], square[2 * i]);
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < lanes; ++i) square[i] = next[i];
+  }
+#endif
+}
+
+/// Part of a or b, seen as cells of `PerCell` elements, with zeros past its ends.
+template <class T, int PerCell>
+class Block {
+ public:
+  Block() = default;
+  /// Up to `count` rows from `row` on, and up to a block's depth from `k` on.
+  Block(const Rows& rows, std::int64_t row, std::int64_t count, std::int64_t k, std::int64_t k_end)
+      : data_(static_cast<const T*>(rows.data) + (row * rows.row_stride) + (k * rows.k_stride)),
+        rows_(std::min(count, rows.count - row)),
+        depth_(std::min(block_depth * PerCell, k_end - k)),
+        row_stride_(rows.row_stride),
+        k_stride_(rows.k_stride) {}
+
+  [[nodiscard]] std::int64_t rows() const { return rows_; }
+  [[nodiscard]] std::int64_t cells() const { return ceil_div(depth_, PerCell); }
+
+  void pack_rows(float* to, std::int64_t row_multiple) const {
+    pack<true>(row_multiple, packed_a_stride, [=](std::int64_t row, std::int64_t cell) {
+      return to + (row * packed_a_stride) + cell;
+    });
+  }
+  /// `columns` is a power of two.
+  void pack_panels(float* to, std::int64_t columns) const {
+    pack<false>(columns, columns, [=](std::int64_t row, std::int64_t cell) {
+      const std::int64_t column = row & (columns - 1);
+      return to + ((row - column) * block_depth) + (cell * columns) + column;
+    });
+  }
+
+  /// Asks for one of `shares` equal parts of the block, into the L2 cache.
+  void prefetch(std::int64_t share, std::int64_t shares) const {
+    if (k_stride_ != 1 && row_stride_ != 1) return;
+    const bool along_k = k_stride_ == 1;
+    const std::int64_t runs = along_k ? rows_ : depth_;
+    const std::int64_t length = along_k ? depth_ : rows_;
+    const std::int64_t end = runs * (share + 1) / shares;
+    for (std::int64_t run = runs * share / shares; run < end; ++run) {
+      const T* start = data_ + (run * (along_k ? row_stride_ : k_stride_));
+      for (std::int64_t i = 0; i < length; i += per_cache_line<T>) prefetch_far(start + i);
+    }
+  }
+
+ private:
+  /// Moves squares of cells, read in the direction that memory runs and turned if need be. A
+  /// square's vectors run along k if `AlongK`, and go `pitch` apart from `place(row, cell)` on.
+  template <bool AlongK, class Place>
+  HWY_INLINE void pack(std::int64_t row_multiple, std::int64_t pitch, const Place& place) const {
+    const Block block = *this;  // No store can alias a copy, so it stays in registers.
+    const std::int64_t rows = round_up(rows_, row_multiple);
+    const std::int64_t cells = round_up(this->cells(), depth_step);
+    if (k_stride_ == 1 || (row_stride_ != 1 && std::abs(k_stride_) <= std::abs(row_stride_))) {
+      for (std::int64_t row = 0; row < rows; row += lanes) {
+        for (std::int64_t cell = 0; cell < cells; cell += lanes) {
+          block.move_square<true, !AlongK>(row, cell, place(row, cell), pitch);
+        }
+      }
+    } else {
+      for (std::int64_t cell = 0; cell < cells; cell += lanes) {
+        for (std::int64_t row = 0; row < rows; row += lanes) {
+          block.move_square<false, AlongK>(row, cell, place(row, cell), pitch);
+        }
+      }
+    }
+  }
+
+  template <bool ReadAlongK, bool Turn>
+  HWY_INLINE void move_square(std::int64_t row, std::int64_t cell, float* to,
+                              std::int64_t pitch) const {
+    const bool plain = (ReadAlongK ? k_stride_ : row_stride_) == 1 && row + lanes <= rows_ &&
+                       (cell + lanes) * PerCell <= depth_;
+    const T* from = data_ + (row * row_stride_) + (cell * PerCell * k_stride_);
+    std::int64_t stride = ReadAlongK ? row_stride_ : k_stride_;
+    T gathered[lanes * lanes * PerCell];
+    if (HWY_UNLIKELY(!plain)) {
+      gather<ReadAlongK>(*this, row, cell * PerCell, gathered);
+      from = gathered;
+      stride = ReadAlongK ? lanes * PerCell : lanes;
+    }
+    Square square;
+#pragma GCC unroll 16
+    for (int i = 0; i < lanes; ++i) {
+      if constexpr (PerCell == 1) {
+        square[i] = load(from + (i * stride));
+      } else if constexpr (ReadAlongK) {
+        square[i] = load(reinterpret_cast<const float*>(from + (i * stride)));
+      } else {
+        const Words low =
+            hn::ShiftRight<16>(hn::BitCast(hn::DFromV<Words>(), load(from + (2 * i * stride))));
+        square[i] = hn::Or(hn::BitCast(f32, low), load(from + (((2 * i) + 1) * stride)));
+      }
+    }
+    if constexpr (Turn) transpose(square);
+#pragma GCC unroll 16
+    for (int i = 0; i < lanes; ++i) hn::Store(square[i], f32, to + (i * pitch));
+  }
+
+  /// The elements of a square that is strided or crosses an edge, made contiguous and whole.
+  template <bool AlongK>
+  static HWY_NOINLINE void gather(Block block, std::int64_t row, std::int64_t k, T* to) {
+    constexpr std::int64_t whole_depth = lanes * PerCell;
+    std::fill_n(to, lanes * whole_depth, T{});
+    const std::int64_t rows = std::min(lanes, block.rows_ - row);
+    const std::int64_t depth = std::min(whole_depth, block.depth_ - k);
+    for (std::int64_t i = 0; i < rows && depth > 0; ++i) {
+      const T* from = block.data_ + ((row + i) * block.row_stride_) + (k * block.k_stride_);
+      copy_strided(from, block.k_stride_, to + (AlongK ? i * whole_depth : i), AlongK ? 1 : lanes,
+                   depth);
+    }
+  }
+
+  const T* data_ = nullptr;
+  std::int64_t rows_ = 0;
+  std::int64_t depth_ = 0;
+  std::int64_t row_stride_ = 0;
+  std::int64_t k_stride_ = 0;
+};
+
+template <class T, int PerCell>
+void sum_blocks(const Tile& tile, const MicroKernel& micro) {
+  using Source = Block<T, PerCell>;
+  constexpr std::int64_t depth = block_depth * PerCell;
+  float* const strip = tile.scratch;
+  float* const packed_a = strip + (strip_width * block_depth);
+  const std::int64_t rows = tile.a.count;
+  const std::int64_t strips_per_part = ceil_div(tile.parts[0].b.count, strip_width);
+  const std::int64_t strips = strips_per_part * std::ssize(tile.parts);
+  const auto column_of = [&](std::int64_t index) { return index % strips_per_part * strip_width; };
+  const auto strip_at = [&](std::int64_t index, std::int64_t k) HWY_ATTR {
+    if (k >= tile.k) return Source();
+    return Source(tile.parts[index / strips_per_part].b, column_of(index), strip_width, k, tile.k);
+  };
+
+  for (std::int64_t k = 0; k < tile.k; k += depth) {
+    const Source a(tile.a, 0, rows, k, tile.k);
+    const Source next_a =
+        k + depth < tile.k ? Source(tile.a, 0, rows, k + depth, tile.k) : Source();
+    a.pack_rows(packed_a, micro.row_multiple);
+    for (std::int64_t index = 0; index < strips; ++index) {
+      const Source b = strip_at(index, k);
+      const bool last = index + 1 == strips;
+      const Source next_b = last ? strip_at(0, k + depth) : strip_at(index + 1, k);
+      b.pack_panels(strip, micro.columns);
+
+      float* const sums = tile.parts[index / strips_per_part].sums + column_of(index);
+      const std::int64_t steps = ceil_div(b.rows(), micro.columns) * ceil_div(rows, micro.rows);
+      std::int64_t step = 0;
+      for (std::int64_t column = 0; column < b.rows(); column += micro.columns) {
+        for (std::int64_t row = 0; row < rows; row += micro.rows, ++step) {
+          // What is packed next arrives during the arithmetic.
+          next_b.prefetch(step, steps);
+          if (last) next_a.prefetch(step, steps);
+          micro.multiply({.a = packed_a + (row * packed_a_stride),
+                          .b = strip + (column * block_depth),
+                          .sums = sums + (row * packed_sums_stride) + column,
+                          .rows = std::min(micro.rows, rows - row),
+                          .cells = a.cells(),
+                          .first = k == 0 && !tile.adds});
+        }
+      }
+    }
+  }
+}
+
+}  // namespace
+
+void pack_and_sum(const Tile& tile, const MicroKernel* chosen) {
+  const MicroKernel& micro = chosen != nullptr ? *chosen : vector_micro_kernel;
+  if (micro.enter != nullptr) micro.enter();
+  if (micro.pairs) {
+    sum_blocks<BFloat16, 2>(tile, micro);
+  } else {
+    with_element_type(tile.dtype, [&]<class T>(std::type_identity<T>)
+                                      HWY_ATTR { sum_blocks<T, 1>(tile, micro); });
+  }
+  if (micro.leave != nullptr) micro.leave();
+}
+
+}  // namespace opkiln::matmul::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace opkiln::matmul {
+
+HWY_EXPORT(pack_and_sum);
+
+void sum_packed(const Tile& tile, const MicroKernel* micro_kernel) {
+  HWY_DYNAMIC_DISPATCH(pack_and_sum)(tile, micro_kernel);
+}
+
+}  // namespace opkiln::matmul
+#endif

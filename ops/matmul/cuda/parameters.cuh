@@ -1,0 +1,81 @@
+// What the host and matmul's own kernels agree on: parameters, and the sizes of shared memory.
+#pragma once
+
+#include "tile/product/parameters.cuh"
+
+namespace opkiln::matmul {
+
+using namespace tile::gemm;  // NOLINT(google-build-using-namespace)
+using tile::i64;
+using tile::u32;
+
+template <int view_count>
+struct MmaParameters {
+  TileGrid grid;
+  View a;
+  View b;
+  View views[view_count];
+};
+
+inline constexpr int max_result_maps = 4;
+
+template <int view_count>
+struct PersistentParameters {
+  LoopInputs inputs;
+  tile::TensorMap results[max_result_maps];
+  View views[view_count];
+};
+
+/// The block of the persistent kernel. Results leave each consumer warp in boxes of 16 lines.
+struct PersistentBlock {
+  TILE_PORTABLE constexpr explicit PersistentBlock(const TileConfig& config)
+      : consumer_warps(config.tile_m / 16),
+        threads((consumer_warps * tile::warp_size) + tile::warpgroup_size) {
+    const int ring = (config.stages * config.stage_bytes()) + config.pipeline_bytes();
+    const int box_for_each_warp = consumer_warps * 16 * tile::line_bytes;
+    boxes_per_warp = tile::min((hopper_shared_bytes - ring) / box_for_each_warp, 4);
+    shared_bytes = ring + (boxes_per_warp * box_for_each_warp);
+  }
+
+  int consumer_warps;
+  int threads;
+  int boxes_per_warp = 0;
+  int shared_bytes = 0;
+};
+
+/// Whether the persistent kernel's results leave through TMA.
+TILE_PORTABLE constexpr bool stores_by_boxes(bool packed, int element_bytes, int width) {
+  return packed && element_bytes == 2 && width >= tile::tile_depth;
+}
+
+template <int view_count>
+struct OneRowParameters {
+  const void* a;
+  const void* b;
+  i64 b_row_stride;
+  int n;
+  bool constant_b;
+  int in_flight;  ///< The most stages that are asked for and have not come. At most the ring's.
+  Scales a_scales;
+  Scales b_scales;
+  View views[view_count];
+};
+
+/// A block makes its columns in passes, and each pass ends in the epilogue.
+struct OneRowConfig {
+  int k;
+  int stage_rows;
+  int stages;
+  int element_bytes;
+
+  static constexpr int consumer_warps = 8;
+  static constexpr int pass_sums = 256;        ///< They wait in shared memory for the epilogue.
+  static constexpr int scale_bytes = 6 << 10;  ///< Room for the scales of a float8 pass.
+
+  [[nodiscard]] TILE_PORTABLE constexpr int shared_bytes() const {
+    return (stages * stage_rows * k * element_bytes) + (pass_sums * consumer_warps * 4) + 512 +
+           (element_bytes == 1 ? scale_bytes : 0);
+  }
+};
+
+}  // namespace opkiln::matmul

@@ -1,0 +1,424 @@
+#include "ops/matmul/cuda/support.hpp"
+
+#include <algorithm>
+#include <array>
+#include <numeric>
+
+#include "core/arithmetic.hpp"
+#include "core/fail.hpp"
+#include "cuda/entry_name.hpp"
+#include "cuda/general.hpp"
+#include "cuda/source.hpp"
+#include "tile/product/int4_layout.cuh"
+
+namespace opkiln::matmul {
+namespace {
+
+static_assert(max_views == expression::max_results + max_operands);
+
+using cuda::device_type;
+
+/// If an input's contiguous axis is not k, it has to be the rows for a tensor-core kernel.
+bool is_k_major(const Matrix& input, const Product& product) {
+  return input.column_stride == 1 || product.k == 1;
+}
+
+/// Whether the start, the batches and `line_stride` all fall on a multiple of `bytes`.
+bool is_aligned(const Problem& problem, const Matrix& matrix, std::int64_t line_stride, int bytes) {
+  const auto aligned = [&](std::int64_t elements) {
+    return elements * size_of(matrix.dtype) % bytes == 0;
+  };
+  return (matrix.in_workspace || problem.tensor(matrix.slot).alignment() >= bytes) &&
+         aligned(matrix.offset) && aligned(line_stride) &&
+         std::ranges::all_of(matrix.batch_strides, aligned);
+}
+
+/// TMA takes no stride that is negative, or of a terabyte.
+bool runs_forward(const Matrix& matrix) {
+  const auto fits = [](std::int64_t stride) {
+    return stride >= 0 && stride < cuda::map_stride_limit;
+  };
+  return fits(matrix.row_stride) && fits(matrix.column_stride) &&
+         std::ranges::all_of(matrix.batch_strides, fits);
+}
+
+/// A matrix as four axes: its contiguous one, the other, and the two batch axes. A broadcast batch
+/// axis has one entry, and its coordinate is always 0.
+TensorMapSpec map_of(const Product& product, const Matrix& matrix, std::int64_t rows,
+                     std::int64_t columns, int box_lines, bool row_major) {
+  TensorMapSpec spec{
+      .dtype = matrix.dtype,
+      .box = {static_cast<int>(tile::line_bytes / size_of(matrix.dtype)), box_lines, 1, 1},
+      .swizzle_bytes = tile::line_bytes};
+  const auto add = [&](std::int64_t extent, std::int64_t stride) {
+    // Even the stride of an axis with one entry has to be a multiple of 16 bytes.
+    spec.shape.push_back(stride == 0 ? 1 : extent);
+    spec.strides.push_back(stride == 0 ? 16 : stride);
+  };
+  add(row_major ? columns : rows, 1);
+  add(row_major ? rows : columns, row_major ? matrix.row_stride : matrix.column_stride);
+  for (std::size_t axis = product.batch.size(); axis-- > 0;) {
+    add(product.batch[axis], matrix.batch_strides[axis]);
+  }
+  while (spec.shape.size() < spec.box.size()) add(1, 0);
+  return spec;
+}
+
+/// A box is a stage's bricks of `slabs` slabs. It counts words, as it can be only 256 elements
+/// wide.
+TensorMapSpec brick_map_of(const Product& product, int slabs) {
+  constexpr int brick_words = int4::brick_bytes / 4;
+  Matrix words{.dtype = DType::int32, .row_stride = product.b.row_stride / 4};
+  for (const std::int64_t stride : product.b.batch_strides)
+    words.batch_strides.push_back(stride / 4);
+  TensorMapSpec spec = map_of(product, words, ceil_div(product.b_rows(), int4::slab_rows),
+                              ceil_div(product.k, int4::brick_columns) * brick_words, slabs, true);
+  spec.box[0] = 2 * brick_words;
+  spec.swizzle_bytes = 0;
+  return spec;
+}
+
+/// The input has `parts` runs of `part_rows` rows.
+void bind_tma_input(Launch& launch, TmaInput& to, const Product& product, const Input& input,
+                    const InputLayout& layout, int parts, std::int64_t part_rows) {
+  const auto bind_boxes = [&](tile::TensorMap& map, std::int64_t lines) {
+    bind_map(launch, map, product, input, parts * part_rows, product.k, static_cast<int>(lines),
+             layout.k_major);
+  };
+  const int lines = layout.box_rows;
+  if (input.format == Format::int4) {
+    launch.bind_tensor_map(to.whole, input.slot, brick_map_of(product, lines / int4::slab_rows));
+  } else {
+    if (!layout.k_major || part_rows >= lines) bind_boxes(to.whole, lines);
+    if (layout.k_major && part_rows % lines != 0) bind_boxes(to.edge, part_rows % lines);
+  }
+  const std::size_t axes = product.batch.size();
+  for (std::size_t axis = 0; axis < axes; ++axis) {
+    to.batch_steps[axis] = input.batch_strides[axes - 1 - axis] != 0 ? 1 : 0;
+  }
+  bind(launch, to.scales, input);
+}
+
+std::string operand_source(const Problem& problem, const Product& product, std::size_t index) {
+  constexpr std::array names{"number", "per_row", "per_column", "full"};
+  const Epilogue& epilogue = product.epilogue;
+  const Matrix& matrix = product.operands[index];
+  const bool used =
+      epilogue.expression.uses(static_cast<std::size_t>(epilogue.accumulators) + index);
+  const Variation variation = used ? epilogue.operands[index].variation : Variation::number;
+  return fmt::format(
+      ",\n    Operand<{}, Variation::{}, {}>",
+      variation == Variation::number ? "float" : device_type(matrix.dtype),
+      names[static_cast<std::size_t>(variation)],
+      variation >= Variation::per_column && has_vector_rows(problem, matrix, product.n));
+}
+
+}  // namespace
+
+// ---- What a kernel takes ------------------------------------------------------------------------
+
+std::vector<OperandNeed> tensor_core_needs(const Op& op) {
+  const DTypeSet dtypes = takes_float8(op) ? DTypeSet{DType::float8_e4m3fn} : half_dtypes;
+  return {{.slot = a_slot, .dtypes = dtypes}, {.slot = b_slot, .dtypes = dtypes}};
+}
+
+KernelMetadata tiled_metadata(const Op& op, std::string name, TargetRange targets,
+                              const TileConfig& config) {
+  const int line_depth = takes_float8(op) ? tile::line_bytes : tile::tile_depth;
+  return {.name = std::move(name),
+          .op = op.name,
+          .targets = targets,
+          .design = {{"tile_m", config.tile_m},
+                     {"tile_n", config.tile_n},
+                     {"tile_k", config.stage_lines * line_depth},
+                     {"stages", config.stages}},
+          .needs = tensor_core_needs(op),
+          .batch_invariant = true};
+}
+
+bool has_vector_rows(const Problem& problem, const Matrix& matrix, std::int64_t width) {
+  return matrix.column_stride == 1 && width % 8 == 0 && runs_forward(matrix) &&
+         is_aligned(problem, matrix, matrix.row_stride, 16);
+}
+
+bool has_packed_results(const Problem& problem, const Product& product) {
+  return std::ranges::all_of(product.results, [&](const Matrix& result) {
+    return has_vector_rows(problem, result, product.n);
+  });
+}
+
+Status accepts_input(const Problem& problem, const Product& product, const Input& input,
+                     std::int64_t rows, int tile_rows, int alignment) {
+  const auto name = [&] { return problem.call().slot_name(input.slot); };
+  const bool k_major = is_k_major(input, product);
+  const std::int64_t line_stride = k_major ? input.row_stride : input.column_stride;
+  const bool repeats = line_stride == 0 && (k_major ? rows : product.k) > 1;
+  if ((!k_major && input.row_stride != 1 && rows > 1) || repeats || !runs_forward(input)) {
+    return decline(
+        "{} has strides {}, needs a contiguous axis and a positive stride along the other", name(),
+        to_string(problem.tensor(input.slot).strides));
+  }
+  if (!is_aligned(problem, input, line_stride, alignment)) {
+    return decline("{} needs its start and its strides aligned to {} bytes", name(), alignment);
+  }
+  if (!k_major && product.is_fp8()) return decline("{} needs to be contiguous along k", name());
+  if (!k_major && tile_rows % tile::tile_depth != 0) {
+    return decline("{} needs to be contiguous along k for a tile of {} rows", name(), tile_rows);
+  }
+  return {};
+}
+
+Status accepts_scales(const Problem& problem, const Product& product) {
+  if (!product.is_fp8()) return {};
+  for (const Input* input : {&product.a, &product.b}) {
+    const Matrix& scales = input->scales;
+    const auto name = [&] {
+      return scales.in_workspace ? "the quantised input" : problem.call().slot_name(scales.slot);
+    };
+    if (input->k_shift == 0) return decline("{} needs at most one scale for each 128 of k", name());
+    const std::int64_t rows = input == &product.a ? product.m : product.b_rows();
+    const std::int64_t span = (std::abs(scales.row_stride) * ((rows - 1) >> input->row_shift)) +
+                              (std::abs(scales.column_stride) * ((product.k - 1) / scale_block));
+    if (span >= std::int64_t{1} << 29) return decline("{} needs to span at most 2 GiB", name());
+  }
+  return {};
+}
+
+Status accepts_tiled(const Problem& problem, const Product& product, const TileConfig& config,
+                     int split, int alignment) {
+  if (problem.is_empty()) return {};
+  if (product.k == 0) return decline("k is 0, needs at least 1");
+  // Tensor cores truncate as they accumulate. Over a longer run, a float32 result would show it.
+  constexpr std::int64_t longest_exact_run = 16384;
+  if (!product.is_fp8() && product.results[0].dtype == DType::float32 &&
+      product.k > longest_exact_run * split) {
+    return decline("k is {}, needs at most {} for a float32 result", product.k,
+                   longest_exact_run * split);
+  }
+  if (product.batch.size() > tiled_batch_axes) {
+    return decline("{} batch axes do not merge, needs at most {}", product.batch.size(),
+                   tiled_batch_axes);
+  }
+  // With room to spare for a last partial tile, and for the blocks that split one.
+  constexpr std::int64_t limit = std::int64_t{1} << 30;
+  const int width = config.tile_n / product.epilogue.accumulators;
+  if (std::max({product.m, product.b_rows(), product.k}) > limit ||
+      product.batch_count() * ceil_div(product.m, config.tile_m) * ceil_div(product.n, width) >
+          limit / 8) {
+    return decline("the product needs sizes below 2^30, and fewer than 2^27 tiles");
+  }
+  if (product.epilogue.accumulators > 1 && !is_k_major(product.b, product) &&
+      product.n * 2 % alignment != 0) {
+    return decline("the second half of a gated weight needs to be aligned to {} bytes", alignment);
+  }
+  if (Status status = accepts_scales(problem, product); !status) return status;
+  Status status = accepts_input(problem, product, product.a, product.m, config.tile_m, alignment);
+  return status ? accepts_input(problem, product, product.b, product.b_rows(), width, alignment)
+                : status;
+}
+
+// ---- Its source ---------------------------------------------------------------------------------
+
+TileConfig fitted(TileConfig config, const Product& product, int a_boxes, int b_boxes) {
+  config.parts = product.epilogue.accumulators;
+  const bool is_short = ceil_div(product.k, scale_block * config.stage_lines) < config.stages;
+  const auto fit = [&](InputLayout& layout, const Input& input, int box_rows) {
+    layout.k_major = product.b.format != Format::dense || is_k_major(input, product);
+    // A box that is not k-major is always one line wide and 64 lines deep.
+    layout.box_rows = layout.k_major ? box_rows : tile::tile_depth;
+    if (!product.is_fp8()) return;
+    layout.rows_per_scale = 1;
+    layout.scales_each_step = is_short || input.scales.column_stride != 0;
+  };
+  fit(config.a, product.a, config.tile_m / a_boxes);
+  fit(config.b, product.b, config.tile_n / b_boxes);
+  // The blocks of a's rows are never compiled in, as they change with the number of rows.
+  if (product.is_fp8() && product.b.row_shift > 0) {
+    const bool has_halves = config.parts > 1 && product.b.scales.row_stride != 0;
+    const auto rows = std::gcd(std::gcd(config.columns(), scale_block), has_halves ? product.n : 0);
+    if (rows >= 16) config.b.rows_per_scale = static_cast<int>(rows);
+  }
+  return config;
+}
+
+std::string to_source(const TileConfig& config) {
+  const auto layout = [](const InputLayout& input) {
+    return fmt::format("{{{}, {}, {}, {}, {}}}", input.k_major, input.box_rows, input.row_bytes,
+                       input.rows_per_scale, input.scales_each_step);
+  };
+  return fmt::format("TileConfig{{{}, {}, {}, {}, {}, {}, {}, {}}}", config.tile_m, config.tile_n,
+                     config.stages, config.stage_lines, config.parts, config.is_batched,
+                     layout(config.a), layout(config.b));
+}
+
+std::string decoder_include(const Product& product) {
+  constexpr std::array files{"main_loop", "fp8_decoder", "int4_decoder"};
+  return fmt::format("#include \"tile/product/{}.cuh\"\n",
+                     files[static_cast<std::size_t>(product.b.format)]);
+}
+
+std::string decoder_source(const Product& product, const TileConfig& config) {
+  const Input& b = product.b;
+  const std::string_view element = device_type(product.a.dtype);
+  if (b.format == Format::fp8) return fmt::format("Fp8Decoder<{}>", to_source(config));
+  if (b.format == Format::int4) {
+    return fmt::format("tile::gemm::int4::Decoder<{}, {}, {}, {}>", element,
+                       device_type(b.scales.dtype), 1 << b.k_shift, to_source(config));
+  }
+  return fmt::format("DenseDecoder<{}, {}>", element, to_source(config));
+}
+
+std::string reader_source(const Input& input) {
+  if (input.format == Format::fp8) return "Fp8Reader";
+  if (input.format == Format::int4) {
+    return fmt::format("Int4Reader<{}>", device_type(input.scales.dtype));
+  }
+  return fmt::format("DenseReader<{}>", device_type(input.dtype));
+}
+
+std::string epilogue_source(const Problem& problem, const Product& product, std::string_view name) {
+  std::string operands;
+  for (std::size_t index = 0; index < product.operands.size(); ++index) {
+    operands += operand_source(problem, product, index);
+  }
+  const std::string expression = fmt::format("{}Expression", name);
+  return fmt::format("{}using {} = FusedEpilogue<{}, {}, {}, {}{}>;\n",
+                     emit_device_code(product.epilogue.expression, expression), name, expression,
+                     product.epilogue.accumulators, device_type(product.results[0].dtype),
+                     has_packed_results(problem, product), operands);
+}
+
+void add_entry(KernelSource& source, const Entry& entry) {
+  source.module += fmt::format(
+      "extern \"C\" __global__ void __launch_bounds__({}, {})\n"
+      "{}(const __grid_constant__ {} p) {{\n  {}(p);\n}}\n",
+      entry.threads, entry.blocks_per_sm, entry.name, entry.parameters, entry.function);
+  source.entries.push_back(entry.name);
+}
+
+KernelSource instantiate(const Problem& problem, const Product& product, std::string_view family,
+                         std::string_view header, Entry entry, std::int64_t fixed_k) {
+  KernelSource source{
+      fmt::format("#include \"{}\"\nusing namespace {};\nusing T = {};\n{}", header,
+                  header.starts_with("ops/") ? fmt::format("opkiln::{}", family) : "tile::gemm",
+                  device_type(product.a.dtype), epilogue_source(problem, product, "E"))};
+  entry.name =
+      cuda::entry_name(family, entry.name + (product.epilogue.accumulators > 1 ? "_gated" : ""),
+                       {product.a.dtype, product.results[0].dtype}, {{"k", fixed_k}});
+  entry.parameters += "<E::view_count>";
+  add_entry(source, entry);
+  return source;
+}
+
+KernelSource stream_source(const Problem& problem, const TileConfig& config,
+                           std::string_view family, std::string_view name) {
+  const Product product(problem);
+  const TileConfig fit = fitted(config, product, 1, product.epilogue.accumulators);
+  KernelSource source = instantiate(
+      problem, product, family, "tile/product/stream.cuh",
+      {fmt::format("{}_{}x{}", name, fit.tile_m, fit.tile_n), fit.stream_threads(),
+       "StreamParameters", fmt::format("multiply_streaming<{}, E>", decoder_source(product, fit)),
+       fit.stream_blocks_per_sm()});
+  source.module.insert(0, decoder_include(product));
+  return source;
+}
+
+// ---- Its launch ---------------------------------------------------------------------------------
+
+Launch& add_launch(LaunchList& launches, std::int64_t blocks, std::int64_t threads,
+                   int shared_bytes) {
+  Launch& launch = launches.emplace_back();
+  launch.entry = launches.size() - 1;
+  launch.grid.x = static_cast<std::uint32_t>(std::clamp<std::int64_t>(blocks, 1, cuda::max_grid));
+  launch.block.x = static_cast<std::uint32_t>(threads);
+  launch.shared_bytes = static_cast<std::size_t>(shared_bytes);
+  launch.waits_for_predecessor = true;
+  return launch;
+}
+
+void bind(Launch& launch, MatrixView& view, const Matrix& matrix) {
+  view = {nullptr, matrix.row_stride, matrix.column_stride};
+  bind(launch, view.data, matrix);
+}
+
+void bind(Launch& launch, View& view, const Matrix& matrix) {
+  bind(launch, static_cast<MatrixView&>(view), matrix);
+  std::ranges::reverse_copy(matrix.batch_strides, view.batch_strides);
+}
+
+void bind(Launch& launch, Scales& scales, const Input& input) {
+  if (input.format == Format::dense) return;
+  bind(launch, scales.view, input.scales);
+  scales.row_shift = input.row_shift;
+  scales.k_shift = input.k_shift;
+}
+
+void bind(Launch& launch, StridedInput& to, const Input& input) {
+  bind(launch, to.values, input);
+  bind(launch, to.scales, input);
+  if (input.format == Format::int4) bind(launch, to.zeros, input.zeros);
+  to.byte_stride = input.byte_stride;
+}
+
+void bind_epilogue(Launch& launch, View* views, const Product& product) {
+  for (const Matrix& result : product.results) bind(launch, *views++, result);
+  for (std::size_t index = 0; index < product.operands.size(); ++index, ++views) {
+    if (product.epilogue.operands[index].variation == Variation::number) {
+      launch.bind_number(views->number, product.operands[index].slot);
+    } else {
+      bind(launch, *views, product.operands[index]);
+    }
+  }
+}
+
+void bind_map(Launch& launch, tile::TensorMap& map, const Product& product, const Matrix& matrix,
+              std::int64_t rows, std::int64_t columns, int box_lines, bool row_major) {
+  const TensorMapSpec spec = map_of(product, matrix, rows, columns, box_lines, row_major);
+  matrix.in_workspace ? launch.bind_workspace_map(map, spec, matrix.offset * size_of(matrix.dtype))
+                      : launch.bind_tensor_map(map, matrix.slot, spec);
+}
+
+void bind_loop(Launch& launch, LoopInputs& in, const Product& product, const TileConfig& config,
+               const Cluster& cluster, bool maps_a) {
+  if (maps_a) bind_tma_input(launch, in.a, product, product.a, config.a, 1, product.m);
+  bind_tma_input(launch, in.b, product, product.b, config.b, config.parts, product.n);
+  if (product.b.format == Format::int4) bind(launch, in.b_zeros, product.b.zeros);
+  in.grid = tile_grid(product, config, cluster);
+  in.constant_b = product.constant_b;
+  if (in.grid.tiles_m == 1 && product.batch.empty()) in.b.mode = LoadMode::once;
+  if (cluster.n > 1) in.a.mode = LoadMode::multicast;
+  if (cluster.m > 1) in.b.mode = LoadMode::multicast;
+  in.cluster_m = static_cast<tile::u32>(cluster.m);
+  in.cluster_n = static_cast<tile::u32>(cluster.n);
+  in.cluster_k = static_cast<tile::u32>(cluster.k);
+  launch.cluster.x = static_cast<std::uint32_t>(cluster.blocks());
+}
+
+TileGrid tile_grid(const Product& product, const TileConfig& config, const Cluster& cluster) {
+  constexpr int rows_in_l2 = 2048;  // Of a, while the columns of b pass.
+  const std::int64_t tiles_m = ceil_div(product.m, std::int64_t{config.tile_m} * cluster.m);
+  const std::int64_t tiles_n = ceil_div(product.b_rows(), std::int64_t{config.tile_n} * cluster.n);
+  // Groups of even height: a thin last one would read all of b again for little work.
+  const auto groups = std::max<std::int64_t>((product.m + (rows_in_l2 / 2)) / rows_in_l2, 1);
+  return {.m = static_cast<int>(product.m),
+          .n = static_cast<int>(product.n),
+          .k = static_cast<int>(product.k),
+          .tiles_m = static_cast<tile::u32>(tiles_m),
+          .tiles_n = static_cast<tile::u32>(tiles_n),
+          .group_m = static_cast<tile::u32>(ceil_div(tiles_m, groups)),
+          .inner_batch = static_cast<tile::u32>(product.batch.empty() ? 1 : product.batch.back()),
+          .count = static_cast<tile::u32>(tiles_m * tiles_n * product.batch_count())};
+}
+
+void describe_stream(const Problem& problem, const TileConfig& config, int split,
+                     LaunchList& launches) {
+  const Product product(problem);
+  const TileConfig fit = fitted(config, product, 1, product.epilogue.accumulators);
+  Launch& launch = add_launch(launches, std::int64_t{tile_grid(product, fit).count} * split,
+                              fit.stream_threads(), fit.stream_bytes());
+  auto& p = launch.parameters<StreamParameters<max_views>>();
+  bind_loop(launch, p.inputs, product, fit, {.k = split});
+  bind_epilogue(launch, p.views, product);
+}
+
+}  // namespace opkiln::matmul

@@ -1,0 +1,123 @@
+// What the host sides of the CUDA products share, in all three families.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "opkiln/cuda_kernel.hpp"
+#include "ops/matmul/product.hpp"
+
+namespace opkiln::matmul {
+
+inline constexpr TargetRange hopper{Backend::cuda, 90, 90};
+inline constexpr TargetRange every_gpu{Backend::cuda, oldest_architecture};
+
+/// The blocks of a cluster: side by side along m or n, or each with a share of k.
+struct Cluster {
+  int m = 1;
+  int n = 1;
+  int k = 1;
+
+  [[nodiscard]] int blocks() const { return m * n * k; }
+};
+
+// ---- What a kernel takes ------------------------------------------------------------------------
+
+/// Of the inputs of a tensor-core kernel.
+std::vector<OperandNeed> tensor_core_needs(const Op& op);
+KernelMetadata tiled_metadata(const Op& op, std::string name, TargetRange targets,
+                              const TileConfig& config);
+
+/// Whether the rows are contiguous, run forward, start on 16 bytes and are a multiple of 8 long.
+bool has_vector_rows(const Problem& problem, const Matrix& matrix, std::int64_t width);
+bool has_packed_results(const Problem& problem, const Product& product);
+
+/// Whether copies of `alignment` bytes can fill tiles of `tile_rows` from an input of `rows`.
+Status accepts_input(const Problem& problem, const Product& product, const Input& input,
+                     std::int64_t rows, int tile_rows, int alignment = 16);
+/// Whether float8 scales, if there are any, are those of whole blocks along k, at 32-bit offsets.
+Status accepts_scales(const Problem& problem, const Product& product);
+/// Both of those, and 32-bit sizes.
+Status accepts_tiled(const Problem& problem, const Product& product, const TileConfig& config,
+                     int split = 1, int alignment = 16);
+
+// ---- Its source ---------------------------------------------------------------------------------
+
+/// `config` with what follows from the product. A k-major tile is loaded in that many boxes.
+TileConfig fitted(TileConfig config, const Product& product, int a_boxes = 1, int b_boxes = 1);
+
+/// Each gives device code: a value, a decoder for the main loop, or a reader for the general one.
+std::string to_source(const TileConfig& config);
+std::string decoder_source(const Product& product, const TileConfig& config);
+std::string reader_source(const Input& input);
+/// The line that includes the decoder.
+std::string decoder_include(const Product& product);
+/// Defines the epilogue as the type `name`.
+std::string epilogue_source(const Problem& problem, const Product& product, std::string_view name);
+
+struct Entry {
+  std::string name;
+  int threads;
+  std::string parameters;
+  std::string function;
+  int blocks_per_sm = 1;
+};
+void add_entry(KernelSource& source, const Entry& entry);
+
+/// The module of a kernel of `family` with one launch. The entry's name gains the dtypes, and its
+/// parameters the count of views. Its function may use T, the element of a, and E, the epilogue.
+KernelSource instantiate(const Problem& problem, const Product& product, std::string_view family,
+                         std::string_view header, Entry entry, std::int64_t fixed_k = 0);
+
+// ---- Its launch ---------------------------------------------------------------------------------
+
+/// It runs the entry with its own place in the list.
+Launch& add_launch(LaunchList& launches, std::int64_t blocks, std::int64_t threads,
+                   int shared_bytes = 0);
+
+template <class T>
+void bind(Launch& launch, T*& pointer, const Matrix& matrix) {
+  const std::int64_t bytes = matrix.offset * size_of(matrix.dtype);
+  matrix.in_workspace ? launch.bind_workspace(pointer, bytes)
+                      : launch.bind_pointer(pointer, matrix.slot, bytes);
+}
+void bind(Launch& launch, MatrixView& view, const Matrix& matrix);
+void bind(Launch& launch, View& view, const Matrix& matrix);
+/// Does nothing for a dense input.
+void bind(Launch& launch, Scales& scales, const Input& input);
+void bind(Launch& launch, StridedInput& to, const Input& input);
+void bind_epilogue(Launch& launch, View* views, const Product& product);
+template <int view_count>
+void bind_general(Launch& launch, GeneralParameters<view_count>& p, const Product& product) {
+  p.m = product.m;
+  p.n = product.n;
+  p.k = product.k;
+  bind(launch, p.a, product.a);
+  bind(launch, p.b, product.b);
+  bind_epilogue(launch, p.views, product);
+}
+/// Boxes of `box_lines` lines, of a matrix that is contiguous along its columns if `row_major`.
+void bind_map(Launch& launch, tile::TensorMap& map, const Product& product, const Matrix& matrix,
+              std::int64_t rows, std::int64_t columns, int box_lines, bool row_major = true);
+/// Also sets the launch's cluster. Without `maps_a`, the kernel loads a by its own means.
+void bind_loop(Launch& launch, LoopInputs& in, const Product& product, const TileConfig& config,
+               const Cluster& cluster, bool maps_a = true);
+
+TileGrid tile_grid(const Product& product, const TileConfig& config, const Cluster& cluster = {});
+
+/// The streaming kernel, for a weight of any format.
+KernelSource stream_source(const Problem& problem, const TileConfig& config,
+                           std::string_view family, std::string_view name);
+void describe_stream(const Problem& problem, const TileConfig& config, int split,
+                     LaunchList& launches);
+
+// ---- Its time on Hopper, so that selection needs no tuning --------------------------------------
+
+double streaming_microseconds(const Product& product, const TileConfig& config,
+                              const Cluster& cluster, const Target& target);
+double persistent_microseconds(const Product& product, const TileConfig& config,
+                               const Cluster& cluster, const Target& target);
+/// How many clusters of this many blocks run at once, with one block on an SM.
+std::int64_t resident_clusters(const Target& target, int blocks);
+
+}  // namespace opkiln::matmul

@@ -1,0 +1,177 @@
+// The launches around the products, and the grouped product that takes every call.
+#include "ops/moe/cuda/kernel.hpp"
+
+#include <algorithm>
+
+#include "core/arithmetic.hpp"
+#include "core/fail.hpp"
+#include "cuda/entry_name.hpp"
+#include "cuda/general.hpp"
+#include "cuda/source.hpp"
+
+namespace opkiln::moe {
+namespace {
+
+using cuda::device_type;
+using matmul::add_launch;
+
+void bind_integers(Launch& launch, Integers& view, const Matrix& matrix) {
+  bind(launch, view.values, matrix);
+  view.is_wide = matrix.dtype == DType::int64;
+}
+
+void add_sort(LaunchList& launches, const Steps& steps) {
+  const Routing& routing = steps.routing.value();
+  const GroupedProduct& product = steps.products[0];
+  const std::int64_t threads = std::clamp<std::int64_t>(product.m, 1, max_sort_threads);
+  Launch& launch = add_launch(launches, product.groups() + 1, round_up(threads, tile::warp_size));
+  auto& p = launch.parameters<SortParameters>();
+  bind_picks(launch, p.picks, steps);
+  p.is_dense = routing.ids.row_stride == routing.top_k &&
+               (routing.ids.column_stride == 1 || routing.top_k == 1);
+  p.warp_picks = static_cast<int>(ceil_div(product.m, launch.block.x)) * tile::warp_size;
+  bind(launch, p.offsets, product.offsets);
+  bind(launch, p.sources, routing.sources);
+  bind(launch, p.rows, routing.rows);
+}
+
+class GeneralKernel final : public GroupedKernel {
+ public:
+  explicit GeneralKernel(const Op& op)
+      : GroupedKernel(cuda::general_metadata(op, general_threads), true) {}
+
+  [[nodiscard]] double estimate(const Problem& problem, const Target&) const override {
+    const Cost cost = roofline(problem);
+    return 100 + (cost.flops / 1e7) + (cost.bytes / 1e5);
+  }
+
+ private:
+  [[nodiscard]] std::string includes(const GroupedProduct&) const override {
+    return "#include \"ops/moe/cuda/general.cuh\"\n";
+  }
+  [[nodiscard]] matmul::Entry product_entry(const GroupedProduct& product, std::string_view name,
+                                            std::string_view epilogue) const override {
+    return {cuda::entry_name(name, "general", {product.a.dtype, product.b.dtype}), general_threads,
+            "GroupedGeneralParameters",
+            fmt::format("multiply_groups<{}, {}, {}, {}>", reader_source(product.a),
+                        reader_source(product.b), epilogue, product.gathers)};
+  }
+  void add_product(LaunchList& launches, const GroupedProduct& product, const Steps& steps,
+                   const Target& target) const override {
+    Launch& launch = add_launch(launches, 4L * target.sm_count, general_threads);
+    auto& p = launch.parameters<GroupedGeneralParameters>();
+    bind_general(launch, p.product, product);
+    bind_groups(launch, p.groups, product, steps);
+  }
+};
+
+}  // namespace
+
+void bind_picks(Launch& launch, Picks& picks, const Steps& steps) {
+  const Routing& routing = steps.routing.value();
+  bind_integers(launch, picks.ids, routing.ids);
+  picks.first_expert = routing.first_expert;
+  picks.experts = static_cast<int>(steps.products[0].groups());
+  picks.count = static_cast<int>(steps.products[0].m);
+  picks.top_k = tile::Divisor::of(std::max<std::int64_t>(routing.top_k, 1));
+}
+
+void bind_groups(Launch& launch, Groups& groups, const GroupedProduct& product,
+                 const Steps& steps) {
+  bind_integers(launch, groups.offsets, product.offsets);
+  if (product.gathers) bind(launch, groups.sources, steps.routing.value().sources);
+  groups.count = product.groups();
+  groups.clears_rest = !steps.routing;
+}
+
+WorkspaceNeed GroupedKernel::workspace(const Problem& problem, const Target&) const {
+  return {.bytes = static_cast<std::size_t>(steps_of(problem).workspace_bytes)};
+}
+
+KernelSource GroupedKernel::source(const Problem& problem, const Target&) const {
+  const Steps steps = steps_of(problem);
+  KernelSource source{includes(steps.products[0])};
+  if (steps.routing) source.module += "#include \"ops/moe/cuda/picks.cuh\"\n";
+  source.module += "using namespace opkiln::moe;\n";
+  const auto add_product = [&](std::size_t index, std::string_view name) {
+    const std::string epilogue = fmt::format("E{}", index);
+    source.module += epilogue_source(problem, steps.products[index], epilogue);
+    add_entry(source, product_entry(steps.products[index], name, epilogue));
+  };
+  if (!steps.routing) {
+    add_product(0, "grouped_matmul");
+    return source;
+  }
+  const Routing& routing = *steps.routing;
+  const auto add = [&](std::string_view name, DType dtype, int threads, const char* parameters,
+                       std::string_view function, std::string_view more = "") {
+    matmul::add_entry(source, {cuda::entry_name("moe", name, {dtype}), threads, parameters,
+                               fmt::format("{}<{}{}>", function, device_type(dtype), more)});
+  };
+  const auto add_quantizer = [&](std::string_view name) {
+    if (!steps.quantizes) return;
+    add(name, routing.y.dtype, row_threads, "QuantizeParameters", "quantize_picks");
+  };
+  if (sorts_) add("sort", routing.ids.dtype, max_sort_threads, "SortParameters", "sort_picks");
+  add_quantizer("quantize_x");
+  add_product(0, "moe_gate_up");
+  add_quantizer("quantize_hidden");
+  add_product(1, "moe_down");
+  add("combine", routing.y.dtype, row_threads, "CombineParameters", "combine_picks",
+      fmt::format(", {}, {}, {}", device_type(routing.weights.dtype), combine_width(), sorts_));
+  return source;
+}
+
+void GroupedKernel::describe(const Problem& problem, const Target& target,
+                             LaunchList& launches) const {
+  const Steps steps = steps_of(problem);
+  if (steps.routing && sorts_) add_sort(launches, steps);
+  for (const GroupedProduct& product : steps.products) {
+    if (steps.quantizes) add_quantize(launches, steps, product);
+    add_product(launches, product, steps, target);
+  }
+  if (steps.routing) add_combine(launches, steps);
+}
+
+void GroupedKernel::add_quantize(LaunchList& launches, const Steps& steps,
+                                 const GroupedProduct& product) const {
+  const Routing& routing = steps.routing.value();
+  Launch& launch =
+      add_launch(launches, ceil_div(product.m, row_threads / tile::warp_size), row_threads);
+  launch.grid.y = static_cast<u32>(
+      ceil_div(product.k, std::int64_t{quantized_passes} * tile::warp_size * vector_width));
+  auto& p = launch.parameters<QuantizeParameters>();
+  p.by_token = &product == steps.products.data();
+  p.width = static_cast<int>(product.k);
+  bind(launch, p.from, p.by_token ? routing.x : steps.products[0].results[0]);
+  bind(launch, p.codes, product.a);
+  bind(launch, p.scales, product.a.scales);
+  bind_picks(launch, p.picks, steps);
+  if (!sorts_) return;
+  if (p.by_token) bind(launch, p.sources, routing.sources);
+  Matrix last_offset = product.offsets;
+  last_offset.offset += product.groups();
+  bind(launch, p.live_rows, last_offset);
+}
+
+void GroupedKernel::add_combine(LaunchList& launches, const Steps& steps) const {
+  const Routing& routing = steps.routing.value();
+  const GroupedProduct& down = steps.products[1];
+  Launch& launch = add_launch(launches, routing.tokens, row_threads);
+  launch.grid.y = static_cast<u32>(std::min<std::int64_t>(
+      ceil_div(down.n, std::int64_t{row_threads} * combine_width()), 0xffff));
+  auto& p = launch.parameters<CombineParameters>();
+  bind(launch, p.results, down.results[0]);
+  bind(launch, p.weights, routing.weights);
+  bind(launch, p.out, routing.y);
+  sorts_ ? bind(launch, p.rows, routing.rows) : bind_picks(launch, p.picks, steps);
+  p.tokens = routing.tokens;
+  p.width = down.n;
+  p.top_k = static_cast<int>(routing.top_k);
+}
+
+void provide_general_kernel(const Op& op, const Target& target, KernelList& kernels) {
+  if (target.backend == Backend::cuda) kernels.push_back(std::make_unique<GeneralKernel>(op));
+}
+
+}  // namespace opkiln::moe

@@ -1,0 +1,43 @@
+// What the CUDA kernels of grouped_matmul and moe share. A kernel is one way to run a grouped
+// product; for moe it runs two, between a sort and a weighted sum.
+#pragma once
+
+#include "ops/matmul/cuda/support.hpp"
+#include "ops/moe/steps.hpp"
+
+namespace opkiln::moe {
+
+void bind_picks(Launch& launch, Picks& picks, const Steps& steps);
+void bind_groups(Launch& launch, Groups& groups, const GroupedProduct& product, const Steps& steps);
+
+class GroupedKernel : public CudaKernel {
+ public:
+  GroupedKernel(KernelMetadata metadata, bool sorts)
+      : CudaKernel(std::move(metadata)), sorts_(sorts) {}
+
+  [[nodiscard]] WorkspaceNeed workspace(const Problem& problem, const Target& target) const final;
+  [[nodiscard]] KernelSource source(const Problem& problem, const Target& target) const final;
+  void describe(const Problem& problem, const Target& target, LaunchList& launches) const final;
+
+ protected:
+  [[nodiscard]] Steps steps_of(const Problem& problem) const {
+    return Steps(problem, !metadata().is_general());
+  }
+
+  bool sorts_;  ///< If not, each of moe's picks is a group of its own.
+
+ private:
+  [[nodiscard]] virtual std::string includes(const GroupedProduct& product) const = 0;
+  /// `epilogue` names its type, and `name` starts that of the entry.
+  [[nodiscard]] virtual matmul::Entry product_entry(const GroupedProduct& product,
+                                                    std::string_view name,
+                                                    std::string_view epilogue) const = 0;
+  virtual void add_product(LaunchList& launches, const GroupedProduct& product, const Steps& steps,
+                           const Target& target) const = 0;
+
+  [[nodiscard]] int combine_width() const { return metadata().is_general() ? 1 : vector_width; }
+  void add_quantize(LaunchList& launches, const Steps& steps, const GroupedProduct& product) const;
+  void add_combine(LaunchList& launches, const Steps& steps) const;
+};
+
+}  // namespace opkiln::moe

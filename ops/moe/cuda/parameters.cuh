@@ -1,0 +1,130 @@
+// What the host and the kernels of grouped_matmul and moe agree on. Strides count elements.
+#pragma once
+
+#include "tile/product/parameters.cuh"
+
+namespace opkiln::moe {
+
+using namespace tile::gemm;  // NOLINT(google-build-using-namespace)
+using tile::i64;
+using tile::u32;
+
+/// A matrix of int32 or int64.
+struct Integers {
+  MatrixView values;
+  bool is_wide;
+
+  [[nodiscard]] TILE_PORTABLE i64 at(i64 row, i64 column) const {
+    return is_wide ? *values.at<const i64>(row, column) : *values.at<const int>(row, column);
+  }
+};
+
+/// A pick is one token's choice of one expert. The picks are the rows of both of moe's products:
+/// sorted by expert, or for very few tokens as they come.
+struct Picks {
+  Integers ids;
+  i64 first_expert;
+  int experts;
+  int count;
+  tile::Divisor top_k;
+
+  static constexpr int most_unsorted = tile::warp_size;
+
+  [[nodiscard]] TILE_PORTABLE u32 token_of(u32 pick) const { return top_k.quotient(pick); }
+  [[nodiscard]] TILE_PORTABLE i64 id_of(u32 pick) const {
+    return ids.at(token_of(pick), pick - (token_of(pick) * top_k.value));
+  }
+  /// `experts` for one that is not here.
+  [[nodiscard]] TILE_PORTABLE int expert_of(i64 id) const {
+    return id >= first_expert && id - first_expert < experts ? static_cast<int>(id - first_expert)
+                                                             : experts;
+  }
+};
+
+/// Which rows of a product belong to each group.
+struct Groups {
+  Integers offsets;
+  const int* sources;  ///< If a is gathered: the row of a for each row of the result.
+  i64 count;
+  bool clears_rest;  ///< Whether rows outside every group become zero.
+
+  /// Clamped to the `m` rows, and to the offset before it, so that groups never overlap.
+  [[nodiscard]] TILE_PORTABLE i64 offset(i64 index, i64 previous, i64 m) const {
+    return tile::clamp(offsets.at(0, index), previous, m);
+  }
+};
+
+struct GroupedGeneralParameters {
+  GeneralParameters<1> product;
+  Groups groups;
+};
+
+/// `constant_b` also says that the offsets were complete before the previous kernel started.
+struct HopperParameters {
+  LoopInputs inputs;
+  MatrixView a;  ///< If it is gathered.
+  MatrixView out;
+  Groups groups;
+  Picks picks;  ///< If they are not sorted.
+};
+
+/// The Hopper kernel's shape. tile_m is the most rows of a group that one tile takes.
+struct GroupedConfig {
+  TileConfig loop;
+  int groups;  ///< That its table has room for; a multiple of 32.
+
+  static constexpr int consumers = 2 * tile::warpgroup_size;
+  static constexpr int threads = consumers + tile::warpgroup_size;
+  static constexpr int max_groups = 1024;
+
+  /// Results pass through two buffers of this many rows.
+  [[nodiscard]] TILE_PORTABLE constexpr int staged_rows() const {
+    return loop.tile_m > 32 && bytes_staging(32) <= hopper_shared_bytes ? 32 : 16;
+  }
+  [[nodiscard]] TILE_PORTABLE constexpr int shared_bytes() const {
+    return bytes_staging(staged_rows());
+  }
+  [[nodiscard]] TILE_PORTABLE constexpr int bytes_staging(int rows) const {
+    return (loop.stages * loop.stage_bytes()) + (2 * rows * loop.tile_n * 2) +
+           loop.pipeline_bytes((groups + 1) * 8);
+  }
+};
+
+struct SortParameters {
+  Picks picks;
+  bool is_dense;   ///< Whether the ids are contiguous.
+  int warp_picks;  ///< That each warp reads; a multiple of 32.
+  int* offsets;
+  int* sources;  ///< The token of each row.
+  int* rows;     ///< The row of each pick, or -1 if its expert is not here.
+};
+
+inline constexpr int max_sort_threads = 1024;
+inline constexpr int row_threads = 128;  ///< In a block of the kernels that walk along rows.
+inline constexpr int vector_width = 8;
+inline constexpr int quantized_passes = 4;  ///< Vectors that each thread of quantize_picks takes.
+
+/// Into a contiguous row of codes for each pick, and scales that are contiguous along the picks.
+struct QuantizeParameters {
+  MatrixView from;
+  void* codes;
+  float* scales;
+  Picks picks;
+  const int* sources;    ///< Null unless `from` has a row for each token, and the picks are sorted.
+  const int* live_rows;  ///< Null if the picks are not sorted.
+  bool by_token;
+  int width;
+};
+
+struct CombineParameters {
+  MatrixView results;
+  MatrixView weights;
+  MatrixView out;
+  Picks picks;
+  const int* rows;  ///< Null if the picks are not sorted.
+  i64 tokens;
+  i64 width;
+  int top_k;
+};
+
+}  // namespace opkiln::moe

@@ -1,0 +1,85 @@
+// A grouped_matmul or moe call as its steps, which the reference and every kernel use.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "ops/matmul/product.hpp"
+#include "ops/moe/cuda/parameters.cuh"
+
+namespace opkiln::moe {
+
+using matmul::Matrix;
+
+/// Rows offsets[g]:offsets[g + 1] of a, times b[g]. The groups are the batch, and only b varies
+/// along it.
+struct GroupedProduct : matmul::Product {
+  using Product::Product;
+
+  [[nodiscard]] std::int64_t groups() const { return batch[0]; }
+
+  Matrix offsets;
+  bool gathers = false;  ///< a has a row for each token, and each pick reads its token's.
+};
+
+/// What moe has around its products: a sort of the picks by expert, and a weighted sum.
+struct Routing {
+  std::int64_t tokens;
+  std::int64_t top_k;
+  std::int64_t first_expert;
+  Matrix x;
+  Matrix ids;
+  Matrix weights;
+  Matrix y;
+  Matrix rows;  ///< These two are as in SortParameters.
+  Matrix sources;
+};
+
+/// Building one allocates nothing.
+struct Steps {
+  /// With `may_quantize`, products with float8 weights take their inputs in float8 too, from one
+  /// buffer that they use in turn.
+  explicit Steps(const Problem& problem, bool may_quantize = false);
+
+  /// A contiguous matrix at the end of the workspace.
+  Matrix allocate(DType dtype, std::int64_t rows, std::int64_t columns);
+
+  /// That of grouped_matmul; or moe's gated product, then its down product.
+  InlineVector<GroupedProduct, 2> products;
+  std::optional<Routing> routing;
+  bool quantizes = false;
+  std::int64_t workspace_bytes = 0;
+};
+
+namespace grouped_slots {
+inline constexpr Slot a = 0;
+inline constexpr Slot b = 1;
+inline constexpr Slot offsets = 2;
+inline constexpr Slot a_scale = 3;
+inline constexpr Slot b_scale = 4;
+}  // namespace grouped_slots
+
+namespace layer_slots {
+inline constexpr Slot x = 0;
+inline constexpr Slot gate_up = 1;
+inline constexpr Slot down = 2;
+inline constexpr Slot ids = 3;
+inline constexpr Slot weights = 4;
+inline constexpr Slot gate_up_scale = 5;
+inline constexpr Slot down_scale = 6;
+inline constexpr Slot activation = 7;
+inline constexpr Slot first_expert = 8;
+}  // namespace layer_slots
+
+inline bool is_layer(const Op& op) { return op.name == "moe"; }
+
+void grouped_reference(const Problem& problem, const Call& host, std::size_t result,
+                       std::int64_t row, std::span<const std::int64_t> columns, double* values);
+void layer_reference(const Problem& problem, const Call& host, std::size_t result, std::int64_t row,
+                     std::span<const std::int64_t> columns, double* values);
+
+void provide_cpu_kernels(const Op& op, const Target& target, KernelList& kernels);
+void provide_hopper_kernels(const Op& op, const Target& target, KernelList& kernels);
+void provide_general_kernel(const Op& op, const Target& target, KernelList& kernels);
+
+}  // namespace opkiln::moe

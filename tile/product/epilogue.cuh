@@ -1,0 +1,193 @@
+// From sums to results: loading an expression's operands, applying it and storing what it gives.
+// Everything works on `count` neighbouring columns of one row.
+#pragma once
+
+#include "tile/grid.cuh"
+#include "tile/product/parameters.cuh"
+
+namespace tile::gemm {
+
+/// One matrix of a batch of results: its place in the batch, and its size.
+template <class Index, int axes>
+struct ResultMatrix {
+  Index batch[axes];
+  Index m;
+  Index n;
+};
+using TiledResult = ResultMatrix<int, tiled_batch_axes>;
+
+/// `packed` promises contiguous rows that are aligned and sized for whole vectors.
+template <class T, Variation variation, bool packed>
+struct Operand {
+  template <int count, class Index, int axes>
+  static TILE_DEVICE void load(float (&values)[count], const View& view,
+                               const ResultMatrix<Index, axes>& matrix, Index row, Index column) {
+    // Past the edge it reads the last elements again, and the result is dropped. A branch would
+    // keep the loads from overlapping.
+    const T* line = variation == Variation::per_column
+                        ? static_cast<const T*>(view.data)
+                        : view.row_at<T>(matrix.batch, min(row, matrix.m - 1));
+    if constexpr (variation == Variation::number || variation == Variation::per_row) {
+      const float value = variation == Variation::number ? view.number : to_float(*line);
+#pragma unroll
+      for (int i = 0; i < count; ++i) values[i] = value;
+    } else if constexpr (packed) {
+      const auto vector = load_vector<count>(line + min(column, matrix.n - count));
+#pragma unroll
+      for (int i = 0; i < count; ++i) values[i] = vector[i];
+    } else {
+#pragma unroll
+      for (int i = 0; i < count; ++i) {
+        values[i] = to_float(line[min(column + i, matrix.n - 1) * view.column_stride]);
+      }
+    }
+  }
+
+  template <class Index, int axes>
+  static TILE_DEVICE void prefetch(const View& view, const ResultMatrix<Index, axes>& matrix,
+                                   Index row, Index column) {
+    if constexpr (variation != Variation::number) {
+      prefetch_to_l2(view.row_at<T>(matrix.batch, row) + column * view.column_stride);
+    }
+  }
+};
+
+/// Its views are the results, then the operands.
+template <class Expression_, int accumulators_, class Output_, bool packed_output_,
+          class... Operands>
+struct FusedEpilogue {
+  using Expression = Expression_;
+  using Output = Output_;
+  static constexpr int accumulators = accumulators_;
+  static constexpr bool packed_output = packed_output_;
+  static constexpr int result_count = Expression::result_count;
+  static constexpr int view_count = result_count + sizeof...(Operands);
+
+  /// The expression's values for `count` columns of a row. Its inputs are the accumulators, then
+  /// the operands.
+  template <int count>
+  struct Columns {
+    float inputs[Expression::input_count][count];
+    float results[result_count][count];
+
+    template <class Index, int axes>
+    TILE_DEVICE void load(const View* views, const ResultMatrix<Index, axes>& matrix, Index row,
+                          Index column) {
+      [[maybe_unused]] int i = 0;
+      ((Operands::load(inputs[accumulators + i], views[result_count + i], matrix, row, column),
+        ++i),
+       ...);
+    }
+
+    TILE_DEVICE void apply() {
+#pragma unroll
+      for (int i = 0; i < count; ++i) {
+        float in[Expression::input_count];
+        float out[result_count];
+#pragma unroll
+        for (int input = 0; input < Expression::input_count; ++input) in[input] = inputs[input][i];
+        Expression::apply(in, out);
+#pragma unroll
+        for (int result = 0; result < result_count; ++result) results[result][i] = out[result];
+      }
+    }
+
+    template <class Index, int axes>
+    TILE_DEVICE void store(const View* views, const ResultMatrix<Index, axes>& matrix, Index row,
+                           Index column) const {
+      if (row >= matrix.m || column >= matrix.n) return;
+#pragma unroll
+      for (int result = 0; result < result_count; ++result) {
+        Output* line = views[result].row_at<Output>(matrix.batch, row);
+        if constexpr (packed_output) {
+          store_vector(line + column,
+                       Vector<Output, count>::generate([&](int i) { return results[result][i]; }));
+        } else {
+#pragma unroll
+          for (int i = 0; i < count; ++i) {
+            if (column + i >= matrix.n) break;
+            line[(column + i) * views[result].column_stride] =
+                from_float<Output>(results[result][i]);
+          }
+        }
+      }
+    }
+  };
+
+  /// Brings a tile's operands to L2 while its sums are still being made.
+  template <int tile_m, int width, int threads>
+  static TILE_DEVICE void prefetch(const View* views, const TiledResult& matrix, int first_row,
+                                   int first_column, int thread) {
+    constexpr int step = 32;
+    constexpr int steps = ceil_div(width, step);
+    if constexpr (sizeof...(Operands) > 0) {
+      const int rows = min(tile_m, matrix.m - first_row);
+#pragma unroll 1
+      for (int item = thread; item < rows * steps; item += threads) {
+        const int column = first_column + item % steps * step;
+        if (column >= matrix.n) continue;
+        int i = result_count;
+        (Operands::prefetch(views[i++], matrix, first_row + item / steps, column), ...);
+      }
+    }
+  }
+};
+
+/// Finishes a tile whose sums are in shared memory, [tile_m][sums_pitch(tile_n)]. When a cluster
+/// has split k, its `blocks` share the work, and each adds up the parts in the order of their
+/// ranks.
+template <class E, int tile_m, int tile_n, int threads, bool clustered>
+TILE_DEVICE void finish_sums(const float* sums, const View* views, const TiledResult& matrix,
+                             int first_row, int first_column, int thread, int blocks = 1) {
+  constexpr int width = tile_n / E::accumulators;
+  constexpr int row_runs = width / 4;
+  // Several runs of four columns at a time, so that their loads overlap.
+  constexpr int together = max(min(tile_m * row_runs / threads / 2, E::view_count > 3 ? 1 : 4), 1);
+  const int runs = min(tile_m, matrix.m - first_row) * row_runs;
+  const int stride = threads * blocks;
+#pragma unroll 1
+  for (int first = thread; first < runs; first += together * stride) {
+    typename E::template Columns<4> run[together];
+    int row[together];
+    int column[together];
+#pragma unroll
+    for (int r = 0; r < together; ++r) {
+      // A run past the end repeats the first and is not stored.
+      const int index = first + r * stride < runs ? first + r * stride : first;
+      row[r] = index / row_runs;
+      column[r] = index % row_runs * 4;
+      run[r].load(views, matrix, first_row + row[r], first_column + column[r]);
+    }
+    const auto gather = [&](int block, bool adds) {
+#pragma unroll
+      for (int r = 0; r < together; ++r) {
+#pragma unroll
+        for (int part = 0; part < E::accumulators; ++part) {
+          const float* from = sums + row[r] * sums_pitch(tile_n) + part * width + column[r];
+          Vector<float, 4> values;
+          if constexpr (clustered) {
+            values = load_from_block(from, block);
+          } else {
+            values = *static_cast<const Vector<float, 4>*>(__builtin_assume_aligned(from, 16));
+          }
+#pragma unroll
+          for (int i = 0; i < 4; ++i) {
+            run[r].inputs[part][i] = adds ? run[r].inputs[part][i] + values[i] : values[i];
+          }
+        }
+      }
+    };
+    gather(0, false);
+#pragma unroll 1
+    for (int block = 1; block < blocks; ++block) gather(block, true);
+#pragma unroll
+    for (int r = 0; r < together; ++r) {
+      run[r].apply();
+      if (first + r * stride < runs) {
+        run[r].store(views, matrix, first_row + row[r], first_column + column[r]);
+      }
+    }
+  }
+}
+
+}  // namespace tile::gemm

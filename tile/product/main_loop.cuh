@@ -1,0 +1,234 @@
+// The main loop of every product on Hopper: producer threads keep a ring of tiles loading, and
+// warpgroups multiply them as they arrive. All that depends on the weight's format is in a decoder.
+#pragma once
+
+#include "tile/product/tile_loader.cuh"
+#include "tile/products.cuh"
+#include "tile/stages.cuh"
+
+namespace tile::gemm {
+
+/// `a` if `first`, else `b`, though their types differ.
+template <bool first, class A, class B>
+TILE_DEVICE auto& either(A& a, B& b) {
+  if constexpr (first) {
+    return a;
+  } else {
+    return b;
+  }
+}
+
+/// The decoder of a 16-bit weight, which wgmma reads from shared memory as it is. The decoder of
+/// another format derives from it, and replaces the members that differ.
+template <class T, TileConfig config_>
+struct DenseDecoder {
+  using Element = T;  ///< Of a.
+  static constexpr TileConfig config = config_;
+
+  /// b's part of a stage, and what loads it.
+  using BTile = SharedPanel<T, config_.tile_n, config_.b.k_major>;
+  using Weights = BTile[config_.stage_lines];
+  template <int loaders, bool may_multicast>
+  using Loader = TileLoader<BTile, config_.b.box_rows, config_.parts, loaders, may_multicast>;
+  using Pipeline = StageBarriers<config_.stages>;
+
+  /// Whether `multiply` itself waits for the next stage, given this many sums in each thread.
+  static TILE_DEVICE constexpr bool waits_ahead(int /*count*/) { return false; }
+
+  /// Each consumer warp makes one for each tile, perhaps before the previous kernel has finished.
+  TILE_DEVICE DenseDecoder(const LoopInputs&, const Batch&, int /*first_column*/, int /*first_k*/,
+                           int /*warp*/) {}
+
+  /// Before the first step.
+  template <int count, class Step>
+  TILE_DEVICE void start(float (&sums)[count], const Step&) {
+    define_registers(sums);
+  }
+  /// Before the wait for each stage.
+  TILE_DEVICE void prepare(int /*step*/) {}
+
+  /// Adds a stage's product to the sums, and releases the stages that are done with.
+  template <int count, class Stage, class Step>
+  TILE_DEVICE void multiply(float (&sums)[count], const Stage& stage, const Step& step) {
+    pin_registers(sums);
+    wgmma_begin();
+#pragma unroll
+    for (int i = 0; i < config_.stage_lines; ++i) {
+      multiply_by_warpgroup(sums, either<Step::swapped>(stage.b, stage.a)[i], step.row,
+                            either<Step::swapped>(stage.a, stage.b)[i], i > 0 || step.index > 0);
+    }
+    wgmma_commit();
+    constexpr bool overlapped = overlaps(Step::swapped, count);
+    wgmma_wait<overlapped ? 1 : 0>();
+    if (!overlapped || step.index > 0) step.release(overlapped ? step.previous : step.at.stage);
+  }
+
+  /// After the last step.
+  template <int count, class Step>
+  TILE_DEVICE void finish(float (&sums)[count], const Step& step) {
+    if constexpr (overlaps(Step::swapped, count)) {
+      wgmma_wait<0>();
+      step.release(step.previous);
+    }
+    pin_registers(sums);
+  }
+
+  /// Queueing a stage before the last has finished keeps the tensor cores busy, but holds each
+  /// stage for longer. That is a loss with few rows of a, where the time goes into loading b.
+  static TILE_DEVICE constexpr bool overlaps(bool swapped, int count) {
+    return !swapped || 2 * count > 64;
+  }
+};
+
+template <class Decoder_>
+struct MainLoop {
+  using Decoder = Decoder_;
+  using Element = typename Decoder::Element;
+  using Pipeline = typename Decoder::Pipeline;
+  static constexpr TileConfig config = Decoder::config;
+  using Cursor = tile::Cursor<config.stages>;
+  using ATile = SharedPanel<Element, config.tile_m, config.a.k_major>;
+  template <int loaders, bool may_multicast>
+  using ALoader = TileLoader<ATile, config.a.box_rows, 1, loaders, may_multicast>;
+  static constexpr int step_depth = config.stage_lines * ATile::columns;
+
+  struct Stage {
+    ATile a[config.stage_lines];
+    typename Decoder::Weights b;
+  };
+
+  struct KRange {
+    int first_k;
+    int steps;
+  };
+  /// Of the block that takes this part of a split k.
+  static TILE_DEVICE KRange k_range(const LoopInputs& in, u32 part) {
+    const u32 steps = ceil_div(in.grid.k, step_depth);
+    const int first = steps * part / in.cluster_k;
+    return {first * step_depth, static_cast<int>(steps * (part + 1) / in.cluster_k) - first};
+  }
+
+  // ---- Producers --------------------------------------------------------------------------------
+  // One thread in each of `loaders` warps loads b, and as many load a. If the ring holds scales,
+  // there is one such warp for each input, and two whole warps copy the scales.
+
+  static constexpr bool has_scale_warps = config.has_scale_warps();
+
+  /// Those that `produce` makes at each stage.
+  static TILE_DEVICE constexpr int arrivals(int loaders) {
+    return has_scale_warps ? 2 + 2 * warp_size : 2 * loaders;
+  }
+  /// Whether this lane of producer warp `warp` takes part in `produce`.
+  static TILE_DEVICE bool produces(int warp) {
+    return (has_scale_warps && warp >= 2) || elect_lane();
+  }
+
+  /// Loads `steps` stages of one input, from depth `k`, into the member `tiles` of each.
+  template <class Loader, class Tiles>
+  static TILE_DEVICE void fill(const Loader& loader, Tiles tiles, int k, int steps, Stage* ring,
+                               Pipeline& pipeline, Cursor& at) {
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step, at.advance(), k += step_depth) {
+      pipeline.acquire(at, config.stage_lines * loader.bytes());
+      loader.load(ring[at.stage].*tiles, k, pipeline.full(at.stage));
+    }
+  }
+  /// The same for the scales of one input or of both, by a whole warp.
+  template <class... Loaders>
+  static TILE_DEVICE void fill_scales(int k, int steps, Pipeline& pipeline, Cursor& at,
+                                      const Loaders&... loaders) {
+#pragma unroll 1
+    for (int left = steps; left > 0; --left, at.advance(), k += step_depth) {
+      pipeline.wait_until_free(at);
+      (loaders.load(at.stage, k, left == 1), ...);
+      pipeline.full(at.stage).arrive_after_copies();
+    }
+  }
+
+  /// Loads the tile at `place`. For a kernel's first, it waits for the previous kernel as need be.
+  template <int loaders>
+  static TILE_DEVICE void produce(const LoopInputs& in, int warp, const TileGrid::Place& place,
+                                  KRange range, bool is_first_tile, Stage* ring, Pipeline& pipeline,
+                                  Cursor& at) {
+    constexpr int warps = has_scale_warps ? 1 : loaders;
+    constexpr bool may_multicast = loaders == 2;
+    const auto [first_k, steps] = range;
+    if (!has_scale_warps || warp < 2) {
+      if (warp < warps) {
+        const typename Decoder::template Loader<warps, may_multicast> b(
+            in.b, place.batch, place.tile_n * config.columns(), in.grid.n, warp);
+        // A constant b fills the ring at once. Any other can still come as far as L2.
+        if (is_first_tile && !in.constant_b) {
+          const int early = min(steps, config.stages) * step_depth;
+#pragma unroll 1
+          for (int k = 0; k < early; k += ATile::columns) b.prefetch(first_k + k);
+          wait_for_predecessor();
+        }
+        fill(b, &Stage::b, first_k, steps, ring, pipeline, at);
+      } else {
+        const ALoader<warps, may_multicast> a(in.a, place.batch, place.tile_m * config.tile_m,
+                                              in.grid.m, warp - warps);
+        if (is_first_tile) {
+          prefetch_descriptor(in.a.whole);
+          prefetch_descriptor(in.a.edge);
+          wait_for_predecessor();
+        }
+        fill(a, &Stage::a, first_k, steps, ring, pipeline, at);
+      }
+    } else if constexpr (has_scale_warps) {
+      if (warp == 2) {
+        const typename Decoder::BScaleLoader b(in.b.scales, place.batch,
+                                               place.tile_n * config.columns(), in.grid.n,
+                                               in.grid.k, pipeline.b);
+        if (is_first_tile && !in.constant_b) wait_for_predecessor();
+        fill_scales(first_k, steps, pipeline, at, b);
+      } else {
+        const typename Decoder::AScaleLoader a(in.a.scales, place.batch,
+                                               place.tile_m * config.tile_m, in.grid.m, in.grid.k,
+                                               pipeline.a);
+        if (is_first_tile) wait_for_predecessor();
+        fill_scales(first_k, steps, pipeline, at, a);
+      }
+    }
+  }
+
+  // ---- Consumers --------------------------------------------------------------------------------
+
+  /// What a decoder sees of the loop.
+  template <bool swapped_, class Barriers, class Release>
+  struct Step {
+    static constexpr bool swapped = swapped_;
+
+    int row;  ///< The warpgroup's first, in wgmma's left operand.
+    Barriers& pipeline;
+    Cursor& at;
+    Release release;
+    int left;          ///< The steps that remain, with this one.
+    int index = 0;     ///< The steps that are done.
+    u32 previous = 0;  ///< The stage of the last of those.
+  };
+
+  /// By one warpgroup: sums = its 64 rows of a, from `row`, times all of b; or, `swapped`, its 64
+  /// rows of b times all of a. `steps` is at least 1, and `release(stage)` frees a stage.
+  template <bool swapped, int count, class Barriers, class Release>
+  static TILE_DEVICE void consume(Decoder& decoder, float (&sums)[count], int row, int steps,
+                                  const Stage* ring, Barriers& pipeline, Cursor& at,
+                                  Release release) {
+    constexpr bool waits_ahead = Decoder::waits_ahead(count);
+    Step<swapped, Barriers, Release> step{row, pipeline, at, release, steps};
+    decoder.start(sums, step);
+    if (waits_ahead) pipeline.wait(at);
+    // It counts the way that the decoder does, so that only one counter takes a register.
+#pragma unroll 1
+    for (; has_scale_warps ? step.left > 0 : step.index < steps;
+         ++step.index, --step.left, at.advance()) {
+      decoder.prepare(step.index);
+      if (!waits_ahead) pipeline.wait(at);
+      decoder.multiply(sums, ring[at.stage], step);
+      step.previous = at.stage;
+    }
+    decoder.finish(sums, step);
+  }
+};
+
+}  // namespace tile::gemm

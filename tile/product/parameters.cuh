@@ -1,0 +1,219 @@
+// What the host gives the product kernels: results[m, n] = epilogue(a[m, k] · b[n, k]ᵀ).
+//
+// Each parameter struct ends in the epilogue's views. The host fills the longest form; a kernel
+// declares only as many as it has, and the driver copies just those.
+#pragma once
+
+#include "tile/tile_order.cuh"
+
+namespace tile::gemm {
+
+/// How an epilogue's operand varies over the result. It stays true if the call has fewer rows.
+enum class Variation : u8 {
+  number,      ///< No tensor: a run-time scalar.
+  per_row,     ///< The same along a row.
+  per_column,  ///< The same for every row and batch.
+  full,
+};
+
+inline constexpr int max_batch_axes = 6;
+inline constexpr int tiled_batch_axes = 2;  ///< The most that the tensor-core kernels take.
+inline constexpr int max_views = 20;
+
+/// Strides count elements.
+struct MatrixView {
+  void* data;
+  i64 row_stride;
+  i64 column_stride;
+
+  template <class T>
+  [[nodiscard]] TILE_PORTABLE T* at(i64 row, i64 column) const {
+    return static_cast<T*>(data) + (row * row_stride) + (column * column_stride);
+  }
+};
+
+/// A batch of matrices, or a number. Batch axes are listed innermost first.
+struct View : MatrixView {
+  i64 batch_strides[max_batch_axes];
+  float number;
+
+  template <class T, class Index, int axes>
+  [[nodiscard]] TILE_PORTABLE T* row_at(const Index (&batch)[axes], i64 row) const {
+    i64 offset = row * row_stride;
+    for (int axis = 0; axis < axes; ++axis) offset += batch[axis] * batch_strides[axis];
+    return static_cast<T*>(data) + offset;
+  }
+};
+
+/// The elements, along either axis, that a float8 block scale covers.
+inline constexpr int scale_shift = 7;
+inline constexpr int scale_block = 1 << scale_shift;
+
+/// Element (row, k) of a quantised input has the scale at (row >> row_shift, k >> k_shift). Along
+/// an axis with a single scale the stride is 0, and the shift is scale_shift.
+struct Scales {
+  View view;
+  int row_shift;
+  int k_shift;
+};
+
+// ---- The general kernel -------------------------------------------------------------------------
+
+inline constexpr int general_tile = 64;
+inline constexpr int general_threads = 256;
+
+/// a or b, with whatever its format needs.
+struct StridedInput {
+  View values;
+  Scales scales;
+  View zeros;       ///< One for each scale.
+  i64 byte_stride;  ///< Within a block of packed codes.
+};
+
+template <int view_count>
+struct GeneralParameters {
+  i64 m;
+  i64 n;
+  i64 k;
+  i64 tile_count;
+  i64 batch[max_batch_axes];
+  StridedInput a;
+  StridedInput b;
+  View views[view_count];
+};
+
+// ---- The tensor-core kernels --------------------------------------------------------------------
+
+/// The tiles of a product, in an order that keeps a group of rows in L2 while the columns pass.
+struct TileGrid {
+  struct Place {
+    int tile_m;
+    int tile_n;
+    int batch[tiled_batch_axes];
+  };
+
+  int m;
+  int n;
+  int k;
+  u32 tiles_m;
+  u32 tiles_n;
+  u32 group_m;
+  u32 inner_batch;
+  u32 count;
+
+  [[nodiscard]] TILE_PORTABLE Place locate(u32 index) const {
+    const u32 batch = index / (tiles_m * tiles_n);
+    index -= batch * tiles_m * tiles_n;
+    const auto [row, column] = grouped_place(index, tiles_m, tiles_n, group_m);
+    return {static_cast<int>(row),
+            static_cast<int>(column),
+            {static_cast<int>(batch % inner_batch), static_cast<int>(batch / inner_batch)}};
+  }
+};
+
+enum class LoadMode : u8 {
+  plain,
+  once,       ///< No other block reads this tile.
+  multicast,  ///< The two blocks of the cluster want the same tile.
+};
+
+/// a or b, as TMA reads it. Rows past its edge are never asked for, as the whole GPU fills only
+/// about four of them a nanosecond. A box that would cross the edge comes from a map with shorter
+/// boxes.
+struct TmaInput {
+  TensorMap whole;
+  TensorMap edge;
+  u8 batch_steps[tiled_batch_axes];  ///< 1, or 0 along an axis that is broadcast.
+  LoadMode mode;
+  Scales scales;
+};
+
+/// All that the main loop reads.
+struct LoopInputs {
+  TmaInput a;
+  TmaInput b;
+  TileGrid grid;
+  bool constant_b;  ///< It may be read before the previous kernel has finished.
+
+  /// The blocks of a cluster: side by side along m or n, or each with a share of k.
+  u32 cluster_m;
+  u32 cluster_n;
+  u32 cluster_k;
+
+  View b_zeros;
+};
+
+template <int view_count>
+struct StreamParameters {
+  LoopInputs inputs;
+  View views[view_count];
+};
+
+/// How one input's tile lies in shared memory.
+struct InputLayout {
+  bool k_major = true;
+  int box_rows = 0;            ///< Of one TMA load.
+  int row_bytes = line_bytes;  ///< For each line of a. Packed codes take fewer.
+  /// Rows that are known to share a scale: 1, or a multiple of 16. With 0, the ring holds no
+  /// scales.
+  int rows_per_scale = 0;
+  /// If not, they come once, with a tile's last stage, and have one place in shared memory. So a
+  /// block's later tiles must have as many steps as there are stages.
+  bool scales_each_step = true;
+};
+
+inline constexpr int hopper_shared_bytes = 227 * 1024;
+
+/// Of sums in shared memory, in floats. The padding spreads a column over the banks.
+TILE_PORTABLE constexpr int sums_pitch(int tile_n) { return tile_n + 4; }
+
+/// What a tensor-core kernel compiles in. The host fits the fields from `parts` on to the call.
+struct TileConfig {
+  int tile_m;  ///< Rows of a.
+  int tile_n;  ///< Rows of b.
+  int stages;
+  int stage_lines = 1;  ///< The depth of a stage, in 128-byte lines of a.
+  int parts = 1;        ///< A gated product takes half of its rows from each half of b.
+  bool is_batched = true;
+  InputLayout a;
+  InputLayout b;
+
+  /// Of the result.
+  [[nodiscard]] TILE_PORTABLE constexpr int columns() const { return tile_n / parts; }
+  [[nodiscard]] TILE_PORTABLE constexpr int stage_bytes() const {
+    return stage_lines * ((tile_m * a.row_bytes) + (tile_n * b.row_bytes));
+  }
+  /// For the kernels whose sums reuse the ring on their way to the epilogue.
+  [[nodiscard]] TILE_PORTABLE constexpr int ring_or_sums_bytes() const {
+    return max(stages * stage_bytes(), ceil_div(tile_m * sums_pitch(tile_n) * 4, 1024) * 1024);
+  }
+
+  [[nodiscard]] TILE_PORTABLE constexpr bool has_scale_warps() const {
+    return b.rows_per_scale > 0;
+  }
+  [[nodiscard]] TILE_PORTABLE constexpr int scale_floats(InputLayout input, int rows) const {
+    if (!has_scale_warps()) return 0;
+    const int lines = input.scales_each_step ? stages * stage_lines : 1;
+    return ceil_div(lines * rows / input.rows_per_scale, 4) * 4;
+  }
+  /// The ring's barriers and scales, and `extra` bytes of the kernel's own.
+  [[nodiscard]] TILE_PORTABLE constexpr int pipeline_bytes(int extra = 0) const {
+    const int floats = scale_floats(a, tile_m) + scale_floats(b, tile_n);
+    return ceil_div((16 * stages) + (4 * floats) + extra, 1024) * 1024;
+  }
+
+  /// Whether the streaming kernel's consumers need the registers of a warpgroup of producers.
+  [[nodiscard]] TILE_PORTABLE constexpr bool stream_moves_registers() const { return tile_m > 128; }
+  [[nodiscard]] TILE_PORTABLE constexpr int stream_threads() const {
+    return ((tile_n / 16) + (has_scale_warps() || stream_moves_registers() ? 4 : 2)) * warp_size;
+  }
+  [[nodiscard]] TILE_PORTABLE constexpr int stream_bytes() const {
+    return ring_or_sums_bytes() + pipeline_bytes();
+  }
+  /// With two, one can belong to the next kernel.
+  [[nodiscard]] TILE_PORTABLE constexpr int stream_blocks_per_sm() const {
+    return stream_bytes() <= 113 * 1024 ? 2 : 1;
+  }
+};
+
+}  // namespace tile::gemm
