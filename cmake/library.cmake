@@ -90,7 +90,7 @@ opkiln_precompile(opkiln_objects <algorithm> <array> <atomic> <cmath> <functiona
 # Code that waits for a disk or a compiler gains nothing from a slower build.
 set(cold ${sources})
 list(FILTER cold INCLUDE REGEX
-     "/src/(storage/.*|deploy/call_.*|.*/(bundle_.*|c_source|disk_cache|export|file|request))\\.cpp$")
+     "/src/(storage/|deploy/call_|[a-z]+/(bundle_|c_source|definition|disk_cache|export|file|request))")
 set_source_files_properties(${cold} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O1>)
 
 add_library(opkiln SHARED)

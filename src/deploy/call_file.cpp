@@ -14,12 +14,12 @@
 #include "core/environment.hpp"
 #include "core/fail.hpp"
 #include "core/fork.hpp"
-#include "core/stdio_file.hpp"
 #include "deploy/call_line.hpp"
 #include "opkiln/internal/call_identity.hpp"
 #include "opkiln/internal/json.hpp"
 #include "opkiln/recorded_call.hpp"
 #include "opkiln/registry.hpp"
+#include "storage/stdio_file.hpp"
 #include "user/definitions.hpp"
 
 namespace opkiln {

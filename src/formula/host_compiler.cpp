@@ -13,10 +13,10 @@
 #include "core/environment.hpp"
 #include "core/fail.hpp"
 #include "core/fork.hpp"
-#include "core/stdio_file.hpp"
 #include "cuda/source.hpp"
 #include "formula/fields.hpp"
 #include "formula/formula.hpp"
+#include "storage/stdio_file.hpp"
 
 namespace opkiln::formula {
 namespace {

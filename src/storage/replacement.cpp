@@ -9,7 +9,7 @@
 #include <utility>
 
 #include "core/fail.hpp"
-#include "core/stdio_file.hpp"
+#include "storage/stdio_file.hpp"
 
 namespace opkiln {
 namespace {

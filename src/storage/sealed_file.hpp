@@ -7,7 +7,7 @@
 #include <string>
 #include <string_view>
 
-#include "core/stdio_file.hpp"
+#include "storage/stdio_file.hpp"
 
 namespace opkiln {
 

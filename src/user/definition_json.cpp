@@ -3,8 +3,10 @@
 #include <array>
 #include <cmath>
 
-#include "core/json_field.hpp"
-#include "core/stdio_file.hpp"
+#include "core/fail.hpp"
+#include "core/text.hpp"
+#include "opkiln/internal/json.hpp"
+#include "opkiln/internal/replacement.hpp"
 #include "user/definitions.hpp"
 
 namespace opkiln {
@@ -41,8 +43,8 @@ Json json_of(const SourceFile& file) {
 }
 
 void put_once(Json& object, const std::string& key, Json value) {
-  if (object.contains(key)) {
-    fail(ErrorCode::invalid_argument, "the definition gives {} twice", opkiln::quoted(key));
+  if (object.find(key) != nullptr) {
+    fail(ErrorCode::invalid_argument, "the definition gives {} twice", quoted(key));
   }
   object[key] = std::move(value);
 }
@@ -58,7 +60,7 @@ void put_pairs(Json& object, const char* key,
 }
 
 Json with_version(Json json) {
-  const auto has = [&](const char* key) { return json.contains(key); };
+  const auto has = [&](const char* key) { return json.find(key) != nullptr; };
   if (std::ranges::any_of(keys_of_version_2, has)) json["version"] = format_version;
   return json;
 }
@@ -71,14 +73,14 @@ Json json_of(const KernelDefinition& kernel) {
             {"grid", kernel.grid.text}};
   for (const SourceFile& header : kernel.headers) json["headers"].push_back(json_of(header));
   for (const Constant& constant : kernel.constants) {
-    Json values = Json::array();
-    for (const Rule& rule : constant.values) values.push_back(rule.text);
-    put_once(json["constants"], constant.name, values.size() == 1 ? values[0] : values);
+    Json::List values;
+    for (const Rule& rule : constant.values) values.emplace_back(rule.text);
+    put_once(json["constants"], constant.name, values.size() == 1 ? values[0] : Json(values));
   }
   put_pairs(json, "tiles", kernel.tiles);
   for (const Rule& rule : kernel.requirements) json["requires"].push_back(rule.text);
   put_rule(json, "workspace", kernel.workspace);
-  if (!kernel.handles.empty()) json["handles"] = kernel.handles;
+  if (!kernel.handles.empty()) json["handles"] = Json::list(kernel.handles);
   if (kernel.cooperative) json["cooperative"] = true;
   if (kernel.portable) json["portable"] = true;
   if (kernel.batch_invariant) json["batch_invariant"] = true;
@@ -93,62 +95,50 @@ Json json_of(const KernelDefinition& kernel) {
   return with_version(std::move(json));
 }
 
-std::string dumped(const Json& json) {
-  return json.dump(-1, ' ', false, Json::error_handler_t::replace);
-}
-
-Json parsed(std::string_view text) {
-  if (text.size() > 2 * max_bytes) {
-    fail(ErrorCode::invalid_argument, "the definition is past the limit of {} bytes", max_bytes);
-  }
-  try {
-    return Json::parse(text, ParseGuard("the definition"));
-  } catch (const Json::exception& error) {
-    fail(ErrorCode::invalid_argument, "the definition is not valid JSON: {:.200}", error.what());
-  }
-}
+Json parsed(std::string_view text) { return Json::parse(text, "the definition"); }
 
 std::size_t count_values(const Json& json) {
-  if (!json.is_structured()) return 1;
   std::size_t count = 0;
-  for (const Json& item : json) count += count_values(item);
+  if (const auto* items = json.get_if<Json::List>()) {
+    for (const Json& item : *items) count += count_values(item);
+  } else if (const auto* members = json.get_if<Json::Object>()) {
+    for (const Json::Member& member : *members) count += count_values(member.value);
+  }
   return std::max<std::size_t>(count, 1);
 }
 
-void check_version(const Field& field) {
+void check_version(const JsonField& field) {
   const std::int64_t version = field.has("version") ? field["version"].integer() : 1;
   if (version >= 1 && version <= format_version) return;
   field["version"].refuse(fmt::format("1 or {}; a later one needs a newer opkiln", format_version));
 }
 
 /// The items of a list, or the one value that stands in for a list. None if the key is absent.
-std::vector<Field> listed(const Field& owner, const std::string& key) {
+std::vector<JsonField> listed(const JsonField& owner, const std::string& key) {
   if (!owner.has(key)) return {};
-  return owner[key].json().is_array() ? owner[key].items(max_values) : std::vector{owner[key]};
+  return owner[key].json().is<Json::List>() ? owner[key].items(max_values)
+                                            : std::vector{owner[key]};
 }
 
-std::vector<std::string> keys_of(const Field& owner, const std::string& key) {
-  std::vector<std::string> keys;
-  if (!owner.has(key)) return keys;
-  for (const auto& member : owner[key].members()) keys.push_back(member.first);
-  return keys;
+std::vector<std::string> keys_of(const JsonField& owner, const std::string& key) {
+  return owner.has(key) ? owner[key].keys() : std::vector<std::string>();
 }
 
-Rule rule_from(const Field& field) {
-  if (field.json().is_number()) return field.json().dump();
-  if (field.json().is_boolean()) return field.flag() ? 1 : 0;
-  if (!field.json().is_string()) field.refuse("a number, or a rule as text");
-  return std::string(field.text());
+Rule rule_from(const JsonField& field) {
+  if (field.json().number()) return field.json().dump();
+  if (field.json().is<bool>()) return field.flag() ? 1 : 0;
+  if (!field.json().is<std::string>()) field.refuse("a number, or a rule as text");
+  return field.text();
 }
 
 /// Several rules in a list become one with several results.
-Rule rule_at(const Field& owner, const std::string& key) {
+Rule rule_at(const JsonField& owner, const std::string& key) {
   std::vector<std::string> results;
-  for (const Field& rule : listed(owner, key)) results.push_back(rule_from(rule).text);
+  for (const JsonField& rule : listed(owner, key)) results.push_back(rule_from(rule).text);
   return join(results);
 }
 
-std::vector<std::pair<std::string, Rule>> rules_at(const Field& owner, const std::string& key) {
+std::vector<std::pair<std::string, Rule>> rules_at(const JsonField& owner, const std::string& key) {
   std::vector<std::pair<std::string, Rule>> rules;
   for (const std::string& name : keys_of(owner, key)) {
     rules.emplace_back(name, rule_at(owner[key], name));
@@ -156,13 +146,13 @@ std::vector<std::pair<std::string, Rule>> rules_at(const Field& owner, const std
   return rules;
 }
 
-SourceFile source_from(const Field& field) {
-  if (field.json().is_string()) return {.text = std::string(field.text())};
+SourceFile source_from(const JsonField& field) {
+  if (field.json().is<std::string>()) return {.text = field.text()};
   field.allow_only({"name", "text"});
-  return {std::string(field["name"].text()), std::string(field["text"].text())};
+  return {field["name"].text(), field["text"].text()};
 }
 
-KernelDefinition kernel_from(const Field& field) {
+KernelDefinition kernel_from(const JsonField& field) {
   check_version(field);
   field.allow_only({"version",
                     "name",
@@ -190,24 +180,24 @@ KernelDefinition kernel_from(const Field& field) {
                           .threads = rule_from(field["threads"])};
   if (field.has("name")) kernel.name = field["name"].text();
   kernel.grid = rule_at(field, "grid");
-  for (const Field& header : listed(field, "headers")) {
+  for (const JsonField& header : listed(field, "headers")) {
     SourceFile file = source_from(header);
     if (file.name == kernel.source.name ||
         std::ranges::count(kernel.headers, file.name, &SourceFile::name) > 0) {
-      fail(ErrorCode::invalid_argument, "two sources are named {}", opkiln::quoted(file.name));
+      fail(ErrorCode::invalid_argument, "two sources are named {}", quoted(file.name));
     }
     kernel.headers.push_back(std::move(file));
   }
   for (const std::string& name : keys_of(field, "constants")) {
     Constant& constant = kernel.constants.emplace_back(Constant{.name = name});
-    for (const Field& value : listed(field["constants"], name)) {
+    for (const JsonField& value : listed(field["constants"], name)) {
       constant.values.push_back(rule_from(value));
     }
   }
   for (const std::string& tensor : keys_of(field, "tiles")) {
     kernel.tiles.emplace_back(tensor, field["tiles"][tensor].text());
   }
-  for (const Field& rule : listed(field, "requires"))
+  for (const JsonField& rule : listed(field, "requires"))
     kernel.requirements.push_back(rule_from(rule));
   kernel.workspace = rule_at(field, "workspace");
   kernel.cluster = rule_at(field, "cluster");
@@ -219,7 +209,8 @@ KernelDefinition kernel_from(const Field& field) {
     kernel.scratch.emplace_back(name, rule.text);
   }
   kernel.any_layout = field.has("any_layout") && field["any_layout"].flag();
-  for (const Field& option : listed(field, "handles")) kernel.handles.emplace_back(option.text());
+  for (const JsonField& option : listed(field, "handles"))
+    kernel.handles.emplace_back(option.text());
   kernel.cooperative = field.has("cooperative") && field["cooperative"].flag();
   kernel.portable = field.has("portable") && field["portable"].flag();
   kernel.batch_invariant = field.has("batch_invariant") && field["batch_invariant"].flag();
@@ -230,11 +221,7 @@ KernelDefinition kernel_from(const Field& field) {
 }  // namespace
 
 SourceFile read_source(const std::string& path) {
-  const File file(std::fopen(path.c_str(), "rbe"));
-  if (!file) fail(ErrorCode::io, "cannot read {}: {}", path, last_error());
-  std::string text(max_bytes + 1, '\0');
-  text.resize(std::fread(text.data(), 1, text.size(), file.get()));
-  if (std::ferror(file.get()) != 0) fail(ErrorCode::io, "cannot read {}: {}", path, last_error());
+  std::string text = read_file(path, max_bytes);
   if (text.size() > max_bytes) {
     fail(ErrorCode::invalid_argument, "{} is past the limit of {} bytes", path, max_bytes);
   }
@@ -242,27 +229,27 @@ SourceFile read_source(const std::string& path) {
 }
 
 KernelDefinition parse_kernel_definition(std::string_view json) {
-  return kernel_from(Field(parsed(json), "kernel"));
+  return kernel_from(JsonField(parsed(json), "the kernel"));
 }
 
 OpDefinition parse_op_definition(std::string_view json) {
   const Json whole = parsed(json);
-  const Field field(whole, "definition");
+  const JsonField field(whole, "the definition");
   check_version(field);
   field.allow_only({"version", "signature", "static", "derived", "kernel", "flops", "slack",
                     "workloads", "doc", "formula", "declaration", "files"});
   OpDefinition op;
   if (field.has("declaration")) op.declaration = field["declaration"].text();
   if (op.declaration.empty() || field.has("signature")) op.signature = field["signature"].text();
-  for (const Field& file : listed(field, "files")) op.files.push_back(source_from(file));
+  for (const JsonField& file : listed(field, "files")) op.files.push_back(source_from(file));
   if (field.has("formula")) {
-    const Field formula = field["formula"];
+    const JsonField formula = field["formula"];
     formula.allow_only({"source", "tasks", "team", "state"});
     op.formula = {source_from(formula["source"]), rule_at(formula, "tasks"),
                   rule_at(formula, "team"), rule_at(formula, "state")};
-    if (formula["source"].json().is_string()) op.formula->source.name = "formula.cuh";
+    if (formula["source"].json().is<std::string>()) op.formula->source.name = "formula.cuh";
   }
-  for (const Field& axis : listed(field, "static")) op.static_axes.emplace_back(axis.text());
+  for (const JsonField& axis : listed(field, "static")) op.static_axes.emplace_back(axis.text());
   op.derived_axes = rules_at(field, "derived");
   if (field.has("kernel")) op.kernel = kernel_from(field["kernel"]);
   op.flops = rule_at(field, "flops");
@@ -272,8 +259,8 @@ OpDefinition parse_op_definition(std::string_view json) {
     auto& values = op.workloads.emplace_back().second;
     op.workloads.back().first = name;
     for (const std::string& key : keys_of(field["workloads"], name)) {
-      const Field value = field["workloads"][name][key];
-      values.emplace_back(key, value.json().is_boolean() ? int{value.flag()} : value.integer());
+      const JsonField value = field["workloads"][name][key];
+      values.emplace_back(key, value.json().is<bool>() ? int{value.flag()} : value.integer());
     }
   }
   if (field.has("doc")) op.doc = field["doc"].text();
@@ -282,17 +269,17 @@ OpDefinition parse_op_definition(std::string_view json) {
 
 namespace user {
 
-std::string to_json(const KernelDefinition& definition) { return dumped(json_of(definition)); }
+std::string to_json(const KernelDefinition& definition) { return json_of(definition).dump(); }
 
 std::string to_json(const OpDefinition& definition) {
   Json json{{"version", 1}, {"signature", definition.signature}};
-  if (!definition.static_axes.empty()) json["static"] = definition.static_axes;
+  if (!definition.static_axes.empty()) json["static"] = Json::list(definition.static_axes);
   put_pairs(json, "derived", definition.derived_axes);
   if (definition.kernel) json["kernel"] = json_of(*definition.kernel);
   put_rule(json, "flops", definition.flops);
   if (definition.slack != Tolerance{}.slack) json["slack"] = definition.slack;
   for (const auto& [name, values] : definition.workloads) {
-    Json sizes = Json::object();
+    Json sizes = Json::Object();
     for (const auto& [key, value] : values) put_once(sizes, key, value);
     put_once(json["workloads"], name, std::move(sizes));
   }
@@ -307,7 +294,7 @@ std::string to_json(const OpDefinition& definition) {
     json["declaration"] = json_of(SourceFile{"the declaration", definition.declaration})["text"];
   }
   for (const SourceFile& file : definition.files) json["files"].push_back(json_of(file));
-  return dumped(with_version(std::move(json)));
+  return with_version(std::move(json)).dump();
 }
 
 void check_total_size(const Op& op, const std::vector<std::string>& definitions) {
