@@ -74,6 +74,7 @@ def plan_calls() -> None:
         threads=32,
         grid="ceil(rows / block_rows)",
         requires="n <= 256",
+        estimate="rows",
         flops="rows * n",
         workloads={"small": {"rows": 3, "n": 64}},
         reference=lambda x, by: x * by,

@@ -169,4 +169,5 @@ def test_every_format_that_is_written_has_a_sample():
     versions = map(int, re.findall(r"constexpr int format_version = (\d+)", source))
     call = lines_of(RELEASES[-1] / "calls.jsonl")[0]
     definition = json.loads((RELEASES[-1] / "definition.json").read_text())
-    assert sorted(versions) == sorted([call["version"], definition["version"]])
+    newest = max(definition["version"], definition["kernel"]["version"])
+    assert sorted(versions) == sorted([call["version"], newest])

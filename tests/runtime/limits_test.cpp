@@ -78,7 +78,7 @@ TEST(Limits, OfASignature) {
                [&](auto count) { define("f(" + listed(count, "mut x{}: half[]") + ")"); });
   expect_limit(8, {"limit of 8 results"},
                [&](auto count) { define("f(x: half[]) -> (" + listed(count, "y{}: x[]") + ")"); });
-  expect_limit(16, {"limit of 16 axes"}, [&](auto count) {
+  expect_limit(32, {"limit of 32 axes"}, [&](auto count) {
     define("f(" + listed(count - 8, "mut x{0}: half[a{0}]") + ", y: half[" + listed(8, "b{}") +
            "])");
   });
@@ -97,7 +97,7 @@ TEST(Limits, OfADefinition) {
   expect_limit(256, {"256 combinations"}, [](auto count) {
     define_with_kernel(R"("constants": {"c": [)" + listed(count, "{}") + "]}");
   });
-  expect_limit(8, {"limit of 8 tensors"}, [](auto count) {
+  expect_limit(8, {"tiles", "limit of 8"}, [](auto count) {
     define_with_kernel(R"("tiles": {)" + listed(count, R"("x{}": "m")") + "}");
   });
   constexpr std::size_t other_values = 8;
@@ -112,7 +112,7 @@ TEST(Limits, OfADefinition) {
 TEST(Limits, KeepALongKeyOrTokenOutOfADefinitionsError) {
   const std::string word(100'000, 'k');
   for (const std::string& json :
-       {R"({"signature": "", "derived": {")" + word + R"(": []}})", '"' + word}) {
+       {R"({"signature": "", "derived": {")" + word + R"(": [[]]}})", '"' + word}) {
     try {
       parse_op_definition(json);
       ADD_FAILURE();
