@@ -33,8 +33,8 @@ Product::Product(const Problem& problem) : epilogue(problem.details<Settings>().
     return settings.b_is_transposed ? problem.tensor(slot).transposed() : problem.tensor(slot);
   };
   const Tensor& result = problem.results()[0];
-  const Tensor& left = problem.tensor(a_slot);
-  Tensor right = as_weight(b_slot);
+  const Tensor& left = problem.tensor(settings.a);
+  Tensor right = as_weight(settings.b);
   n = result.size(-1);
   k = left.size(-1);
   constant_b = settings.constant_b;
@@ -56,13 +56,13 @@ Product::Product(const Problem& problem) : epilogue(problem.details<Settings>().
     matrices.push_back(&matrix);
     strides.push_back(leading(spread));
   };
-  add(b, b_slot, right);
+  add(b, settings.b, right);
   const std::int64_t b_row_stride = std::exchange(strides[0].back(), 0);
   strides[0].resize(batch.size());
-  add(a, a_slot, left);
+  add(a, settings.a, left);
   if (settings.b_format == Format::fp8) {
-    a.set_fp8_scales({}, problem.tensor(a_scale_slot), left);
-    add(a.scales, a_scale_slot, problem.tensor(a_scale_slot));
+    a.set_fp8_scales({}, problem.tensor(settings.a_scale), left);
+    add(a.scales, settings.a_scale, problem.tensor(settings.a_scale));
     if (left.rank() > 2) a.row_shift = 0;  // Only a matrix has blocks of rows.
   }
   for (std::size_t i = 0; i < problem.results().size(); ++i) {
@@ -88,12 +88,12 @@ Product::Product(const Problem& problem) : epilogue(problem.details<Settings>().
 
   const auto of_weight = [&](Slot slot) { return matrix_of(slot, as_weight(slot), batch.size()); };
   if (settings.b_format == Format::fp8) {
-    b.set_fp8_scales(of_weight(b_scale_slot), as_weight(b_scale_slot), right);
+    b.set_fp8_scales(of_weight(settings.b_scale), as_weight(settings.b_scale), right);
   } else if (settings.b_format == Format::int4) {
-    const std::int64_t groups = problem.tensor(2).size(1);
+    const std::int64_t groups = problem.tensor(settings.b_scale).size(1);
     b.format = Format::int4;
-    b.scales = of_weight(2);
-    b.zeros = of_weight(3);
+    b.scales = of_weight(settings.b_scale);
+    b.zeros = of_weight(settings.b_zeros);
     b.k_shift = groups == 0 ? scale_shift : std::countr_zero(static_cast<unsigned>(k / groups));
   }
 }

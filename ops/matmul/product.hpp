@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "expression/expression.hpp"
-#include "opkiln/registry.hpp"
+#include "ops/matmul/declared.hpp"
 #include "tile/product/parameters.cuh"
 
 namespace opkiln::matmul {
@@ -35,9 +35,15 @@ enum class Format : std::uint8_t { dense, fp8, int4 };
 /// What follows from a call's settings. It is the problem's `details`.
 struct Settings {
   Epilogue epilogue;
-  Format b_format = Format::dense;
-  bool b_is_transposed = false;  ///< It came as [k, n], not as a weight [n, k].
-  bool constant_b = false;
+  Format b_format;
+  bool b_is_transposed;  ///< It came as [k, n], not as a weight [n, k].
+  bool constant_b;
+  /// From the CallView. Selection builds a Product for every kernel, so they are found only once.
+  Slot a;
+  Slot b;
+  Slot a_scale;
+  Slot b_scale;
+  Slot b_zeros;
 };
 
 /// A batch of matrices in one slot, or in the workspace. Everything counts elements.
@@ -113,25 +119,14 @@ struct ExactRow {
   [[nodiscard]] std::vector<double> values_of(const Input& input, std::int64_t input_row) const;
 };
 
-inline constexpr Slot a_slot = 0;
-inline constexpr Slot b_slot = 1;
-inline constexpr Slot a_scale_slot = 2;
-inline constexpr Slot b_scale_slot = 3;
-
-/// Whether this is scaled_matmul or fp8_linear.
-inline bool takes_float8(const Op& op) {
-  return op.parameters[a_slot].dtypes.contains(DType::float8_e4m3fn);
-}
-
-void exact_product(const Problem& problem, const Call& host, std::size_t result, std::int64_t row,
-                   std::span<const std::int64_t> columns, double* values);
-
-/// For a dense weight, and for one that has to be decoded.
-void provide_cpu_kernels(const Op& op, const Target& target, KernelList& kernels);
-void provide_decoding_cpu_kernels(const Op& op, const Target& target, KernelList& kernels);
-void provide_hopper_kernels(const Op& op, const Target& target, KernelList& kernels);
-void provide_one_row_kernel(const Op& op, const Target& target, KernelList& kernels);
-void provide_mma_kernels(const Op& op, const Target& target, KernelList& kernels);
-void provide_general_kernel(const Op& op, const Target& target, KernelList& kernels);
+/// The `refine` of a linear over a weight of any format, whose op has linear's names.
+void refine_linear_of(Inference& inference, Format format, Slot b_zeros = no_slot);
+/// Along each axis of its input a float8 scale is single, or one for each element. Along the last
+/// `block_axes` it may also be one for each 128.
+void check_scales(const Call& call, Slot slot, Slot input_slot, int block_axes);
+/// For examples: the scales of `codes` in blocks of this size. With 0 columns, a block is whole
+/// rows.
+Tensor block_scales(const Tensor& codes, std::int64_t rows = scale_block,
+                    std::int64_t columns = scale_block);
 
 }  // namespace opkiln::matmul

@@ -60,11 +60,16 @@ std::array<double, expression::max_results> ExactRow::at(std::int64_t column) co
   return results;
 }
 
-void exact_product(const Problem& problem, const Call& host, std::size_t result, std::int64_t row,
-                   std::span<const std::int64_t> columns, double* values) {
+void exact_product(const Problem& problem, const Call& host, std::int64_t row,
+                   std::span<const std::int64_t> columns, ExactValues& exact) {
   const Product product(problem);
-  const ExactRow exact{host, product, row / product.m, row % product.m};
-  for (const std::int64_t column : columns) *values++ = exact.at(column)[result];
+  const ExactRow sums{host, product, row / product.m, row % product.m};
+  for (const std::int64_t column : columns) {
+    const auto values = sums.at(column);
+    for (std::size_t i = 0; i < product.results.size(); ++i) {
+      exact.set(product.results[i].slot, (row * product.n) + column, values[i]);
+    }
+  }
 }
 
 }  // namespace opkiln::matmul

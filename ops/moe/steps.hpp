@@ -6,6 +6,7 @@
 
 #include "ops/matmul/product.hpp"
 #include "ops/moe/cuda/parameters.cuh"
+#include "ops/moe/declared.hpp"
 
 namespace opkiln::moe {
 
@@ -50,36 +51,5 @@ struct Steps {
   bool quantizes = false;
   std::int64_t workspace_bytes = 0;
 };
-
-namespace grouped_slots {
-inline constexpr Slot a = 0;
-inline constexpr Slot b = 1;
-inline constexpr Slot offsets = 2;
-inline constexpr Slot a_scale = 3;
-inline constexpr Slot b_scale = 4;
-}  // namespace grouped_slots
-
-namespace layer_slots {
-inline constexpr Slot x = 0;
-inline constexpr Slot gate_up = 1;
-inline constexpr Slot down = 2;
-inline constexpr Slot ids = 3;
-inline constexpr Slot weights = 4;
-inline constexpr Slot gate_up_scale = 5;
-inline constexpr Slot down_scale = 6;
-inline constexpr Slot activation = 7;
-inline constexpr Slot first_expert = 8;
-}  // namespace layer_slots
-
-inline bool is_layer(const Op& op) { return op.name == "moe"; }
-
-void grouped_reference(const Problem& problem, const Call& host, std::size_t result,
-                       std::int64_t row, std::span<const std::int64_t> columns, double* values);
-void layer_reference(const Problem& problem, const Call& host, std::size_t result, std::int64_t row,
-                     std::span<const std::int64_t> columns, double* values);
-
-void provide_cpu_kernels(const Op& op, const Target& target, KernelList& kernels);
-void provide_hopper_kernels(const Op& op, const Target& target, KernelList& kernels);
-void provide_general_kernel(const Op& op, const Target& target, KernelList& kernels);
 
 }  // namespace opkiln::moe

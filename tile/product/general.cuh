@@ -104,7 +104,9 @@ class SliceLoader {
  public:
   /// The input has `rows` from the reader's first.
   TILE_DEVICE SliceLoader(const Reader& reader, const StridedInput& in, i64 rows)
-      : reader_(reader), along_k_(in.values.column_stride == 1), rows_(rows) {}
+      : reader_(reader),
+        along_k_(in.values.column_stride == 1 || in.byte_stride != 0),
+        rows_(rows) {}
 
   TILE_DEVICE void fetch(i64 first_k, i64 depth) {
 #pragma unroll
@@ -122,7 +124,8 @@ class SliceLoader {
   using Bits = typename Reader::Bits;
   static constexpr int count = general_tile * general_depth / general_threads;
 
-  /// Neighbouring threads take neighbours along k if that axis is contiguous, else along the rows.
+  /// Neighbouring threads take neighbours along k if that axis is contiguous or packed, and
+  /// otherwise along the rows.
   TILE_DEVICE int row_of(int i) const {
     const int item = i * general_threads + threadIdx.x;
     return along_k_ ? item / general_depth : item % general_tile;

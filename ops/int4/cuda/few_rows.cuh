@@ -28,7 +28,8 @@ class FewRows {
     const int end = tile::min(begin + p.block_slabs, tile::ceil_div(p.n, slab_rows));
     tile::release_successor();
 #if __CUDA_ARCH__ >= 900
-    // DRAM has been idle since the previous block left this SM, so it starts before the ring does.
+    // DRAM has been idle since the previous block left this SM, so the first codes are prefetched
+    // before the ring is set up.
     if (warp < tile::min((end - begin) * parts, 4) && tile::elect_lane()) {
       tile::prefetch_bytes(&p.codes.at(slab_of(p, begin, warp), 0, 0), bricks_in(0) * brick_bytes);
     }
@@ -56,7 +57,7 @@ class FewRows {
   static constexpr int span_groups = config.span / config.group;
   static constexpr int span_steps = config.span / 16;
   static constexpr int group_steps = config.group / 16;
-  static constexpr int octets = tile::ceil_div(config.rows, 8);  ///< The instruction takes 8 rows.
+  static constexpr int octets = tile::ceil_div(config.rows, 8);  ///< mma takes 8 rows of x.
   static constexpr int octet_rows = config.rows / octets;
   /// With 16 rows a span is short, and two stages share the waits for barriers and shared memory.
   static constexpr int stages_together = config.group > 32 ? octets : 1;
@@ -83,7 +84,7 @@ class FewRows {
     tile::StageBarriers<stages> pipeline;
   };
   static_assert(sizeof(Shared) <= config.shared_bytes());
-  // With fewer, a producer could run two phases ahead of a stage's barrier.
+  // With fewer stages, a producer could run two phases ahead of a stage's barrier.
   static_assert(stages >= FewRowsConfig::producer_warps);
 
   // ---- Producers --------------------------------------------------------------------------------
@@ -119,7 +120,7 @@ class FewRows {
     }
   }
 
-  /// Counts as one arrival.
+  /// By a whole warp, which arrives once at `full`.
   static TILE_DEVICE void copy_codes(Stage& stage, const u8* from, int chunk, tile::Barrier& full) {
     const int bricks = bricks_in(chunk);
 #if __CUDA_ARCH__ >= 900

@@ -1,55 +1,17 @@
 // The host side of the CUDA kernels: which calls each takes, its source and its launch.
 #include <algorithm>
-#include <array>
 
 #include "core/arithmetic.hpp"
 #include "core/fail.hpp"
-#include "cuda/entry_name.hpp"
 #include "cuda/general.hpp"
-#include "cuda/source.hpp"
-#include "ops/int4/int4.hpp"
+#include "ops/int4/cuda/parameters.cuh"
+#include "ops/int4/declared.hpp"
 #include "ops/matmul/cuda/support.hpp"
 
 namespace opkiln::int4 {
 namespace {
 
 using matmul::Product;
-
-class PackingKernel final : public CudaKernel {
- public:
-  explicit PackingKernel(const Op& op) : CudaKernel(cuda::general_metadata(op, brick_bytes)) {}
-
-  [[nodiscard]] double estimate(const Problem& problem, const Target& target) const override {
-    return 3 + (roofline(problem).bytes / (5e3 * target.sm_count));
-  }
-
-  [[nodiscard]] KernelSource source(const Problem& /*problem*/,
-                                    const Target& /*target*/) const override {
-    const std::string entry = cuda::entry_name(metadata().op, metadata().name);
-    return {fmt::format("#include \"ops/int4/cuda/packing.cuh\"\n"
-                        "extern \"C\" __global__ void __launch_bounds__({})\n"
-                        "{}(const __grid_constant__ opkiln::int4::PackingParameters p) {{\n"
-                        "  opkiln::int4::pack_bricks(p);\n}}\n",
-                        brick_bytes, entry),
-            {entry}};
-  }
-
-  void describe(const Problem& problem, const Target& /*target*/,
-                LaunchList& launches) const override {
-    const Tensor& packed = problem.tensor(packed_slot);
-    Launch& launch = launches.emplace_back();
-    auto& p = launch.parameters<PackingParameters>();
-    p = {.codes = loose_codes_of(problem.tensor(loose_slot), nullptr),
-         .packed = bricks_of<u8>(packed, nullptr),
-         .bricks_across = packed.size(1),
-         .brick_count = packed.size(0) * packed.size(1)};
-    launch.bind_pointer(p.codes.data, loose_slot);
-    launch.bind_pointer(p.packed.data, packed_slot);
-    launch.grid.x = static_cast<u32>(std::min<std::int64_t>(p.brick_count, cuda::max_grid));
-    launch.block.x = brick_bytes;
-    launch.waits_for_predecessor = true;
-  }
-};
 
 // The numbers in the estimates are fitted to Llama 3.1 8B's products on an H100 SXM.
 
@@ -68,11 +30,12 @@ class TensorCoreKernel : public CudaKernel {
              .op = op.name,
              .targets = targets,
              .design = std::move(design),
-             .needs = {{.slot = x_slot,
-                        .dtypes = half_dtypes,
-                        .contiguous_rows = true,
-                        .row_alignment = 16},
-                       {.slot = codes_slot, .contiguous_rows = true, .row_alignment = 16}}}) {}
+             .needs = {
+                 {.slot = CallView(op).a.slot,
+                  .dtypes = half_dtypes,
+                  .contiguous_rows = true,
+                  .row_alignment = 16},
+                 {.slot = CallView(op).b.slot, .contiguous_rows = true, .row_alignment = 16}}}) {}
 
  protected:
   Status accepts(const Problem& problem, const Target& /*target*/) const override {
@@ -120,12 +83,13 @@ class FewRowsKernel final : public TensorCoreKernel {
     const Product product(problem);
     const FewRowsConfig config = config_for(product, target);
     const auto [rows, warps, span, pass_slabs, k, group, budget] = config;
+    const std::string fields = fmt::format("FewRowsConfig{{{}, {}, {}, {}, {}, {}, {}}}", rows,
+                                           warps, span, pass_slabs, k, group, budget);
     return instantiate(
-        problem, product, "int4", "ops/int4/cuda/few_rows.cuh",
-        {metadata().name, config.threads(), "FewRowsParameters",
-         fmt::format("FewRows<T, {}, FewRowsConfig{{{}, {}, {}, {}, {}, {}, {}}}, E>::run",
-                     cuda::device_type(product.b.scales.dtype), rows, warps, span, pass_slabs, k,
-                     group, budget)},
+        problem, product, "int4", {"ops/int4/cuda/few_rows.cuh"},
+        {metadata().name,
+         cuda::templated("FewRows", "T", product.b.scales.dtype, fields, "E") + "::run",
+         "FewRowsParameters", config.threads(), 1},
         k);
   }
 
@@ -273,11 +237,7 @@ constexpr TileConfig tile_configs[] = {
 
 }  // namespace
 
-void provide_cuda_packing(const Op& op, const Target& /*target*/, KernelList& kernels) {
-  kernels.push_back(std::make_unique<PackingKernel>(op));
-}
-
-void provide_cuda_products(const Op& op, const Target& /*target*/, KernelList& kernels) {
+void provide_cuda_kernels(const Op& op, const Target& /*target*/, KernelList& kernels) {
   for (const FewRowsConfig& config : few_rows_configs) {
     kernels.push_back(std::make_unique<FewRowsKernel>(op, config));
   }

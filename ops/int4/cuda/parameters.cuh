@@ -12,40 +12,13 @@ using tile::i64;
 using tile::u32;
 using tile::u8;
 
-/// One code a byte, as pack_int4 takes them.
-struct LooseCodes {
-  const u8* data;
-  i64 rows;
-  i64 columns;
-  i64 row_stride;
-  i64 column_stride;
-
-  /// Codes past either edge are 0.
-  [[nodiscard]] TILE_PORTABLE u8 packed(i64 slab, i64 brick, int byte) const {
-    const i64 row = (slab * slab_rows) + row_of(byte);
-    const i64 column = (brick * brick_columns) + column_of(byte);
-    return static_cast<u8>(code(row, column) | (code(row + 8, column) << 4));
-  }
-  [[nodiscard]] TILE_PORTABLE int code(i64 row, i64 column) const {
-    if (row >= rows || column >= columns) return 0;
-    return data[(row * row_stride) + (column * column_stride)] & 15;
-  }
-};
-
-struct PackingParameters {
-  LooseCodes codes;
-  Bricks<u8> packed;
-  i64 bricks_across;
-  i64 brick_count;
-};
-
 template <int view_count>
 struct FewRowsParameters {
   const void* x;
   i64 x_row_stride;
   int m;
   int n;
-  int block_slabs;  ///< Of the result's columns.
+  int block_slabs;  ///< The slabs of the result's columns that each block makes.
   Bricks<const u8> codes;
   MatrixView scales;
   MatrixView zeros;
@@ -59,7 +32,7 @@ struct FewRowsConfig {
   int rows;  ///< Of x.
   int warps;
   int span;
-  int pass_slabs;  ///< Those whose sums wait in shared memory together.
+  int pass_slabs;  ///< The slabs whose sums wait in shared memory together.
   int k = 0;
   int group = 0;
   int budget = 0;  ///< Bytes of shared memory.
@@ -71,7 +44,7 @@ struct FewRowsConfig {
   }
   [[nodiscard]] TILE_PORTABLE constexpr int chunk() const { return warps * span; }
   [[nodiscard]] TILE_PORTABLE constexpr int chunks() const { return tile::ceil_div(k, chunk()); }
-  /// Of a row of x in shared memory. The padding spreads the rows over the banks.
+  /// The stride of x in shared memory. The padding spreads the rows over the banks.
   [[nodiscard]] TILE_PORTABLE constexpr int x_pitch() const { return span + 8; }
   [[nodiscard]] TILE_PORTABLE constexpr int x_chunk_bytes() const {
     return warps * rows * x_pitch() * 2;

@@ -25,16 +25,16 @@ using Step = MicroKernel::Step;
 constexpr std::int64_t width = 16;
 constexpr std::int64_t panel_columns = 2 * width;
 
-template <int Rows>
+template <int Height>
 OPKILN_DOT void dot_rows(const Step& step, std::int64_t first_row) {
   const float* a = step.a + (first_row * packed_a_stride);
   const float* b = step.b;
-  __m512 sums[Rows][2] = {};
+  __m512 sums[Height][2] = {};
   for (const float* end = a + step.cells; a != end; ++a, b += panel_columns) {
     const auto left = reinterpret_cast<__m512bh>(_mm512_load_ps(b));
     const auto right = reinterpret_cast<__m512bh>(_mm512_load_ps(b + width));
 #pragma GCC unroll 16
-    for (int row = 0; row < Rows; ++row) {
+    for (int row = 0; row < Height; ++row) {
       const auto pair = reinterpret_cast<__m512bh>(_mm512_set1_ps(a[row * packed_a_stride]));
       sums[row][0] = _mm512_dpbf16_ps(sums[row][0], left, pair);
       sums[row][1] = _mm512_dpbf16_ps(sums[row][1], right, pair);
@@ -43,7 +43,7 @@ OPKILN_DOT void dot_rows(const Step& step, std::int64_t first_row) {
   float* const corner = step.sums + (first_row * packed_sums_stride);
   const bool first = step.first;
 #pragma GCC unroll 32
-  for (int i = 0; i < 2 * Rows; ++i) {
+  for (int i = 0; i < 2 * Height; ++i) {
     float* to = corner + (i / 2 * packed_sums_stride) + (i % 2 * width);
     const __m512 sum = sums[i / 2][i % 2];
     _mm512_store_ps(to, first ? sum : _mm512_add_ps(sum, _mm512_load_ps(to)));

@@ -185,8 +185,9 @@ void provide_cpu_kernels(const Op& op, const Target& target, KernelList& kernels
     kernels.push_back(std::make_unique<TiledKernel>(std::move(metadata), method, costs, check));
   };
   const auto for_bfloat16 = [&](const char* name) {
-    return KernelMetadata{
-        .name = name, .op = op.name, .needs = {{.slot = a_slot, .dtypes = {DType::bfloat16}}}};
+    return KernelMetadata{.name = name,
+                          .op = op.name,
+                          .needs = {{.slot = CallView(op).a.slot, .dtypes = {DType::bfloat16}}}};
   };
   add(general_metadata(op), in_place(packed), {tile_step, 14, 7, 1}, nullptr);
   add(for_bfloat16("cpu_bf16_dot"),

@@ -25,14 +25,14 @@ using Step = MicroKernel::Step;
 constexpr int height = vector_registers == 32 ? 12 : 6;
 constexpr int tail_height = height / 3;
 
-template <int Rows>
+template <int Height>
 HWY_NOINLINE void multiply_rows(const Step& step, std::int64_t first_row) {
   const float* a = step.a + (first_row * packed_a_stride);
   const float* b = step.b;
   float* const corner = step.sums + (first_row * packed_sums_stride);
-  Floats sums[2 * Rows];
+  Floats sums[2 * Height];
 #pragma GCC unroll 32
-  for (int i = 0; i < 2 * Rows; ++i) {
+  for (int i = 0; i < 2 * Height; ++i) {
     sums[i] = hn::Zero(f32);
     __builtin_prefetch(corner + (i / 2 * packed_sums_stride) + (i % 2 * lanes));
   }
@@ -42,7 +42,7 @@ HWY_NOINLINE void multiply_rows(const Step& step, std::int64_t first_row) {
     const Floats left = hn::Load(f32, b);
     const Floats right = hn::Load(f32, b + lanes);
 #pragma GCC unroll 16
-    for (int row = 0; row < Rows; ++row) {
+    for (int row = 0; row < Height; ++row) {
       const Floats value = hn::Set(f32, a[row * packed_a_stride]);
       sums[2 * row] = hn::MulAdd(value, left, sums[2 * row]);
       sums[(2 * row) + 1] = hn::MulAdd(value, right, sums[(2 * row) + 1]);
@@ -50,7 +50,7 @@ HWY_NOINLINE void multiply_rows(const Step& step, std::int64_t first_row) {
   }
   const bool first = step.first;
 #pragma GCC unroll 32
-  for (int i = 0; i < 2 * Rows; ++i) {
+  for (int i = 0; i < 2 * Height; ++i) {
     float* to = corner + (i / 2 * packed_sums_stride) + (i % 2 * lanes);
     hn::Store(first ? sums[i] : hn::Add(sums[i], hn::Load(f32, to)), f32, to);
   }

@@ -19,8 +19,8 @@ namespace {
 
 using namespace cpu::HWY_NAMESPACE;  // NOLINT(google-build-using-namespace)
 
-/// Elements from position `at` of a run of b to what is read a little later: further along the run,
-/// or else in the run that follows it, `next` elements away.
+/// How far ahead of position `at` to prefetch, in a run of b that is `length` long. Near the end of
+/// the run that is in the following one, which starts `next` elements after it.
 template <class T>
 HWY_INLINE std::int64_t lookahead(std::int64_t at, std::int64_t length, std::int64_t next) {
   const std::int64_t distance = std::min(12 * per_cache_line<T>, length);
@@ -58,28 +58,29 @@ HWY_INLINE void for_each_block(const Tile& tile, const Add& add) {
 constexpr int group = 4;
 constexpr int most_rows = vector_registers == 32 ? 6 : 3;
 
-/// Adds the dot products of up to `Rows` rows of a with a group of rows of b. The next group
+/// Adds the dot products of up to `Height` rows of a with a group of rows of b. The next group
 /// is `next` elements on.
-template <class T, int Rows>
+template <class T, int Height>
 HWY_NOINLINE void add_dot_products(const float* a, std::int64_t rows, std::array<const T*, group> b,
                                    std::int64_t next, std::int64_t depth, float* sums,
                                    std::int64_t sums_stride) {
-  if constexpr (Rows > 1) {
-    if (rows < Rows)
-      return add_dot_products<T, Rows - 1>(a, rows, b, next, depth, sums, sums_stride);
+  if constexpr (Height > 1) {
+    if (rows < Height)
+      return add_dot_products<T, Height - 1>(a, rows, b, next, depth, sums, sums_stride);
   }
-  Floats partial[Rows * group];
+  Floats partial[Height * group];
 #pragma GCC unroll 32
-  for (int i = 0; i < Rows * group; ++i) partial[i] = hn::Zero(f32);
+  for (int i = 0; i < Height * group; ++i) partial[i] = hn::Zero(f32);
   const auto add = [&](std::int64_t k, const auto& read) HWY_ATTR __attribute__((always_inline)) {
-    Floats values[Rows];
+    Floats values[Height];
 #pragma GCC unroll 8
-    for (int row = 0; row < Rows; ++row) values[row] = hn::Load(f32, a + (row * stream_stride) + k);
+    for (int row = 0; row < Height; ++row)
+      values[row] = hn::Load(f32, a + (row * stream_stride) + k);
 #pragma GCC unroll 8
     for (int column = 0; column < group; ++column) {
       const Floats weights = read(column);
 #pragma GCC unroll 8
-      for (int row = 0; row < Rows; ++row) {
+      for (int row = 0; row < Height; ++row) {
         Floats& sum = partial[(row * group) + column];
         sum = hn::MulAdd(values[row], weights, sum);
       }
@@ -101,7 +102,7 @@ HWY_NOINLINE void add_dot_products(const float* a, std::int64_t rows, std::array
     add(k, [&](int column) HWY_ATTR { return load(b[column] + k); });
   }
 #pragma GCC unroll 32
-  for (int i = 0; i < Rows * group; ++i) {
+  for (int i = 0; i < Height * group; ++i) {
     sums[(i / group * sums_stride) + (i % group)] += sum_of_lanes(partial[i]);
   }
 }

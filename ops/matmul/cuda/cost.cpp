@@ -42,7 +42,7 @@ constexpr double pair_cost = 1.02;  // Each block of a pair is held to the pace 
 
 double real(std::int64_t count) { return static_cast<double>(count); }
 
-/// Limits that overlap, but not perfectly.
+/// A soft maximum, for limits on the time that overlap, but not perfectly.
 double overlapped(std::initializer_list<double> times) {
   constexpr double sharpness = 5;
   double sum = 0;

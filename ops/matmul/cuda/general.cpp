@@ -2,7 +2,6 @@
 #include <algorithm>
 
 #include "core/arithmetic.hpp"
-#include "core/fail.hpp"
 #include "ops/matmul/cuda/support.hpp"
 
 namespace opkiln::matmul {
@@ -26,11 +25,12 @@ class GeneralKernel final : public CudaKernel {
 
   [[nodiscard]] KernelSource source(const Problem& problem, const Target&) const override {
     const Product product(problem);
-    return instantiate(problem, product, product.b.format == Format::int4 ? "int4" : "matmul",
-                       "tile/product/general.cuh",
-                       {metadata().name, general_threads, "GeneralParameters",
-                        fmt::format("multiply_general<{}, {}, E>", reader_source(product.a),
-                                    reader_source(product.b))});
+    return instantiate(
+        problem, product, product.b.format == Format::int4 ? "int4" : "matmul",
+        {"tile/product/general.cuh"},
+        {metadata().name,
+         templated("multiply_general", reader_source(product.a), reader_source(product.b), "E"),
+         "GeneralParameters", general_threads, 1});
   }
 
   void describe(const Problem& problem, const Target&, LaunchList& launches) const override {

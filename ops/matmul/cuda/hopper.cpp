@@ -90,13 +90,11 @@ class PersistentKernel final : public HopperKernel {
   [[nodiscard]] KernelSource source(const Problem& problem, const Target&) const override {
     const Product product(problem);
     const TileConfig config = config_for(product);
-    KernelSource source =
-        instantiate(problem, product, "matmul", "ops/matmul/cuda/persistent.cuh",
-                    {fmt::format("persistent_{}x{}", config.tile_m, config.tile_n),
-                     PersistentBlock(config).threads, "PersistentParameters",
-                     fmt::format("multiply_persistent<{}, E>", decoder_source(product, config))});
-    source.module.insert(0, decoder_include(product));
-    return source;
+    return instantiate(problem, product, "matmul",
+                       {decoder_header(product), "ops/matmul/cuda/persistent.cuh"},
+                       {fmt::format("persistent_{}x{}", config.tile_m, config.tile_n),
+                        templated("multiply_persistent", decoder_source(product, config), "E"),
+                        "PersistentParameters", PersistentBlock(config).threads, 1});
   }
 
   void describe(const Problem& problem, const Target& target, LaunchList& launches) const override {
@@ -145,7 +143,7 @@ class PersistentKernel final : public HopperKernel {
 
 void provide_hopper_kernels(const Op& op, const Target& /*target*/, KernelList& kernels) {
   using Configs = std::span<const TileConfig>;
-  const bool fp8 = takes_float8(op);
+  const bool fp8 = CallView(op).has_a_scale;
   for (const TileConfig& config : fp8 ? Configs(fp8_stream_configs) : stream_configs) {
     for (const int split : {1, 2, 3, 4, 8}) {
       kernels.push_back(std::make_unique<StreamKernel>(op, config, split));

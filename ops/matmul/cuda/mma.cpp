@@ -23,7 +23,8 @@ class MmaKernel final : public CudaKernel {
         warps_n_(warps_n),
         alignment_(alignment) {}
 
-  // An A100's rates for one SM, in each microsecond. They also keep it behind the Hopper kernels.
+  // The rates are those of one SM of an A100, for each microsecond. They also rank it behind the
+  // Hopper kernels.
   [[nodiscard]] double estimate(const Problem& problem, const Target& target) const override {
     constexpr double multiply_adds = 1.2e6;
     constexpr double loaded_bytes = 3e4;
@@ -41,11 +42,11 @@ class MmaKernel final : public CudaKernel {
   [[nodiscard]] KernelSource source(const Problem& problem,
                                     const Target& /*target*/) const override {
     const Product product(problem);
-    return instantiate(
-        problem, product, "matmul", "ops/matmul/cuda/mma.cuh",
-        {metadata().name, threads(), "MmaParameters",
-         fmt::format("multiply_mma<T, {}, {}, {}, {}, E>", to_source(fitted(config_, product)),
-                     warps_m_, warps_n_, alignment_)});
+    return instantiate(problem, product, "matmul", {"ops/matmul/cuda/mma.cuh"},
+                       {metadata().name,
+                        templated("multiply_mma", "T", to_source(fitted(config_, product)),
+                                  warps_m_, warps_n_, alignment_, "E"),
+                        "MmaParameters", threads(), 1});
   }
 
   void describe(const Problem& problem, const Target& /*target*/,

@@ -14,8 +14,8 @@ constexpr std::int64_t longest_k = 32768;
 
 OneRowConfig config_of(const Product& product) {
   constexpr int stage_bytes = 16 << 10;
-  // Over half an SM, or two blocks would land on the first SMs to come free and leave others idle.
-  // It fills while small kernels run before this one.
+  // The ring takes over half an SM, or two blocks would land on the first SMs to come free and
+  // leave others idle. It fills while small kernels run before this one.
   constexpr int ring_bytes = 192 << 10;
   const int k = static_cast<int>(product.k);
   const auto element_bytes = static_cast<int>(size_of(product.a.dtype));
@@ -41,9 +41,9 @@ std::string dot_source(const Product& product) {
   const auto [k, stage_rows, stages, element_bytes] = config_of(product);
   const std::string config =
       fmt::format("OneRowConfig{{{}, {}, {}, {}}}", k, stage_rows, stages, element_bytes);
-  if (!product.is_fp8()) return fmt::format("DenseDot<T, {}>", config);
+  if (!product.is_fp8()) return templated("DenseDot", "T", config);
   const std::int64_t blocks = product.b.scales.column_stride == 0 ? 1 : ceil_div(k, scale_block);
-  return fmt::format("Fp8Dot<{}, {}, {}>", config, blocks, product.b.row_shift);
+  return templated("Fp8Dot", config, blocks, product.b.row_shift);
 }
 
 class OneRowKernel final : public CudaKernel {
@@ -64,9 +64,9 @@ class OneRowKernel final : public CudaKernel {
   [[nodiscard]] KernelSource source(const Problem& problem,
                                     const Target& /*target*/) const override {
     const Product product(problem);
-    return instantiate(problem, product, "matmul", "ops/matmul/cuda/one_row.cuh",
-                       {metadata().name, threads, "OneRowParameters",
-                        fmt::format("OneRow<{}, E>::run", dot_source(product))},
+    return instantiate(problem, product, "matmul", {"ops/matmul/cuda/one_row.cuh"},
+                       {metadata().name, templated("OneRow", dot_source(product), "E") + "::run",
+                        "OneRowParameters", threads, 1},
                        product.k);
   }
 

@@ -22,7 +22,7 @@ class OneRow {
     if (warp == warps && tile::elect_lane()) shared.pipeline.initialize(1, warps);
     __syncthreads();
 
-    // In pairs, as the epilogue takes them.
+    // The blocks share out the columns in pairs, as the epilogue takes them.
     const int pairs = tile::ceil_div(p.n, 2);
     const auto start_of = [&](u32 block) {
       return tile::min<int>(2 * (static_cast<tile::u64>(pairs) * block / gridDim.x), p.n);

@@ -26,7 +26,7 @@ struct RowChunks {
   }
 };
 
-/// Of 16-bit elements, in plain multiply-adds.
+/// For 16-bit elements, in plain multiply-adds.
 template <class T_, OneRowConfig config_>
 class DenseDot {
  public:
@@ -80,7 +80,7 @@ class DenseDot {
   typename Chunks::Chunk a_[Chunks::count] = {};
 };
 
-/// Of float8 elements, which are widened to float16 for the tensor cores. Each four lanes give mma
+/// For float8 elements, which are widened to float16 for the tensor cores. Each four lanes give mma
 /// their 64 of k as one row on the left and as one column on the right, so their sum lands on the
 /// diagonal. The left's other eight rows take a second row of b.
 ///
@@ -184,12 +184,12 @@ class Fp8Dot {
  private:
   using Chunks = RowChunks<T, config>;
 
-  /// A chunk past the end has the last block.
+  /// The block of scales that a chunk lies in. One past the end of k takes the last.
   static TILE_DEVICE int block_of(int chunk) {
     return tile::min(Chunks::start(chunk), config.k - 1) / scale_block;
   }
   static TILE_DEVICE u32 widen_pair(const typename Chunks::Chunk& codes, int pair) {
-    // Unlike a shift, this becomes part of the conversion.
+    // Unlike a shift, this move is folded into the conversion instruction.
     tile::u16 halves[2];
     asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(codes.words[pair / 2]));
     return tile::widen_float8_pair(halves[pair % 2]);

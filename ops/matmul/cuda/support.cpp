@@ -6,9 +6,7 @@
 
 #include "core/arithmetic.hpp"
 #include "core/fail.hpp"
-#include "cuda/entry_name.hpp"
 #include "cuda/general.hpp"
-#include "cuda/source.hpp"
 #include "tile/product/int4_layout.cuh"
 
 namespace opkiln::matmul {
@@ -118,13 +116,14 @@ std::string operand_source(const Problem& problem, const Product& product, std::
 // ---- What a kernel takes ------------------------------------------------------------------------
 
 std::vector<OperandNeed> tensor_core_needs(const Op& op) {
-  const DTypeSet dtypes = takes_float8(op) ? DTypeSet{DType::float8_e4m3fn} : half_dtypes;
-  return {{.slot = a_slot, .dtypes = dtypes}, {.slot = b_slot, .dtypes = dtypes}};
+  const CallView call(op);
+  const DTypeSet dtypes = call.has_a_scale ? DTypeSet{DType::float8_e4m3fn} : half_dtypes;
+  return {{.slot = call.a.slot, .dtypes = dtypes}, {.slot = call.b.slot, .dtypes = dtypes}};
 }
 
 KernelMetadata tiled_metadata(const Op& op, std::string name, TargetRange targets,
                               const TileConfig& config) {
-  const int line_depth = takes_float8(op) ? tile::line_bytes : tile::tile_depth;
+  const int line_depth = CallView(op).has_a_scale ? tile::line_bytes : tile::tile_depth;
   return {.name = std::move(name),
           .op = op.name,
           .targets = targets,
@@ -251,29 +250,24 @@ std::string to_source(const TileConfig& config) {
                      layout(config.a), layout(config.b));
 }
 
-std::string decoder_include(const Product& product) {
-  constexpr std::array files{"main_loop", "fp8_decoder", "int4_decoder"};
-  return fmt::format("#include \"tile/product/{}.cuh\"\n",
-                     files[static_cast<std::size_t>(product.b.format)]);
+std::string_view decoder_header(const Product& product) {
+  if (product.b.format == Format::int4) return "tile/product/int4_decoder.cuh";
+  return product.is_fp8() ? "tile/product/fp8_decoder.cuh" : "tile/product/main_loop.cuh";
 }
 
 std::string decoder_source(const Product& product, const TileConfig& config) {
   const Input& b = product.b;
-  const std::string_view element = device_type(product.a.dtype);
-  if (b.format == Format::fp8) return fmt::format("Fp8Decoder<{}>", to_source(config));
   if (b.format == Format::int4) {
-    return fmt::format("tile::gemm::int4::Decoder<{}, {}, {}, {}>", element,
-                       device_type(b.scales.dtype), 1 << b.k_shift, to_source(config));
+    return templated("tile::gemm::int4::Decoder", product.a.dtype, b.scales.dtype, 1 << b.k_shift,
+                     to_source(config));
   }
-  return fmt::format("DenseDecoder<{}, {}>", element, to_source(config));
+  return product.is_fp8() ? templated("Fp8Decoder", to_source(config))
+                          : templated("DenseDecoder", b.dtype, to_source(config));
 }
 
 std::string reader_source(const Input& input) {
-  if (input.format == Format::fp8) return "Fp8Reader";
-  if (input.format == Format::int4) {
-    return fmt::format("Int4Reader<{}>", device_type(input.scales.dtype));
-  }
-  return fmt::format("DenseReader<{}>", device_type(input.dtype));
+  if (input.format == Format::int4) return templated("Int4Reader", input.scales.dtype);
+  return input.format == Format::fp8 ? "Fp8Reader" : templated("DenseReader", input.dtype);
 }
 
 std::string epilogue_source(const Problem& problem, const Product& product, std::string_view name) {
@@ -288,20 +282,22 @@ std::string epilogue_source(const Problem& problem, const Product& product, std:
                      has_packed_results(problem, product), operands);
 }
 
-void add_entry(KernelSource& source, const Entry& entry) {
-  source.module += fmt::format(
-      "extern \"C\" __global__ void __launch_bounds__({}, {})\n"
-      "{}(const __grid_constant__ {} p) {{\n  {}(p);\n}}\n",
-      entry.threads, entry.blocks_per_sm, entry.name, entry.parameters, entry.function);
-  source.entries.push_back(entry.name);
+KernelSource module_of(std::initializer_list<std::string_view> headers) {
+  KernelSource source;
+  for (const std::string_view header : headers) {
+    source.module += header.starts_with("ops/") ? cuda::instantiate(header, {}).module
+                                                : fmt::format("#include \"{}\"\n", header);
+  }
+  source.module += "using namespace tile::gemm;\n";
+  return source;
 }
 
 KernelSource instantiate(const Problem& problem, const Product& product, std::string_view family,
-                         std::string_view header, Entry entry, std::int64_t fixed_k) {
-  KernelSource source{
-      fmt::format("#include \"{}\"\nusing namespace {};\nusing T = {};\n{}", header,
-                  header.starts_with("ops/") ? fmt::format("opkiln::{}", family) : "tile::gemm",
-                  device_type(product.a.dtype), epilogue_source(problem, product, "E"))};
+                         std::initializer_list<std::string_view> headers, cuda::Entry entry,
+                         std::int64_t fixed_k) {
+  KernelSource source = module_of(headers);
+  source.module += fmt::format("using T = {};\n{}", device_type(product.a.dtype),
+                               epilogue_source(problem, product, "E"));
   entry.name =
       cuda::entry_name(family, entry.name + (product.epilogue.accumulators > 1 ? "_gated" : ""),
                        {product.a.dtype, product.results[0].dtype}, {{"k", fixed_k}});
@@ -314,25 +310,20 @@ KernelSource stream_source(const Problem& problem, const TileConfig& config,
                            std::string_view family, std::string_view name) {
   const Product product(problem);
   const TileConfig fit = fitted(config, product, 1, product.epilogue.accumulators);
-  KernelSource source = instantiate(
-      problem, product, family, "tile/product/stream.cuh",
-      {fmt::format("{}_{}x{}", name, fit.tile_m, fit.tile_n), fit.stream_threads(),
-       "StreamParameters", fmt::format("multiply_streaming<{}, E>", decoder_source(product, fit)),
-       fit.stream_blocks_per_sm()});
-  source.module.insert(0, decoder_include(product));
-  return source;
+  return instantiate(problem, product, family, {decoder_header(product), "tile/product/stream.cuh"},
+                     {fmt::format("{}_{}x{}", name, fit.tile_m, fit.tile_n),
+                      templated("multiply_streaming", decoder_source(product, fit), "E"),
+                      "StreamParameters", fit.stream_threads(), fit.stream_blocks_per_sm()});
 }
 
 // ---- Its launch ---------------------------------------------------------------------------------
 
 Launch& add_launch(LaunchList& launches, std::int64_t blocks, std::int64_t threads,
                    int shared_bytes) {
-  Launch& launch = launches.emplace_back();
+  Launch& launch = cuda::add_launch(launches, std::clamp<std::int64_t>(blocks, 1, cuda::max_grid),
+                                    static_cast<int>(threads));
   launch.entry = launches.size() - 1;
-  launch.grid.x = static_cast<std::uint32_t>(std::clamp<std::int64_t>(blocks, 1, cuda::max_grid));
-  launch.block.x = static_cast<std::uint32_t>(threads);
   launch.shared_bytes = static_cast<std::size_t>(shared_bytes);
-  launch.waits_for_predecessor = true;
   return launch;
 }
 

@@ -4,10 +4,12 @@
 #include <string>
 #include <string_view>
 
-#include "opkiln/cuda_kernel.hpp"
+#include "cuda/instantiate.hpp"
 #include "ops/matmul/product.hpp"
 
 namespace opkiln::matmul {
+
+using cuda::templated;
 
 inline constexpr TargetRange hopper{Backend::cuda, 90, 90};
 inline constexpr TargetRange every_gpu{Backend::cuda, oldest_architecture};
@@ -50,24 +52,17 @@ TileConfig fitted(TileConfig config, const Product& product, int a_boxes = 1, in
 std::string to_source(const TileConfig& config);
 std::string decoder_source(const Product& product, const TileConfig& config);
 std::string reader_source(const Input& input);
-/// The line that includes the decoder.
-std::string decoder_include(const Product& product);
+std::string_view decoder_header(const Product& product);
 /// Defines the epilogue as the type `name`.
 std::string epilogue_source(const Problem& problem, const Product& product, std::string_view name);
 
-struct Entry {
-  std::string name;
-  int threads;
-  std::string parameters;
-  std::string function;
-  int blocks_per_sm = 1;
-};
-void add_entry(KernelSource& source, const Entry& entry);
-
-/// The module of a kernel of `family` with one launch. The entry's name gains the dtypes, and its
+/// A module with no entry yet, which sees the names of tile/product/ and of `headers`.
+KernelSource module_of(std::initializer_list<std::string_view> headers);
+/// That of a kernel with one launch. The entry's name gains `family` and the dtypes, and its
 /// parameters the count of views. Its function may use T, the element of a, and E, the epilogue.
 KernelSource instantiate(const Problem& problem, const Product& product, std::string_view family,
-                         std::string_view header, Entry entry, std::int64_t fixed_k = 0);
+                         std::initializer_list<std::string_view> headers, cuda::Entry entry,
+                         std::int64_t fixed_k = 0);
 
 // ---- Its launch ---------------------------------------------------------------------------------
 

@@ -3,7 +3,6 @@
 
 #include "core/arithmetic.hpp"
 #include "core/fail.hpp"
-#include "cuda/entry_name.hpp"
 #include "ops/moe/cuda/kernel.hpp"
 
 namespace opkiln::moe {
@@ -43,7 +42,7 @@ class HopperKernel final : public GroupedKernel {
                         {"tile_n", config.tile_n},
                         {"stages", config.stages},
                         {"cluster_n", cluster_n}},
-             .needs = {{.slot = 0,
+             .needs = {{.slot = CallView(op).a.slot,
                         .dtypes = {DType::bfloat16, DType::float16, DType::float8_e4m3fn}}},
              .batch_invariant = true},
             sorts),
@@ -141,19 +140,20 @@ class HopperKernel final : public GroupedKernel {
                   : status;
   }
 
-  [[nodiscard]] std::string includes(const GroupedProduct& product) const override {
-    return decoder_include(product) + "#include \"ops/moe/cuda/hopper.cuh\"\n";
+  [[nodiscard]] KernelSource empty_module(const GroupedProduct& product) const override {
+    return matmul::module_of(
+        {decoder_header(product), "ops/moe/cuda/hopper.cuh", "ops/moe/cuda/picks.cuh"});
   }
 
-  [[nodiscard]] matmul::Entry product_entry(const GroupedProduct& product, std::string_view name,
-                                            std::string_view epilogue) const override {
+  [[nodiscard]] cuda::Entry product_entry(const GroupedProduct& product, std::string_view name,
+                                          std::string_view epilogue) const override {
     const GroupedConfig config = config_for(product);
-    return {
-        cuda::entry_name(name, fmt::format("{}x{}", config_.tile_m, config_.tile_n),
-                         {product.b.dtype, product.results[0].dtype}),
-        GroupedConfig::threads, "HopperParameters",
-        fmt::format("HopperProduct<{}, {}, {}, {}, {}>::run", decoder_source(product, config.loop),
-                    epilogue, config.groups, sorts_, product.gathers)};
+    return {cuda::entry_name(name, fmt::format("{}x{}", config_.tile_m, config_.tile_n),
+                             {product.b.dtype, product.results[0].dtype}),
+            cuda::templated("HopperProduct", decoder_source(product, config.loop), epilogue,
+                            config.groups, sorts_, product.gathers) +
+                "::run",
+            "HopperParameters", GroupedConfig::threads, 1};
   }
 
   void add_product(LaunchList& launches, const GroupedProduct& product, const Steps& steps,
@@ -184,7 +184,7 @@ class HopperKernel final : public GroupedKernel {
 
 void provide_hopper_kernels(const Op& op, const Target& target, KernelList& kernels) {
   if (target.backend != Backend::cuda) return;
-  if (is_layer(op))
+  if (CallView(op).has_ids)
     kernels.push_back(std::make_unique<HopperKernel>(op, unsorted_config, 1, false));
   kernels.push_back(std::make_unique<HopperKernel>(op, short_config, 1));
   for (const TileConfig& config : {middle_config, tall_fp8_config, tall_config}) {

@@ -11,8 +11,8 @@
 
 namespace opkiln::moe {
 
-/// Its table has room for `groups`. Unless it `sorts`, each pick is a group of its own. If it
-/// `gathers`, the producers copy the row of a of each pick's token.
+/// The table of tiles has room for `groups`. Unless it `sorts`, each pick is a group of its own. If
+/// it `gathers`, the producers copy the row of a of each pick's token.
 template <class Decoder, class E, int groups, bool sorts, bool gathers>
 class HopperProduct {
  public:
@@ -57,10 +57,11 @@ class HopperProduct {
   static constexpr int consumers = GroupedConfig::consumers;
   static constexpr int consumer_warps = consumers / tile::warp_size;
   static constexpr int b_warps = is_fp8 ? 1 : 2;
-  /// A thread arrives for the boxes that it loads, or after the numbers or rows that it copies.
+  /// At each stage: one for each thread that issues TMA loads, and one for each that copies scales
+  /// or gathered rows.
   static constexpr int arrivals =
       gathers ? b_warps + tile::warpgroup_size : (is_fp8 ? 3 + tile::warp_size : 4);
-  /// Narrower products wait for their weights anyway, and each width takes time to compile.
+  /// A narrower product would still wait for its weights, and each width adds to the compile time.
   static constexpr int least_width = tile::clamp(tile_rows / 2, 16, is_fp8 ? 32 : 96);
   static constexpr bool is_wide = tile_rows > (is_fp8 ? 96 : 128);
 
@@ -86,7 +87,8 @@ class HopperProduct {
   };
   static_assert(sizeof(Shared) == grouped.shared_bytes());
 
-  /// Calls body(tile) for each of this block's tiles. A cluster's count as one.
+  /// Calls body(tile) for each of this block's tiles. The blocks of a cluster take neighbouring
+  /// columns.
   template <class Body>
   static TILE_DEVICE void for_each_tile(const HopperParameters& p, const Shared& shared,
                                         Body body) {
@@ -124,8 +126,8 @@ class HopperProduct {
     return loader;
   }
 
-  /// The first warps load b, the next two load a, and any that is left copies the scales. If a is
-  /// gathered, all four do that as well.
+  /// The first `b_warps` load b, the next two load a, and any that is left copies the scales. If a
+  /// is gathered, all four warps copy its rows instead.
   static TILE_DEVICE void produce(const HopperParameters& p, Shared& shared, int warp) {
     Cursor at;
     if (warp >= b_warps || gathers) {
@@ -175,7 +177,7 @@ class HopperProduct {
                                                      in.grid.n, in.grid.k, shared.pipeline.b));
   }
 
-  /// Eight threads copy each line.
+  /// Copies each pick's row of a with cp.async, eight threads to a line, and loads b with TMA.
   static TILE_DEVICE void gather(const HopperParameters& p, Shared& shared, const GroupTile& own,
                                  int warp, Cursor& at) {
     constexpr int pass_rows = tile::warpgroup_size / 8;

@@ -5,14 +5,12 @@
 
 #include "core/arithmetic.hpp"
 #include "core/fail.hpp"
-#include "cuda/entry_name.hpp"
 #include "cuda/general.hpp"
-#include "cuda/source.hpp"
 
 namespace opkiln::moe {
 namespace {
 
-using cuda::device_type;
+using cuda::templated;
 using matmul::add_launch;
 
 void bind_integers(Launch& launch, Integers& view, const Matrix& matrix) {
@@ -46,15 +44,15 @@ class GeneralKernel final : public GroupedKernel {
   }
 
  private:
-  [[nodiscard]] std::string includes(const GroupedProduct&) const override {
-    return "#include \"ops/moe/cuda/general.cuh\"\n";
+  [[nodiscard]] KernelSource empty_module(const GroupedProduct&) const override {
+    return matmul::module_of({"ops/moe/cuda/general.cuh", "ops/moe/cuda/picks.cuh"});
   }
-  [[nodiscard]] matmul::Entry product_entry(const GroupedProduct& product, std::string_view name,
-                                            std::string_view epilogue) const override {
-    return {cuda::entry_name(name, "general", {product.a.dtype, product.b.dtype}), general_threads,
-            "GroupedGeneralParameters",
-            fmt::format("multiply_groups<{}, {}, {}, {}>", reader_source(product.a),
-                        reader_source(product.b), epilogue, product.gathers)};
+  [[nodiscard]] cuda::Entry product_entry(const GroupedProduct& product, std::string_view name,
+                                          std::string_view epilogue) const override {
+    return {cuda::entry_name(name, "general", {product.a.dtype, product.b.dtype}),
+            templated("multiply_groups", reader_source(product.a), reader_source(product.b),
+                      epilogue, product.gathers),
+            "GroupedGeneralParameters", general_threads, 1};
   }
   void add_product(LaunchList& launches, const GroupedProduct& product, const Steps& steps,
                    const Target& target) const override {
@@ -90,9 +88,7 @@ WorkspaceNeed GroupedKernel::workspace(const Problem& problem, const Target&) co
 
 KernelSource GroupedKernel::source(const Problem& problem, const Target&) const {
   const Steps steps = steps_of(problem);
-  KernelSource source{includes(steps.products[0])};
-  if (steps.routing) source.module += "#include \"ops/moe/cuda/picks.cuh\"\n";
-  source.module += "using namespace opkiln::moe;\n";
+  KernelSource source = empty_module(steps.products[0]);
   const auto add_product = [&](std::size_t index, std::string_view name) {
     const std::string epilogue = fmt::format("E{}", index);
     source.module += epilogue_source(problem, steps.products[index], epilogue);
@@ -103,22 +99,26 @@ KernelSource GroupedKernel::source(const Problem& problem, const Target&) const 
     return source;
   }
   const Routing& routing = *steps.routing;
-  const auto add = [&](std::string_view name, DType dtype, int threads, const char* parameters,
-                       std::string_view function, std::string_view more = "") {
-    matmul::add_entry(source, {cuda::entry_name("moe", name, {dtype}), threads, parameters,
-                               fmt::format("{}<{}{}>", function, device_type(dtype), more)});
-  };
+  const DType dtype = routing.y.dtype;
   const auto add_quantizer = [&](std::string_view name) {
     if (!steps.quantizes) return;
-    add(name, routing.y.dtype, row_threads, "QuantizeParameters", "quantize_picks");
+    cuda::add_entry(source,
+                    {cuda::entry_name("moe", name, {dtype}), templated("quantize_picks", dtype),
+                     "QuantizeParameters", row_threads, 1});
   };
-  if (sorts_) add("sort", routing.ids.dtype, max_sort_threads, "SortParameters", "sort_picks");
+  if (sorts_) {
+    cuda::add_entry(source, {cuda::entry_name("moe", "sort", {routing.ids.dtype}),
+                             templated("sort_picks", routing.ids.dtype), "SortParameters",
+                             max_sort_threads, 1});
+  }
   add_quantizer("quantize_x");
   add_product(0, "moe_gate_up");
   add_quantizer("quantize_hidden");
   add_product(1, "moe_down");
-  add("combine", routing.y.dtype, row_threads, "CombineParameters", "combine_picks",
-      fmt::format(", {}, {}, {}", device_type(routing.weights.dtype), combine_width(), sorts_));
+  cuda::add_entry(
+      source, {cuda::entry_name("moe", "combine", {dtype}),
+               templated("combine_picks", dtype, routing.weights.dtype, combine_width(), sorts_),
+               "CombineParameters", row_threads, 1});
   return source;
 }
 

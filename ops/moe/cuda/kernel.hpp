@@ -27,11 +27,12 @@ class GroupedKernel : public CudaKernel {
   bool sorts_;  ///< If not, each of moe's picks is a group of its own.
 
  private:
-  [[nodiscard]] virtual std::string includes(const GroupedProduct& product) const = 0;
+  /// With the headers of its product, and no entry yet.
+  [[nodiscard]] virtual KernelSource empty_module(const GroupedProduct& product) const = 0;
   /// `epilogue` names its type, and `name` starts that of the entry.
-  [[nodiscard]] virtual matmul::Entry product_entry(const GroupedProduct& product,
-                                                    std::string_view name,
-                                                    std::string_view epilogue) const = 0;
+  [[nodiscard]] virtual cuda::Entry product_entry(const GroupedProduct& product,
+                                                  std::string_view name,
+                                                  std::string_view epilogue) const = 0;
   virtual void add_product(LaunchList& launches, const GroupedProduct& product, const Steps& steps,
                            const Target& target) const = 0;
 

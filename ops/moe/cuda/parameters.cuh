@@ -34,7 +34,7 @@ struct Picks {
   [[nodiscard]] TILE_PORTABLE i64 id_of(u32 pick) const {
     return ids.at(token_of(pick), pick - (token_of(pick) * top_k.value));
   }
-  /// `experts` for one that is not here.
+  /// Counting from the first that this call holds. One that it does not hold gives `experts`.
   [[nodiscard]] TILE_PORTABLE int expert_of(i64 id) const {
     return id >= first_expert && id - first_expert < experts ? static_cast<int>(id - first_expert)
                                                              : experts;
@@ -71,7 +71,7 @@ struct HopperParameters {
 /// The Hopper kernel's shape. tile_m is the most rows of a group that one tile takes.
 struct GroupedConfig {
   TileConfig loop;
-  int groups;  ///< That its table has room for; a multiple of 32.
+  int groups;  ///< The most that the table of tiles holds; a multiple of 32.
 
   static constexpr int consumers = 2 * tile::warpgroup_size;
   static constexpr int threads = consumers + tile::warpgroup_size;
@@ -93,7 +93,7 @@ struct GroupedConfig {
 struct SortParameters {
   Picks picks;
   bool is_dense;   ///< Whether the ids are contiguous.
-  int warp_picks;  ///< That each warp reads; a multiple of 32.
+  int warp_picks;  ///< How many each warp reads; a multiple of 32.
   int* offsets;
   int* sources;  ///< The token of each row.
   int* rows;     ///< The row of each pick, or -1 if its expert is not here.

@@ -15,7 +15,8 @@ struct GroupTile {
   bool is_whole_group;
 };
 
-/// A group that is too tall for one tile is cut into equal parts, of whole steps of 16 rows.
+/// Where each group's rows and tiles start. A group that is too tall for one tile is cut into equal
+/// parts, of whole steps of 16 rows.
 template <int capacity, int tile_rows, bool is_sorted>
 class TileTable {
  public:
