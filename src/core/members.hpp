@@ -8,6 +8,7 @@
 
 #include "core/shape_pattern.hpp"
 #include "core/slots.hpp"
+#include "opkiln/problem.hpp"
 
 namespace opkiln {
 
@@ -37,12 +38,23 @@ struct Member {
   [[nodiscard]] bool is_tensor() const noexcept {
     return kind == ParameterKind::tensor || kind == ParameterKind::tensor_or_number;
   }
+  /// Whether rules and kernels also see has_NAME.
+  [[nodiscard]] bool has_presence() const noexcept { return is_optional && !is_axis; }
   /// no_slot if the op lacks it, or it is a result that the call does not ask for.
   [[nodiscard]] Slot slot_in(const Call& call) const;
-  /// What the call holds for a parameter, if the op has it.
+  /// What the call holds for a parameter, if the op has it and it is a T.
   template <class T>
-  [[nodiscard]] const T* value_in(const Call& call) const noexcept {
-    return source == Source::parameter ? std::get_if<T>(&call.inputs[index]) : nullptr;
+  [[nodiscard]] T value_in(const Call& call, T otherwise = T()) const {
+    const T* value = source == Source::parameter ? std::get_if<T>(&call.inputs[index]) : nullptr;
+    return value != nullptr ? *value : otherwise;
+  }
+  /// An integer, or a flag as 0 or 1.
+  [[nodiscard]] std::int64_t whole_in(const Call& call) const {
+    return value_in<std::int64_t>(call, value_in<bool>(call) ? 1 : 0);
+  }
+  /// Of an axis. Zero if the op lacks it.
+  [[nodiscard]] std::int64_t size_in(const Problem& problem) const {
+    return source == Source::axis ? problem.axis(index) : 0;
   }
   [[nodiscard]] bool is_in(const Call& call) const;
   /// The tensor's own axes that the `entry`th of `axes` stands for.

@@ -19,10 +19,6 @@ constexpr std::size_t map_alignment = 64;
 constexpr std::size_t map_rank = 4;
 constexpr std::int64_t chunk = 8;  // 16-bit elements in 16 bytes.
 
-std::size_t padded(std::size_t bytes, std::size_t alignment) {
-  return (bytes + alignment - 1) / alignment * alignment;
-}
-
 // ---- Policies for the overlap with neighbouring kernels ----
 
 struct PrefetchSizes {
@@ -168,10 +164,6 @@ std::string string_literal(std::string_view text) {
   return literal + '"';
 }
 
-std::int64_t size_of_axis(const Member& axis, const Problem& problem) {
-  return axis.source == Member::Source::axis ? problem.axis(axis.index) : 0;
-}
-
 /// What is compiled in of a member that is no tensor.
 std::string constant_for(const Member& member, const Problem& problem) {
   const Call& call = problem.call();
@@ -179,27 +171,24 @@ std::string constant_for(const Member& member, const Problem& problem) {
   const auto constant = [&](std::string_view type, std::string_view suffix, const auto& value) {
     return fmt::format("[[maybe_unused]] constexpr {} {}{} = {};\n", type, name, suffix, value);
   };
-  const auto value = [&]<class T>(T otherwise) {
-    return member.value_in<T>(call) != nullptr ? *member.value_in<T>(call) : otherwise;
-  };
-  if (member.is_axis) {
-    return member.is_dynamic ? "" : constant("int", "", size_of_axis(member, problem));
-  }
+  if (member.is_axis) return member.is_dynamic ? "" : constant("int", "", member.size_in(problem));
   switch (member.kind) {
     case ParameterKind::integer:
-      return constant("long long", "", value(std::int64_t{0}));
+      return constant("long long", "", member.whole_in(call));
     case ParameterKind::flag:
-      return constant("bool", "", value(false));
+      return constant("bool", "", member.value_in<bool>(call));
     case ParameterKind::text:
-      return constant("char", "[]", string_literal(value(std::string_view())));
+      return constant("char", "[]", string_literal(member.value_in<std::string_view>(call)));
     case ParameterKind::integers: {
       std::string items;
-      for (const std::int64_t item : value(Integers())) items += fmt::format("{}, ", item);
+      for (const std::int64_t item : member.value_in<Integers>(call))
+        items += fmt::format("{}, ", item);
       return constant("long long", "[]", "{" + (items.empty() ? "0" : items) + "}");
     }
     case ParameterKind::dtype:
       if (!member.is_in(call)) return "";
-      return fmt::format("using {}_type = {};\n", name, cuda::device_type(value(DType())));
+      return fmt::format("using {}_type = {};\n", name,
+                         cuda::device_type(member.value_in<DType>(call)));
     default:
       return "";
   }
@@ -313,18 +302,18 @@ std::size_t ArgumentLayout::size() const {
   for (const GlobalView& view : views_) {
     bytes += sizeof(void*) + (2 * sizeof(std::int64_t) * view.shape.size());
     if (view.group_axis >= 0) bytes += sizeof(tile::GroupAxes);
-    if (view.mapped) bytes = padded(bytes + map_bytes, map_alignment);
+    if (view.mapped) bytes = round_up(bytes + map_bytes, map_alignment);
   }
   bytes += std::max<std::size_t>(prefetched_.size(), 1) * (sizeof(void*) + sizeof(PrefetchSizes));
   bytes += (2 * sizeof(void*)) + (numbers_.size() * sizeof(float));
   bytes += (dynamic_axes_.size() + 1) * sizeof(int);
-  return padded(bytes, views_[0].mapped ? map_alignment : sizeof(void*));
+  return round_up(bytes, views_[0].mapped ? map_alignment : sizeof(void*));
 }
 
 std::string ArgumentLayout::declarations() const {
   std::string text;
   for (const Member& member : members_) {
-    if (member.is_optional && !member.is_axis) {
+    if (member.has_presence()) {
       text += fmt::format("[[maybe_unused]] constexpr bool has_{} = {};\n", member.name,
                           member.is_in(problem_->call()));
     }
@@ -371,7 +360,7 @@ void ArgumentLayout::fill(Launch& launch, const Target& target, bool has_workspa
               has_workspace);
   for (const Number& number : numbers_) writer.bind_number(number.slot, call.has(number.slot));
   for (const Member* axis : dynamic_axes_) {
-    writer.put(static_cast<int>(size_of_axis(*axis, *problem_)));
+    writer.put(static_cast<int>(axis->size_in(*problem_)));
   }
   double all_bytes = 0;
   for (const Slot slot : call.tensor_slots()) {

@@ -15,6 +15,7 @@ namespace {
 
 struct DerivedAxis {
   std::size_t axis;
+  std::size_t fact;  ///< Its place in the scope.
   ParsedRule rule;
 };
 
@@ -44,9 +45,12 @@ std::vector<DerivedAxis> derive_axes(Declaration& declared) {
     ParsedRule rule(fmt::format("[{}] axis {}", op.name, name), text.text, scope);
     if (!op.axes[axis].dynamic) rule.require_static(scope);
     bool varies = false;
+    std::size_t own_fact = 0;
     for (const Member& other : declared.members) {
+      if (other.source != Member::Source::axis) continue;
       const auto fact = std::ranges::find(scope.names, other.name) - scope.names.begin();
-      if (other.source != Member::Source::axis || !rule.uses(fact)) continue;
+      if (other.index == axis) own_fact = fact;
+      if (!rule.uses(fact)) continue;
       varies |= other.is_dynamic;
       if (is_known(other.index)) continue;
       op.refuse(fmt::format("axis {} uses {}, which no required tensor or earlier rule gives", name,
@@ -54,7 +58,7 @@ std::vector<DerivedAxis> derive_axes(Declaration& declared) {
     }
     op.axes[axis].dynamic = varies;
     update_members();
-    derived.push_back({axis, std::move(rule)});
+    derived.push_back({axis, own_fact, std::move(rule)});
   }
   if (std::ranges::count(declared.hooks, "refine", &HookUse::role) > 0) return derived;
   for (const Result& result : op.results) {
@@ -78,6 +82,16 @@ void apply_derived_axis(const DerivedAxis& derived, Inference& inference) {
                         product_of(extents), size, derived.rule.text()));
 }
 
+void require(std::span<const ParsedRequirement> requirements, const Scope& scope,
+             const Inference& inference) {
+  if (requirements.empty()) return;
+  const Op& op = *inference.call.op;
+  const Facts facts = facts_of(op.declaration->members, inference);
+  for (const ParsedRequirement& requirement : requirements) {
+    if (const Status status = requirement.check(facts, scope); !status) op.refuse(status.error());
+  }
+}
+
 /// Between the rule's first result and its last, which an integer may reach.
 void fill_at_random(const Tensor& tensor, const ParsedRule& range, const Facts& facts,
                     std::mt19937_64& random) {
@@ -98,21 +112,22 @@ Op op_from(Declaration declared) {
   Op op = std::exchange(declared.op, {});
   const auto role = [&](std::string_view field) { return fmt::format("[{}] {}", op.name, field); };
 
-  std::vector<ParsedRequirement> requirements;
-  requirements.reserve(declared.requirements.size());
+  // Requirements guard the rules of derived axes, unless they need such an axis themselves.
+  std::vector<ParsedRequirement> before;
+  std::vector<ParsedRequirement> after;
   for (const Requirement& each : declared.requirements) {
-    requirements.emplace_back(role("require"), each, scope);
+    ParsedRequirement parsed(role("require"), each, scope);
+    const bool is_late = std::ranges::any_of(derived, [&](const DerivedAxis& axis) {
+      return parsed.uses(axis.fact) && !is_always_given(op, axis.axis);
+    });
+    (is_late ? after : before).push_back(std::move(parsed));
   }
-  if (!requirements.empty() || !derived.empty()) {
+  if (!before.empty() || !derived.empty()) {
     op.refine = [=, derived = std::move(derived)](Inference& inference) {
       const Op& own = *inference.call.op;
-      const Facts facts = facts_of(own.declaration->members, inference);
-      for (const ParsedRequirement& requirement : requirements) {
-        if (const Status status = requirement.check(facts, scope); !status) {
-          own.refuse(status.error());
-        }
-      }
+      require(before, scope, inference);
       for (const DerivedAxis& axis : derived) apply_derived_axis(axis, inference);
+      require(after, scope, inference);
       if (!derived.empty() && !own.variable_results) derive_results(inference);
     };
   }

@@ -16,21 +16,16 @@ bool is_whole(const Member& member) {
   return member.kind == ParameterKind::integer || member.kind == ParameterKind::flag;
 }
 
-bool has_presence(const Member& member) { return member.is_optional && !member.is_axis; }
-
 /// `size_of_axis(index)` gives an axis. A result has no element size until the call has outputs.
 Facts facts_from(std::span<const Member> members, const Call& call, const auto& size_of_axis) {
   Facts facts;
   for (const Member& member : members) {
     if (member.is_axis) {
       facts.push_back(member.source == Member::Source::axis ? size_of_axis(member.index) : 0);
-    } else if (const bool* flag = member.value_in<bool>(call)) {
-      facts.push_back(*flag ? 1 : 0);
     } else if (is_whole(member)) {
-      const auto* integer = member.value_in<std::int64_t>(call);
-      facts.push_back(integer != nullptr ? static_cast<double>(*integer) : 0);
+      facts.push_back(static_cast<double>(member.whole_in(call)));
     }
-    if (has_presence(member)) facts.push_back(member.is_in(call) ? 1 : 0);
+    if (member.has_presence()) facts.push_back(member.is_in(call) ? 1 : 0);
   }
   for (const Member& member : members) {
     if (member.kind != ParameterKind::tensor) continue;
@@ -70,7 +65,7 @@ Expression parse(const std::string& role, const std::string& text, const Scope& 
 Scope::Scope(std::span<const Member> members) {
   for (const Member& member : members) {
     if (is_whole(member)) add(member.name, member.is_dynamic);
-    if (has_presence(member)) add("has_" + member.name, false);
+    if (member.has_presence()) add("has_" + member.name, false);
   }
   for (const Member& member : members) {
     if (member.kind == ParameterKind::tensor) add(member.name + "_bytes", false);

@@ -63,6 +63,7 @@ class ParsedRule {
 class ParsedRequirement {
  public:
   ParsedRequirement(std::string role, const Requirement& requirement, const Scope& scope);
+  [[nodiscard]] bool uses(std::size_t fact) const noexcept { return rule_.uses(fact); }
   /// Refused with the reason, in which each "{name}" has become its value.
   Status check(const Facts& facts, const Scope& scope) const;
 

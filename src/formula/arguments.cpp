@@ -1,5 +1,6 @@
 #include "formula/arguments.hpp"
 
+#include "core/call_key.hpp"
 #include "core/strided_axes.hpp"
 #include "declare/declaration.hpp"
 #include "formula/fields.hpp"
@@ -45,35 +46,42 @@ void write_tensor(const Member& member, const Call& call, Writer& writer) {
 
 /// In the order of arguments_struct().
 template <class Writer>
-void write(std::span<const Member> members, const Problem& problem, Writer& writer) {
+void write(const Problem& problem, Writer& writer) {
   const Call& call = problem.call();
-  const auto value = [&]<class T>(const Member& member, T otherwise) {
-    return member.value_in<T>(call) != nullptr ? *member.value_in<T>(call) : otherwise;
-  };
-  for (const Member& member : members) {
+  for (const Member& member : problem.op().declaration->members) {
     if (!has_field(member)) continue;
     if (member.is_axis) {
-      writer.put(member.source == Member::Source::axis ? problem.axis(member.index) : 0);
+      writer.put(member.size_in(problem));
     } else if (member.is_tensor()) {
       write_tensor(member, call, writer);
     } else if (member.kind == ParameterKind::number) {
       writer.number(member.index, member.is_in(call));
       writer.put(0);
     } else if (member.kind == ParameterKind::text) {
-      const std::string_view text = value(member, std::string_view());
+      const auto text = member.value_in<std::string_view>(call);
       writer.put(tile::Text::of(text.begin(), text.size()));
     } else if (member.kind == ParameterKind::integers) {
-      const Integers integers = value(member, Integers());
+      const auto integers = member.value_in<Integers>(call);
       tile::IntegerList list{std::ssize(integers)};
       std::ranges::copy(integers, list.items);
       writer.put(list);
     } else {
       // The bytes of a flag are those of the integer 0 or 1.
-      writer.put(value(member, std::int64_t{value(member, false) ? 1 : 0}));
+      writer.put(member.whole_in(call));
     }
-    if (has_presence_field(member)) writer.put(i64{member.is_in(call) ? 1 : 0});
+    if (member.has_presence()) writer.put(i64{member.is_in(call) ? 1 : 0});
   }
 }
+
+/// Counts what DeviceWriter writes, so that a kernel can assert that its struct has that size.
+struct ByteCounter {
+  void put(const auto& value) { bytes += sizeof value; }
+  void pointer(Slot /*slot*/, bool /*is_given*/) { bytes += sizeof(void*); }
+  void number(Slot /*slot*/, bool /*is_given*/) { bytes += sizeof(float); }
+  void elements(Slot /*slot*/, DType /*dtype*/) { bytes += sizeof(i64); }
+
+  std::size_t bytes = 0;
+};
 
 struct DeviceWriter {
   void put(const auto& value) { writer.put(value); }
@@ -94,21 +102,14 @@ HostElements::Format format_of(DType dtype) {
   return dtype == DType::int64 ? int64 : other;
 }
 
-/// The values come from `bindings`, or else from `host`.
 struct HostWriter {
   void put(const auto& value) {
     if (sizeof value > rest.size()) throw_capacity_exceeded(sizeof(HostArguments));
     std::memcpy(rest.data(), &value, sizeof value);
     rest = rest.subspan(sizeof value);
   }
-  void pointer(Slot slot, bool is_given) {
-    if (!is_given) return put(static_cast<void*>(nullptr));
-    put(bindings != nullptr ? bindings->pointer(slot) : host->tensor(slot).data);
-  }
-  void number(Slot slot, bool is_given) {
-    if (!is_given) return put(0.0F);
-    put(bindings != nullptr ? bindings->number(slot) : static_cast<float>(host->get<double>(slot)));
-  }
+  void pointer(Slot slot, bool is_given) { put(is_given ? bindings.pointer(slot) : nullptr); }
+  void number(Slot slot, bool is_given) { put(is_given ? bindings.number(slot) : 0.0F); }
   void elements(Slot slot, DType dtype) {
     using tile::u8;
     put(HostElements{
@@ -123,43 +124,38 @@ struct HostWriter {
   }
 
   std::span<std::byte> rest;
-  const Bindings* bindings = nullptr;
-  const Call* host = nullptr;
-  ExactValues* exact = nullptr;
+  const Bindings& bindings;
+  ExactValues* exact;
 };
+
+Bindings bindings_of(const Call& host) {
+  Bindings bindings;
+  for (Slot slot = 0; slot < host.inputs.size(); ++slot) {
+    if (const auto number = number_in(host.inputs[slot])) bindings.set_number(slot, *number);
+  }
+  for (const Slot slot : host.tensor_slots()) bindings.set_pointer(slot, host.tensor(slot).data);
+  return bindings;
+}
 
 }  // namespace
 
-std::size_t device_size(std::span<const Member> members) {
-  std::size_t cells = 0;
-  for (const Member& member : members) {
-    if (!has_field(member)) continue;
-    cells += has_presence_field(member) ? 2 : 1;
-    if (member.kind == ParameterKind::integers) cells += max_rank;
-    if (!member.is_tensor()) continue;
-    cells +=
-        2 + (2 * rank_of(member)) + (member.has_group ? sizeof(tile::StridedAxes<i64>) / 8 : 1);
-  }
-  return 8 * cells;
+std::size_t device_size(const Problem& problem) {
+  ByteCounter counter;
+  write(problem, counter);
+  return counter.bytes;
 }
 
-void write_for_device(std::span<const Member> members, const Problem& problem,
-                      ParameterWriter& writer) {
+void write_for_device(const Problem& problem, ParameterWriter& writer) {
   DeviceWriter device{writer};
-  write(members, problem, device);
+  write(problem, device);
 }
 
-HostArguments::HostArguments(const Problem& problem, const Bindings& bindings) {
-  HostWriter writer{.rest = bytes_, .bindings = &bindings};
-  write(problem.op().declaration->members, problem, writer);
+HostArguments::HostArguments(const Problem& problem, const Bindings& bindings, ExactValues* exact) {
+  HostWriter writer{bytes_, bindings, exact};
+  write(problem, writer);
 }
 
-HostArguments::HostArguments(const Problem& problem, const Call& host, ExactValues& exact) {
-  // The problem has each number as a double, where the call may have an integer.
-  Call call = problem.call();
-  for (const Slot slot : call.tensor_slots()) call.find_tensor(slot)->data = host.tensor(slot).data;
-  HostWriter writer{.rest = bytes_, .host = &call, .exact = &exact};
-  write(problem.op().declaration->members, problem, writer);
-}
+HostArguments::HostArguments(const Problem& problem, const Call& host, ExactValues* exact)
+    : HostArguments(problem, bindings_of(host), exact) {}
 
 }  // namespace opkiln::formula

@@ -2,26 +2,26 @@
 #pragma once
 
 #include <array>
-#include <span>
 
-#include "core/members.hpp"
 #include "core/parameter_writer.hpp"
 #include "opkiln/kernel.hpp"
 
 namespace opkiln::formula {
 
 /// Of the struct on a GPU.
-std::size_t device_size(std::span<const Member> members);
-void write_for_device(std::span<const Member> members, const Problem& problem,
-                      ParameterWriter& writer);
+std::size_t device_size(const Problem& problem);
+void write_for_device(const Problem& problem, ParameterWriter& writer);
 
 /// The struct on the host. Making one allocates nothing.
 class HostArguments {
  public:
   /// For a kernel.
-  HostArguments(const Problem& problem, const Bindings& bindings);
+  HostArguments(const Problem& problem, const Bindings& bindings, ExactValues* exact = nullptr);
+  /// For a hook that only reads the tensors of `host`.
+  HostArguments(const Problem& problem, const Call& host, ExactValues* exact = nullptr);
   /// For a reference, whose stores go to `exact`.
-  HostArguments(const Problem& problem, const Call& host, ExactValues& exact);
+  HostArguments(const Problem& problem, const Call& host, ExactValues& exact)
+      : HostArguments(problem, host, &exact) {}
 
   /// The family's generated struct.
   template <class Arguments>

@@ -22,8 +22,6 @@ bool has_field(const Member& member) {
   return member.kind != ParameterKind::dtype && member.kind != ParameterKind::operands;
 }
 
-bool has_presence_field(const Member& member) { return member.is_optional && !member.is_axis; }
-
 std::string arguments_struct(std::span<const Member> members,
                              const std::function<std::string(const Member&)>& elements_of) {
   std::string text = "struct Arguments {\n";
@@ -40,7 +38,7 @@ std::string arguments_struct(std::span<const Member> members,
                          member.has_group, member.is_written);
     }
     text += fmt::format("  {} {};\n", type, member.name);
-    if (has_presence_field(member)) text += fmt::format("  alignas(8) bool has_{};\n", member.name);
+    if (member.has_presence()) text += fmt::format("  alignas(8) bool has_{};\n", member.name);
   }
   return text + "};\n";
 }

@@ -9,9 +9,8 @@
 
 namespace opkiln::formula {
 
-/// Whether a formula sees the member, and whether it also sees has_NAME.
+/// Whether a formula sees the member.
 bool has_field(const Member& member);
-bool has_presence_field(const Member& member);
 /// A scalar is seen as having one element.
 inline std::size_t rank_of(const Member& member) { return std::max<std::size_t>(member.rank, 1); }
 

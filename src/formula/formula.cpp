@@ -157,7 +157,7 @@ struct Parameters_ {{ Arguments arguments; TaskGrid grid; }};
 extern "C" __global__ void __launch_bounds__({}, 1)
 {}(const __grid_constant__ Parameters_ p) {{ run_tasks<{}>(p.arguments, p.grid); }}
 )",
-        arguments_struct(declared.members, elements_of), device_size(declared.members),
+        arguments_struct(declared.members, elements_of), device_size(problem),
         declared.formula.source.name, grid.team * grid.block_teams, entry, grid.team);
     if (!is_built_in_) {
       source.headers.emplace_back(declared.formula.source.name, declared.formula.source.text);
@@ -166,11 +166,10 @@ extern "C" __global__ void __launch_bounds__({}, 1)
   }
 
   void describe(const Problem& problem, const Target& target, LaunchList& launches) const override {
-    const std::vector<Member>& members = problem.op().declaration->members;
     const Grid grid = grid_of(problem, target);
     Launch& launch = cuda::add_launch(launches, grid.blocks, grid.team * grid.block_teams);
-    ParameterWriter writer(launch, device_size(members) + sizeof(tile::TaskGrid));
-    write_for_device(members, problem, writer);
+    ParameterWriter writer(launch, device_size(problem) + sizeof(tile::TaskGrid));
+    write_for_device(problem, writer);
     for (const auto size : {grid.tasks.count, grid.tasks.columns, grid.tasks.state_size}) {
       writer.put(size);
     }
@@ -179,8 +178,7 @@ extern "C" __global__ void __launch_bounds__({}, 1)
 
  protected:
   Status accepts(const Problem& problem, const Target& /*target*/) const override {
-    const std::size_t size =
-        device_size(problem.op().declaration->members) + sizeof(tile::TaskGrid);
+    const std::size_t size = device_size(problem) + sizeof(tile::TaskGrid);
     if (size <= Launch::max_parameter_bytes) return {};
     return decline("its arguments take {} bytes, needs at most {}", size,
                    Launch::max_parameter_bytes);

@@ -114,6 +114,31 @@ def test_a_task_may_be_a_sequence_that_updates_a_state():
     assert_near(states, expected)
 
 
+@pytest.mark.parametrize("team", [32, 64])
+def test_a_team_agrees_on_a_reduction_and_copies_between_dtypes(team):
+    formula = f"""{HEAD}i64 row, Team team) {{
+      const auto x = p.x.row(row);
+      const auto is_large = [&](i64 i) {{ return x.get(i) > 0; }};
+      const bool any = team.reduce(p.n, false, is_large, [](bool a, bool b) {{ return a || b; }});
+      const Real peak = team.max(p.n, [&](i64 i) {{ return x.get(i); }});
+      team.each(p.n, [&](i64 i) {{ p.peaks.set(any ? 1 : peak, row, i); }});
+      team.copy(p.wide.row(row), x);
+    }}"""
+    op = opkiln.define(
+        f"my_agreed_{team}(x: half[rows, n]) -> (peaks: x[rows, n], wide: float32[rows, n])",
+        formula=formula,
+        tasks="rows",
+        team=team,
+    )
+    assert compiled(op, fake((2, 70), "float16"))
+    x = torch.zeros(2, 70, dtype=torch.float16)
+    x[0, ::2], x[1, 69] = -0.0, 3
+    peaks, wide = op(x)
+    assert peaks.tolist() == [[0] * 70, [1] * 70]
+    assert len(peaks[0].signbit().unique()) == 1
+    assert_same_bits(wide, x.float())
+
+
 def test_a_reference_of_its_own_judges_the_formula():
     def define(reference):
         formula = f"{HEAD}i64 i, i64 j, Team team) {{ p.y.set(p.x.get(i, j) + 1, j, i); }}"
@@ -185,6 +210,7 @@ op my_pick(table: float[rows, n], ids: index[tokens],
   static: n
   require floor(n / step) * step == n: table has {n} columns, expected a multiple of {step}
   derive picked: n / step
+  require picked <= 1000: y has {picked} columns, expected at most 1000
   bytes: 2 * tokens * picked * table_bytes
   random ids: 1, rows - 1
   formula: formula.cuh
@@ -212,6 +238,8 @@ op my_pick(table: float[rows, n], ids: index[tokens],
     assert op.roofline(**inputs).bytes == 2 * 500 * 4 * 2
     with pytest.raises(ArgumentError, match="table has 12 columns, expected a multiple of 5"):
         op(**inputs | {"step": 5})
+    with pytest.raises(ArgumentError, match="y has 1001 columns, expected at most 1000"):
+        op.infer(fake((3, 2002), "float16"), fake((1,), "int32"))
 
     def names(tokens, n=8):
         arguments = fake((3, n), "float16"), fake((tokens,), "int32")

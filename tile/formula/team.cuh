@@ -24,8 +24,8 @@ struct Team {
     each(1, [&](i64) { action(); });
   }
 
-  /// Combines `term(i)` for each `i` below `count`, in a fixed order, and gives all the result.
-  /// `combine` is associative and commutative. T is a number, or a struct of them.
+  /// Combines `term(i)` for each `i` below `count`, in a fixed order. Every thread gets the same
+  /// bits. `combine` is associative and commutative. T is a number, or a struct of them.
   template <class T, class Term, class Combine>
   TILE_PORTABLE T reduce(i64 count, T identity, Term term, Combine combine) const {
     T value = identity;
@@ -46,12 +46,13 @@ struct Team {
     return reduce(count, Real(-infinity), term, [](Real a, Real b) { return b > a ? b : a; });
   }
 
-  /// Fills a row with the bits of one of the same dtype, and with zeros past the end of that.
+  /// Fills a row from another, with zeros past the end of that. Equal dtypes keep their bits.
   template <class To, class From>
   TILE_PORTABLE void copy(const Row<To>& to, const Row<From>& from) const {
     static_assert(To::is_written, "copy() takes the row to write first");
 #ifdef __CUDACC__
-    copy_elements(to, from, to.tensor->elements);
+    each(to.size,
+         [&](i64 i) { copy_element(to, from, i, to.tensor->elements, from.tensor->elements); });
 #else
     const HostElements& elements = to.tensor->elements;
     const i64 bytes = elements.bytes;
@@ -61,12 +62,14 @@ struct Team {
     const auto is_dense = [](const auto& row) {
       return row.stride() == 1 && row.tensor->group_axis != row.tensor->rank - 1;
     };
-    const i64 shared = elements.exact == nullptr ? min(to.size, from.size) : 0;
+    const bool moves_bits =
+        elements.exact == nullptr && elements.dtype == from.tensor->elements.dtype;
+    const i64 shared = moves_bits ? min(to.size, from.size) : 0;
     const i64 run = is_dense(to) && is_dense(from) ? shared : 1;
     for (i64 i = 0; i < shared; i += run) {
       __builtin_memmove(address(to, i), address(from, i), run * bytes);
     }
-    if (elements.exact == nullptr && is_dense(to) && shared < to.size) {
+    if (moves_bits && is_dense(to) && shared < to.size) {
       __builtin_memset(address(to, shared), 0, (to.size - shared) * bytes);
     } else {
       for (i64 i = shared; i < to.size; ++i) to.set(from.get(i), i);
@@ -79,13 +82,16 @@ struct Team {
 
  private:
 #ifdef __CUDACC__
-  template <class To, class From, class Element>
-  TILE_DEVICE void copy_elements(const To& to, const From& from, Elements<Element>) const {
-    each(to.size, [&](i64 i) {
-      const auto* source = static_cast<const Element*>(from.tensor->data);
-      static_cast<Element*>(to.tensor->data)[to.offset_of(i)] =
-          from.holds(i) ? source[from.offset_of(i)] : Element{};
-    });
+  template <class To, class From, class T, class Source>
+  static TILE_DEVICE void copy_element(const To& to, const From& from, i64 i, Elements<T>,
+                                       Elements<Source>) {
+    if constexpr (is_same<T, Source>) {
+      const auto* source = static_cast<const T*>(from.tensor->data);
+      static_cast<T*>(to.tensor->data)[to.offset_of(i)] =
+          from.holds(i) ? source[from.offset_of(i)] : T{};
+    } else {
+      to.set(from.get(i), i);
+    }
   }
 
   TILE_DEVICE void sync() const {
@@ -96,22 +102,29 @@ struct Team {
   template <class T, class Combine>
   TILE_DEVICE T across_threads(T value, Combine combine) const {
     if constexpr (threads > 1) {
+      // Whole words, even for a bool.
+      struct alignas(4) alignas(T) Padded {
+        T value;
+      };
       struct Words {
-        u32 of[sizeof(T) / 4];
+        u32 of[sizeof(Padded) / 4];
       };
       for (int distance = 1; distance < warp_size; distance *= 2) {
-        Words other = bit_cast<Words>(value);
-        for (u32& word : other.of) word = __shfl_xor_sync(all_lanes, word, distance);
-        value = combine(value, bit_cast<T>(other));
+        Words words = bit_cast<Words>(Padded{value});
+        for (u32& word : words.of) word = __shfl_xor_sync(all_lanes, word, distance);
+        const T other = bit_cast<Padded>(words).value;
+        // Both lanes combine in one order, or a tie such as that of 0 and -0 would part them.
+        const bool is_upper = (member & distance) != 0;
+        value = combine(is_upper ? other : value, is_upper ? value : other);
       }
       if constexpr (threads > warp_size) {
         __shared__ Words parts[threads / warp_size];
         __syncthreads();
-        if (member % warp_size == 0) parts[member / warp_size] = bit_cast<Words>(value);
+        if (member % warp_size == 0) parts[member / warp_size] = bit_cast<Words>(Padded{value});
         __syncthreads();
-        value = bit_cast<T>(parts[0]);
+        value = bit_cast<Padded>(parts[0]).value;
         for (int warp = 1; warp < threads / warp_size; ++warp) {
-          value = combine(value, bit_cast<T>(parts[warp]));
+          value = combine(value, bit_cast<Padded>(parts[warp]).value);
         }
       }
     }

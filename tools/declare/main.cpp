@@ -93,7 +93,7 @@ std::string call_view(std::span<const Member> members) {
     if (member.kind != ParameterKind::operands) {
       add(reading_of(member).first, member.name, reading_of(member).second);
     }
-    if (formula::has_presence_field(member)) add("bool", "has_" + member.name, "has");
+    if (member.has_presence()) add("bool", "has_" + member.name, "has");
   }
   return fmt::format(
       "struct CallView {{\n  explicit CallView(const CallReader& read){} {{}}\n\n{}}};\n", readings,
