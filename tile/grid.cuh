@@ -44,8 +44,7 @@ TILE_DEVICE u32 fresh_lane_index() {
 
 /// By a whole warp: combines each lane's value with those of the lanes before it.
 template <class Value, class Combine>
-TILE_DEVICE Value scan_lanes(Value value, Combine combine) {
-  const int lane = fresh_lane_index();
+TILE_DEVICE Value scan_lanes(Value value, Combine combine, int lane = fresh_lane_index()) {
 #pragma unroll
   for (int step = 1; step < warp_size; step *= 2) {
     const Value before = __shfl_up_sync(all_lanes, value, step);

@@ -19,6 +19,12 @@ struct Prefetch {
   u32 total;
 };
 
+/// Compares a text setting with one of its choices, as the kernel is compiled.
+TILE_PORTABLE constexpr bool same_text(const char* a, const char* b) {
+  for (; *a != 0 && *a == *b; ++a) ++b;
+  return *a == *b;
+}
+
 /// A kernel that takes one as its second argument starts while the previous kernel is at work.
 class Predecessor {
  public:

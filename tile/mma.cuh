@@ -141,9 +141,16 @@ TILE_DEVICE void copy_pieces_async(u32 to, const void* from, int bytes) {
                  : "memory");
   }
 }
-TILE_DEVICE void copy_word_async(float* to, const float* from) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from)
-               : "memory");
+/// Of a T of 4, 8 or 16 bytes.
+template <class T>
+TILE_DEVICE void copy_word_async(T* to, const T* from) {
+  if constexpr (sizeof(T) == 16) {
+    copy_async(shared_address(to), from);
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared_address(to)), "l"(from),
+                 "n"(int{sizeof(T)})
+                 : "memory");
+  }
 }
 TILE_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
