@@ -32,15 +32,17 @@ def routed(
 
 
 def check_every_kernel(logits, bias=None, layout=None, **settings):
-    ids, weights = expected = opkiln.moe_route(logits, bias, **settings)
+    results = opkiln.moe_route(logits, bias, **settings)
+    assert [each.dtype for each in results] == [torch.int32, torch.float32]
     exact_ids, exact_weights = routed(logits, bias, **settings)
-    assert (ids.dtype, weights.dtype) == (torch.int32, torch.float32)
-    assert ids.tolist() == exact_ids.tolist()
-    assert_near(weights, exact_weights)
-    out = tuple(relaid(each, padding=0, **(layout or {})) for each in expected)
+    ids, weights = out = tuple(relaid(each, padding=0, **(layout or {})) for each in results)
     for kernel in compiled_kernels(opkiln.moe_route, logits, bias, **settings, out=out):
         kernel.run(logits, bias, **settings, out=tuple(each.fill_(-1) for each in out))
-        assert_same_bits(out, expected, kernel.metadata.name)
+        assert ids.tolist() == exact_ids.tolist(), kernel.metadata.name
+        assert_near(weights, exact_weights)
+        # Neither the layout of the results nor the rest of the batch changes a token's bits.
+        last = kernel.run(logits[-1:], bias, **settings)
+        assert_same_bits(last, (ids[-1:], weights[-1:]), kernel.metadata.name)
 
 
 @pytest.mark.parametrize(

@@ -3,14 +3,14 @@
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <cstdint>
-#include <memory>
 #include <numeric>
 
 #include "core/arithmetic.hpp"
 #include "cpu/simd_targets.hpp"
 #include "cpu/thread_pool.hpp"
-#include "ops/sample/sample.hpp"
+#include "formula/arguments.hpp"
+#include "ops/sample/declared.hpp"
+#include "ops/sample/draw.cuh"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "ops/sample/cpu.cpp"
@@ -26,8 +26,9 @@ namespace {
 using namespace cpu::HWY_NAMESPACE;  // NOLINT(google-build-using-namespace)
 using Id = std::int64_t;
 
-/// Weights are summed in float32 within a block, and as masses across blocks.
+/// Weights are summed in float32 within a block, and in fixed point across blocks.
 constexpr Id block_size = 256;
+/// A row has at most this many segments of whole blocks, each with its own peak and sum.
 constexpr Id most_segments = 64;
 /// The least work that pays for handing it to another thread.
 constexpr Id elements_per_task = 32768;
@@ -43,49 +44,50 @@ struct Block {
     return hn::GetLane(hn::MaxOfLanes(f32, peaks));
   }
 
-  /// Gives each token's weight, or zero outside `prefix`, and returns their mass.
-  u64 weigh(const Weighing& weighing, const Token<Id>& prefix, float* weights) const {
+  /// Gives each token's weight, or zero outside `prefix`, and returns their sum in fixed point.
+  u64 weigh(const Softmax& softmax, const Token<Id>& prefix, float* weights) const {
     const Floats edge = hn::Set(f32, prefix.logit);
     const auto ties =
         hn::Set(f32, static_cast<float>(std::clamp<Id>(prefix.id - first, 0, block_size)));
-    const Floats places = hn::Iota(f32, 0);
+    const Floats indices = hn::Iota(f32, 0);
     Floats sums = hn::Zero(f32);
     for (Id i = 0; i < block_size; i += lanes) {
       const Floats x = load(values + i);
-      const auto is_early = hn::Lt(hn::Add(places, hn::Set(f32, static_cast<float>(i))), ties);
+      const auto is_early = hn::Lt(hn::Add(indices, hn::Set(f32, static_cast<float>(i))), ties);
       const auto kept = hn::Or(hn::Gt(x, edge), hn::And(hn::Eq(x, edge), is_early));
       Floats weight = hn::Zero(f32);
       if (!hn::AllFalse(f32, kept)) {
-        const Floats power =
-            hn::Mul(hn::Sub(x, hn::Set(f32, weighing.peak)), hn::Set(f32, weighing.coldness));
-        // This far down a weight has no mass, and further down it would be a slow subnormal.
-        const auto has_mass = hn::And(kept, hn::Gt(power, hn::Set(f32, -64)));
+        const Floats power = hn::Mul(hn::Sub(x, hn::Set(f32, softmax.peak)),
+                                     hn::Set(f32, softmax.inverse_temperature));
+        // A smaller weight is zero in fixed point, and might be a slow subnormal.
+        const auto counts = hn::And(kept, hn::Gt(power, hn::Set(f32, -64)));
         weight = hn::IfThenElseZero(
-            has_mass, expression::HWY_NAMESPACE::fn::exp(hn::IfThenElseZero(has_mass, power)));
+            counts, expression::HWY_NAMESPACE::fn::exp(hn::IfThenElseZero(counts, power)));
       }
       store(weight, weights + i);
       sums = hn::Add(sums, weight);
     }
-    return static_cast<u64>(sum_of_lanes(sums) * weighing.unit);
+    return static_cast<u64>(sum_of_lanes(sums) * softmax.fixed_one);
   }
 };
 
 /// The passes that draw() asks for.
-class Row {
+class Passes {
  public:
-  Row(const Tensor& tensor, const void* data, Id* result, bool is_shared)
-      : data_(data),
-        result_(result),
-        dtype_(tensor.dtype),
-        stride_(tensor.stride(1)),
-        vocabulary_(tensor.size(1)),
-        segment_size_(round_up(ceil_div(vocabulary_, most_segments), block_size)),
-        segments_(ceil_div(vocabulary_, segment_size_)),
+  Passes(const Arguments& p, Id row, bool is_shared)
+      : p_(p),
+        row_(row),
+        logits_(p.logits.row(row)),
+        segment_size_(round_up(ceil_div(p_.vocab, most_segments), block_size)),
+        segments_(ceil_div(p_.vocab, segment_size_)),
         is_shared_(is_shared) {}
 
-  [[nodiscard]] Id vocabulary() const { return vocabulary_; }
-  [[nodiscard]] float unit() const { return mass_unit(vocabulary_); }
-  [[nodiscard]] int zero_bits() const { return zero_bits_of(dtype_); }
+  [[nodiscard]] Id vocabulary() const { return p_.vocab; }
+  [[nodiscard]] float fixed_one() const { return fixed_one_for(p_.vocab); }
+  [[nodiscard]] int zero_bits() const {
+    const DType dtype = dtype_of(p_.logits);
+    return dtype == DType::bfloat16 ? 16 : dtype == DType::float16 ? 13 : 0;
+  }
 
   Token<Id> best() {
     for_each_segment([&](Id segment) HWY_ATTR {
@@ -99,7 +101,7 @@ class Row {
     return {peak, find_equal(peak, 0)};
   }
 
-  [[nodiscard]] Bin<Id> find_bin(const Window& window, Id n) const {
+  [[nodiscard]] Bin<Id> find_bin(const RadixBins& radix, Id n) const {
     std::array<Id, bin_count> sizes{};
     const auto nth_so_far = [&] {
       Bin<Id> bin{};
@@ -110,12 +112,12 @@ class Row {
       }
       return bin;
     };
-    Floats least = hn::Set(f32, window.least());
-    const Floats most = hn::Set(f32, value_of(window.top));
-    for (Id first = 0; first < vocabulary_; first += block_size) {
+    Floats least = hn::Set(f32, radix.least());
+    const Floats most = hn::Set(f32, value_of(radix.top));
+    for (Id first = 0; first < p_.vocab; first += block_size) {
       // The answer can only move to an earlier bin, so later ones need no more counting.
       if (std::has_single_bit(static_cast<u64>(first))) {
-        least = hn::Set(f32, window.least(std::min(nth_so_far().index + 1, bin_count)));
+        least = hn::Set(f32, radix.least(std::min(nth_so_far().index + 1, bin_count)));
       }
       const Block block = read(first);
       for (Id i = 0; i < block_size; i += lanes) {
@@ -124,7 +126,7 @@ class Row {
         const auto is_inside = hn::And(hn::Ge(x, least), hn::Le(x, most));
         if (hn::AllFalse(f32, is_inside)) continue;
         for (const float logit : std::span(inside, hn::CompressStore(x, is_inside, f32, inside))) {
-          if (const u32 bin = window.bin_of(logit); bin < bin_count) ++sizes[bin];
+          if (const u32 bin = radix.bin_of(logit); bin < bin_count) ++sizes[bin];
         }
       }
     }
@@ -132,7 +134,7 @@ class Row {
   }
 
   [[nodiscard]] Id find_equal(float logit, Id n) const {
-    for (Id first = 0; first < vocabulary_; first += block_size) {
+    for (Id first = 0; first < p_.vocab; first += block_size) {
       if (peaks_[first / segment_size_] < logit) continue;
       const Block block = read(first);
       if (block.peak() < logit) continue;
@@ -140,38 +142,38 @@ class Row {
         if (block.values[i] == logit && n-- == 0) return first + i;
       }
     }
-    return vocabulary_;
+    return p_.vocab;
   }
 
-  u64 weigh(const Weighing& weighing, const Token<Id>& prefix) {
-    weighing_ = weighing;
+  u64 sum_weights(const Softmax& softmax, const Token<Id>& prefix) {
+    softmax_ = softmax;
     prefix_ = prefix;
     for_each_segment([&](Id segment) HWY_ATTR {
-      masses_[segment] = 0;
+      sums_[segment] = 0;
       if (peaks_[segment] < prefix.logit) return;
-      u64 mass = 0;
+      u64 sum = 0;
       float weights[block_size];
       for (Id first = begin_of(segment); first < end_of(segment); first += block_size) {
-        mass += read(first).weigh(weighing, prefix, weights);
+        sum += read(first).weigh(softmax, prefix, weights);
       }
-      masses_[segment] = mass;
+      sums_[segment] = sum;
     });
-    return std::accumulate(masses_.begin(), masses_.begin() + segments_, u64{0});
+    return std::accumulate(sums_.begin(), sums_.begin() + segments_, u64{0});
   }
 
-  [[nodiscard]] Token<Id> locate(u64 mass) const {
+  [[nodiscard]] Token<Id> locate(u64 target) const {
     Id segment = 0;
-    while (mass >= masses_[segment]) mass -= masses_[segment++];
+    while (target >= sums_[segment]) target -= sums_[segment++];
     for (Id first = begin_of(segment);; first += block_size) {
       const Block block = read(first);
       float weights[block_size];
-      const u64 whole = block.weigh(weighing_, prefix_, weights);
-      if (mass >= whole) {
-        mass -= whole;
+      const u64 whole = block.weigh(softmax_, prefix_, weights);
+      if (target >= whole) {
+        target -= whole;
         continue;
       }
       // Should this sum round lower than the block's did, the last token takes the difference.
-      double rest = static_cast<double>(mass) / weighing_.unit;
+      double rest = static_cast<double>(target) / softmax_.fixed_one;
       Id found = 0;
       for (Id i = 0; i < block_size && rest >= 0; ++i) {
         rest -= weights[i];
@@ -181,12 +183,14 @@ class Row {
     }
   }
 
-  void emit(Id id) const { *result_ = id; }
-  void emit_located(u64 mass) const { emit(locate(mass).id); }
+  void emit(Id id) const { p_.tokens.set(id, row_); }
+  void emit_located(u64 target) const { emit(locate(target).id); }
 
  private:
   [[nodiscard]] Id begin_of(Id segment) const { return segment * segment_size_; }
-  [[nodiscard]] Id end_of(Id segment) const { return std::min(begin_of(segment + 1), vocabulary_); }
+  [[nodiscard]] Id end_of(Id segment) const {
+    return std::min<Id>(begin_of(segment + 1), p_.vocab);
+  }
 
   template <class Body>
   void for_each_segment(const Body& body) const {
@@ -200,12 +204,11 @@ class Row {
   [[nodiscard]] Block read(Id first) const {
     Block block;
     block.first = first;
-    const Id size = std::min(block_size, vocabulary_ - first);
-    with_element_type(dtype_, [&]<class T>(std::type_identity<T>) HWY_ATTR {
-      const T* from = static_cast<const T*>(data_) + (first * stride_);
-      const Id stride = stride_;
+    const Id size = std::min<Id>(block_size, p_.vocab - first);
+    with_element_type(dtype_of(p_.logits), [&]<class T>(std::type_identity<T>) HWY_ATTR {
+      const auto logits = logits_.pointer<const T>();
       for_each_vector(size, [&](Id i, Id count) HWY_ATTR {
-        const Floats x = load(from + (i * stride), count, stride);
+        const Floats x = load(logits.at(first + i), count, logits.stride);
         store(hn::IfThenElse(hn::Eq(x, x), x, hn::Set(f32, minus_infinity())), block.values + i);
       });
     });
@@ -213,40 +216,32 @@ class Row {
     return block;
   }
 
-  const void* data_;
-  Id* result_;
-  DType dtype_;
-  Id stride_;
-  Id vocabulary_;
+  const Arguments& p_;
+  Id row_;
+  tile::Row<decltype(Arguments::logits)> logits_;
   Id segment_size_;
   Id segments_;
-  bool is_shared_;  ///< Among the pool's threads.
-  Weighing weighing_{};
+  bool is_shared_;  ///< Whether the pool's threads share the row.
+  Softmax softmax_{};
   Token<Id> prefix_{};
   std::array<float, most_segments> peaks_{};
-  std::array<u64, most_segments> masses_{};
+  std::array<u64, most_segments> sums_{};
 };
 
 }  // namespace
 
-void sample_rows(const Problem& problem, const Bindings& bindings) {
-  const Tensor& rows = problem.tensor(logits);
+void sample_rows(const Arguments& p) {
   // One row at a time pays only if it gives work to more threads than there are rows.
   const bool is_shared =
-      2 * rows.size(0) <= std::min<Id>(cpu::thread_count(), rows.size(1) / elements_per_task);
+      2 * p.batch <= std::min<Id>(cpu::thread_count(), p.vocab / elements_per_task);
   const auto run = [&](Id begin, Id end, int /*worker*/) HWY_ATTR {
-    for (Id index = begin; index < end; ++index) {
-      const std::byte* data = static_cast<const std::byte*>(bindings.pointer(logits)) +
-                              (index * rows.stride(0) * size_of(rows.dtype));
-      Id* result =
-          static_cast<Id*>(bindings.pointer(tokens)) + (index * problem.tensor(tokens).stride(0));
-      Row row(rows, data, result, is_shared);
-      draw(row,
-           settings_of(problem.call(), index, [&](Slot slot) { return bindings.pointer(slot); }));
+    for (Id row = begin; row < end; ++row) {
+      Passes passes(p, row, is_shared);
+      draw(passes, Settings(p, row));
     }
   };
-  if (is_shared) return run(0, rows.size(0), 0);
-  cpu::parallel_for(rows.size(0), ceil_div(elements_per_task, rows.size(1)), run);
+  if (is_shared) return run(0, p.batch, 0);
+  cpu::parallel_for(p.batch, ceil_div(elements_per_task, p.vocab), run);
 }
 
 }  // namespace opkiln::sample::HWY_NAMESPACE
@@ -263,11 +258,11 @@ class CpuSample final : public CpuKernel {
   using CpuKernel::CpuKernel;
 
   [[nodiscard]] double estimate(const Problem& problem, const Target& /*target*/) const override {
-    return static_cast<double>(problem.tensor(logits).numel()) / 1000;
+    return static_cast<double>(CallView(problem).logits->numel()) / 1000;
   }
 
   void run(const Problem& problem, const Bindings& bindings) const override {
-    HWY_DYNAMIC_DISPATCH(sample_rows)(problem, bindings);
+    HWY_DYNAMIC_DISPATCH(sample_rows)(formula::HostArguments(problem, bindings).as<Arguments>());
   }
 };
 

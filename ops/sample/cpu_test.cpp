@@ -4,7 +4,8 @@
 #include <vector>
 
 #include "opkiln/harness.hpp"
-#include "ops/sample/sample.hpp"
+#include "ops/sample/declared.hpp"
+#include "ops/sample/philox.cuh"
 #include "tests/each_simd_target.hpp"
 
 namespace opkiln::sample {
@@ -25,7 +26,7 @@ TEST_P(Sample, DrawsWhatTheReferenceDoes) {
   for (const DType dtype : {DType::bfloat16, DType::float16, DType::float32}) {
     Call call = call_of(Tensor::fake({8, 1301}, dtype), integers);
     for (const char* added : {"temperature", "top_p", "top_k", "min_p"}) {
-      call.set(added, call.op->slot_of(added) == top_k ? integers : numbers);
+      call.set(added, std::string_view(added) == "top_k" ? integers : numbers);
       EXPECT_EQ(check(call, {.device = Device::cpu()}).failure, "") << added;
     }
   }
@@ -45,7 +46,7 @@ TEST(SampleReference, AllowsAnotherTokenOnlyAtARoundingEdge) {
     row[1] = static_cast<float>(std::log(1 - share));
     std::vector<int> possible;
     for (int token = -1; token <= 3; ++token) {
-      if (is_possible_token(call, 0, token)) possible.push_back(token);
+      if (is_possible_token(Problem(call), call, 0, 0, 0, token)) possible.push_back(token);
     }
     return possible;
   };

@@ -5,10 +5,12 @@
 
 namespace opkiln::sample {
 
+using tile::i64;
+using tile::u32;
+using tile::u64;
+
 /// The first two words for the key `seed` and the counter (`offset`, `attempt`), low words first.
-TILE_PORTABLE constexpr tile::u64 philox(tile::u64 seed, tile::u64 offset, tile::u64 attempt) {
-  using tile::u32;
-  using tile::u64;
+TILE_PORTABLE constexpr u64 philox(u64 seed, u64 offset, u64 attempt) {
   const auto low = [](u64 wide) { return static_cast<u32>(wide); };
   const auto high = [](u64 wide) { return static_cast<u32>(wide >> 32U); };
   u32 words[] = {low(offset), high(offset), low(attempt), high(attempt)};

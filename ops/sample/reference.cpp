@@ -1,12 +1,13 @@
 // The draw in float64, from a full sort.
 #include <algorithm>
 #include <cmath>
-#include <limits>
 #include <numeric>
 #include <vector>
 
 #include "core/reading.hpp"
-#include "ops/sample/sample.hpp"
+#include "formula/arguments.hpp"
+#include "ops/sample/declared.hpp"
+#include "ops/sample/draw.cuh"
 
 namespace opkiln::sample {
 namespace {
@@ -14,16 +15,16 @@ namespace {
 /// How far a kernel's weights and their sums may be off, relatively.
 constexpr double rounding = 0x1p-18;
 
+/// A row's tokens from best to worst. A rank is a position in that order.
 class RankedRow {
  public:
-  RankedRow(const Call& host, std::int64_t row)
-      : settings_(settings_of(host, row, [&](Slot slot) { return host.tensor(slot).data; })) {
-    std::vector<double> values = read_row(host.tensor(logits), row);
+  RankedRow(const Problem& problem, const Call& host, std::int64_t row)
+      : settings_(formula::HostArguments(problem, host).as<Arguments>(), row) {
+    std::vector<double> values = read_row(*CallView(host).logits, row);
     for (double& value : values) value = std::isnan(value) ? minus_infinity() : value;
-    ids_.resize(values.size());
+    ranks_ = ids_ = std::vector<std::size_t>(values.size());
     std::iota(ids_.begin(), ids_.end(), 0);
     std::ranges::stable_sort(ids_, std::greater(), [&](std::size_t id) { return values[id]; });
-    ranks_.resize(ids_.size());
     for (std::size_t rank = 0; rank < ids_.size(); ++rank) ranks_[ids_[rank]] = rank;
 
     const double peak = values[ids_[0]];
@@ -48,8 +49,8 @@ class RankedRow {
     }
   }
 
+  /// Whether float32's rounding could lead to this token.
   [[nodiscard]] bool is_possible(std::size_t id) const {
-    if (id >= ids_.size()) return false;
     const std::size_t most = likely_count(rounding);
     if (ranks_[id] >= most || !is_in_top_p(ranks_[id], rounding)) return false;
     for (std::size_t count = likely_count(-rounding); count <= most; ++count) {
@@ -98,21 +99,26 @@ class RankedRow {
   }
 
   Settings settings_;
-  std::vector<std::size_t> ids_;    ///< By rank.
-  std::vector<std::size_t> ranks_;  ///< By id.
-  std::vector<double> weights_{1};  ///< By rank, of the tokens that top_k keeps.
-  std::vector<double> before_{0, 1};
-  double limit_ = std::numeric_limits<double>::infinity();
+  std::vector<std::size_t> ids_;      ///< By rank.
+  std::vector<std::size_t> ranks_;    ///< By id.
+  std::vector<double> weights_{1};    ///< By rank, of the tokens that top_k keeps.
+  std::vector<double> before_{0, 1};  ///< By rank, the sum of the weights of better tokens.
+  double limit_ = tile::infinity;     ///< top_p keeps a token while that sum is below this.
 };
 
 }  // namespace
 
-std::int64_t exact_token(const Call& host, std::int64_t row) {
-  return static_cast<std::int64_t>(RankedRow(host, row).exact());
+void draw_exactly(const Problem& problem, const Call& host, std::int64_t row,
+                  std::span<const std::int64_t> /*columns*/, ExactValues& exact) {
+  const std::size_t token = RankedRow(problem, host, row).exact();
+  exact.set(CallView(problem).tokens.slot, row, static_cast<double>(token));
 }
 
-bool is_possible_token(const Call& host, std::int64_t row, std::int64_t token) {
-  return RankedRow(host, row).is_possible(static_cast<std::size_t>(token));
+// The result has one axis, so its column is a row of the batch.
+bool is_possible_token(const Problem& problem, const Call& host, std::size_t /*result*/,
+                       std::int64_t /*result_row*/, std::int64_t row, double token) {
+  return token >= 0 && token < static_cast<double>(CallView(problem).vocab) &&
+         RankedRow(problem, host, row).is_possible(static_cast<std::size_t>(token));
 }
 
 }  // namespace opkiln::sample

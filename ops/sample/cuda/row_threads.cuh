@@ -1,15 +1,13 @@
 // Integer reductions and searches among the threads that share a row: a block, or a cluster.
 #pragma once
 
-#include "ops/sample/parameters.cuh"
+#include "ops/sample/cuda/parameters.cuh"
+#include "ops/sample/draw.cuh"
 #include "tile/grid.cuh"
 
 namespace opkiln::sample {
 
-using tile::u32;
-using tile::u64;
-
-/// Of values whose sum is below 2^63.
+/// Of values whose sum is below 2^63. The instruction adds 32 bits, so they go in parts of 21.
 TILE_DEVICE u64 warp_sum(u64 value) {
   const auto part = [&](int shift) {
     const u32 bits = static_cast<u32>(value >> shift) & 0x1fffffU;
@@ -25,20 +23,14 @@ TILE_DEVICE u64 warp_max(u64 value) {
   return u64{high} << 32 | low;
 }
 
-TILE_DEVICE u64 sum_of_earlier_lanes(u64 value) {
-  u64 sum = value;
-#pragma unroll
-  for (int distance = 1; distance < tile::warp_size; distance *= 2) {
-    const u64 other = __shfl_up_sync(tile::all_lanes, sum, distance);
-    if (tile::lane_index() >= distance) sum += other;
-  }
-  return sum - value;
+TILE_DEVICE u64 exclusive_scan(u64 value) {
+  return tile::scan_lanes(value, [](u64 a, u64 b) { return a + b; }, tile::lane_index()) - value;
 }
 
-struct TeamScratch {
+struct ReductionScratch {
   u64 of_warps[tile::warp_size];
   u64 of_search[tile::warp_size];
-  /// Used in turn, since one block may reach the next reduction while another reads this one.
+  /// Double-buffered, since one block may reach the next reduction while another reads this one.
   u64 of_blocks[2][most_row_blocks];
 };
 
@@ -48,46 +40,38 @@ struct Crossing {
   u64 rest;
 };
 
-/// Every thread of a block makes the same calls; for reduce() and sync(), every block too.
+/// Every thread of a block must make the same calls. For reduce() and sync(), every block must too.
 template <int threads, bool may_cluster>
-class Team {
+class RowThreads {
  public:
   static constexpr int warps = threads / tile::warp_size;
 
-  TILE_DEVICE Team(TeamScratch& scratch, int blocks)
+  TILE_DEVICE RowThreads(ReductionScratch& scratch, int blocks)
       : scratch_(scratch), blocks_(may_cluster ? blocks : 1) {
-    if constexpr (may_cluster) {
-      if (blocks_ > 1) tile::cluster_arrive_relaxed();
-    }
+    if (may_cluster && blocks_ > 1) tile::cluster_arrive_relaxed();
   }
 
   TILE_DEVICE int blocks() const { return blocks_; }
   TILE_DEVICE int rank() const { return blockIdx.x & (blocks_ - 1); }
 
-  /// Comes once, before anything reaches into another block.
+  /// Waits until every block has started. Call it once, before any access to another block.
   TILE_DEVICE void await_start() const {
-    if constexpr (may_cluster) {
-      if (blocks_ > 1) tile::cluster_wait();
-    }
+    if (may_cluster && blocks_ > 1) tile::cluster_wait();
   }
 
   TILE_DEVICE void sync() const {
-    if constexpr (may_cluster) {
-      if (blocks_ > 1) return tile::cluster_sync();
-    }
+    if (may_cluster && blocks_ > 1) return tile::cluster_sync();
     __syncthreads();
   }
 
-  /// A shared variable of another block. A sync() must follow its use, so that the block stays.
+  /// A shared variable of another block. A sync() must follow, or that block may exit first.
   template <class T>
   TILE_DEVICE T* in_block(T* shared, int rank) const {
-    if constexpr (may_cluster) {
-      if (blocks_ > 1) asm("mapa.u64 %0, %0, %1;" : "+l"(shared) : "r"(rank));
-    }
+    if (may_cluster && blocks_ > 1) asm("mapa.u64 %0, %0, %1;" : "+l"(shared) : "r"(rank));
     return shared;
   }
 
-  /// Of a shared variable. As in_block(), it needs a sync() after it.
+  /// Sums a shared variable over the blocks. As in_block() does, it needs a sync() after it.
   template <class T>
   TILE_DEVICE T sum_of_blocks(T* shared) const {
     if (!may_cluster || blocks_ <= 1) return *shared;
@@ -101,32 +85,32 @@ class Team {
     return sum;
   }
 
-  /// `of_warp` is warp_sum or warp_max.
+  /// Gives every thread the result. `of_warp` is warp_sum or warp_max.
   template <class OfWarp>
   TILE_DEVICE u64 reduce(u64 value, OfWarp of_warp) {
-    turn_ ^= 1;
+    phase_ ^= 1;
     value = of_warp(value);
     if (tile::lane_index() == 0) scratch_.of_warps[warp()] = value;
     __syncthreads();
     if (warp() == 0) {
       value = of_warp(by_lane(scratch_.of_warps, warps));
       if (tile::lane_index() < blocks_) {
-        *in_block(&scratch_.of_blocks[turn_][rank()], tile::lane_index()) = value;
+        *in_block(&scratch_.of_blocks[phase_][rank()], tile::lane_index()) = value;
       }
     }
     sync();
-    return of_warp(by_lane(scratch_.of_blocks[turn_], blocks_));
+    return of_warp(by_lane(scratch_.of_blocks[phase_], blocks_));
   }
 
-  /// The warp at which the last reduce(), a sum, passes `target`; index -1 in the other blocks. A
-  /// barrier must come before the next reduce().
+  /// After a reduce() that summed: the warp at which that sum passes `target`. The index is -1 in
+  /// the other blocks. A barrier must come before the next reduce().
   TILE_DEVICE Crossing crossing_warp(u64 target) const {
-    const u64* sums = scratch_.of_blocks[turn_];
+    const u64* sums = scratch_.of_blocks[phase_];
     // Here and below, a difference that would be negative wraps around and fails the comparison.
     target -= warp_sum(by_lane(sums, rank()));
     if (target >= sums[rank()]) return {-1, 0};
     const u64 own = by_lane(scratch_.of_warps, warps);
-    target -= sum_of_earlier_lanes(own);
+    target -= exclusive_scan(own);
     const int index = __ffs(__ballot_sync(tile::all_lanes, target < own)) - 1;
     return {index, __shfl_sync(tile::all_lanes, target, index)};
   }
@@ -145,7 +129,7 @@ class Team {
       const u64 total = warp_sum(by_lane(scratch_.of_search, warps));
       u64 rest = target - warp_sum(by_lane(scratch_.of_search, warp()));
       if (rest < of_warp) {
-        rest -= sum_of_earlier_lanes(value);
+        rest -= exclusive_scan(value);
         if (rest < value) found(i, rest, value);
       }
       __syncthreads();
@@ -162,9 +146,9 @@ class Team {
     return tile::lane_index() < count ? values[tile::lane_index()] : 0;
   }
 
-  TeamScratch& scratch_;
+  ReductionScratch& scratch_;
   int blocks_;
-  int turn_ = 0;
+  int phase_ = 0;
 };
 
 }  // namespace opkiln::sample
