@@ -104,6 +104,7 @@ def test_no_tokens():
         ({}, "top_k is missing"),
         ({"top_k": 0}, "top_k is 0, expected at least 1"),
         ({"top_k": 9}, "top_k is 9, expected at most the 8 experts"),
+        ({"top_k": 2**62}, f"top_k is {2**62}, expected at most the 8 experts"),
         ({"top_k": 2, "groups": 3}, "groups is 3, expected equal groups of two or more"),
         ({"top_k": 2, "groups": 8}, "groups is 8, expected equal groups of two or more"),
         ({"top_k": 2, "groups": 2, "top_groups": 3}, "top_groups is 3, expected at most the 2"),

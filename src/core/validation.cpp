@@ -144,14 +144,6 @@ bool is_asked(const Call& call, const Result& result) {
   return result.only_if.empty() || call.get<bool>(call.op->slot_of(result.only_if));
 }
 
-DType result_dtype(const Call& call, const Result& result) {
-  const Op& op = *call.op;
-  if (!result.dtype_parameter.empty() && call.has(op.slot_of(result.dtype_parameter))) {
-    return call.get<DType>(op.slot_of(result.dtype_parameter));
-  }
-  return result.dtype_of.empty() ? result.dtype : call.tensor(op.slot_of(result.dtype_of)).dtype;
-}
-
 /// Adds it if each of its axes `is_known`.
 void derive_result(Inference& inference, const Result& result, const auto& is_known) {
   const Op& op = *inference.call.op;
@@ -175,6 +167,14 @@ void check_writable(const Call& call, Slot slot) {
 }
 
 }  // namespace
+
+DType result_dtype(const Call& call, const Result& result) {
+  const Op& op = *call.op;
+  if (!result.dtype_parameter.empty() && call.has(op.slot_of(result.dtype_parameter))) {
+    return call.get<DType>(op.slot_of(result.dtype_parameter));
+  }
+  return result.dtype_of.empty() ? result.dtype : call.tensor(op.slot_of(result.dtype_of)).dtype;
+}
 
 void check_inputs(Call& call) {
   const Op& op = *call.op;

@@ -11,6 +11,8 @@ namespace opkiln {
 void check_inputs(Call& call);
 /// The one device of the real tensors, if there are any.
 std::optional<Device> common_device(const Call& call);
+/// As declared. A `refine` may choose another.
+DType result_dtype(const Call& call, const Result& result);
 /// Binds the axes, derives the declared results and applies the op's own rules.
 void infer_results(Inference& inference);
 /// Makes the declared results anew, for a `refine` that has set the axes that no tensor gives.

@@ -89,10 +89,12 @@ std::string take_signature(std::span<const Line>& lines) {
   fail(ErrorCode::invalid_argument, "found {}, expected {}", quoted(entry.key), keys);
 }
 
-bool is_true(const Entry& entry) {
-  const std::string value = entry.value();
-  Lexer lexer(value);
-  return std::get<bool>(parse_value(lexer, ParameterKind::flag));
+Argument only_value(const Entry& entry, ParameterKind kind) {
+  const std::string text = entry.value();
+  Lexer lexer(text);
+  const Argument value = parse_value(lexer, kind);
+  if (lexer.peek().kind != Token::Kind::end) expected(lexer, "nothing after the value");
+  return value;
 }
 
 void read_kernel_entry(const Entry& entry, KernelDeclaration& kernel) {
@@ -113,7 +115,8 @@ void read_kernel_entry(const Entry& entry, KernelDeclaration& kernel) {
     if (entry.key == key) return void(definition.*rule = value);
   }
   for (const auto& [key, flag] : flags) {
-    if (entry.key == key) return void(definition.*flag = is_true(entry));
+    if (entry.key != key) continue;
+    return void(definition.*flag = std::get<bool>(only_value(entry, ParameterKind::flag)));
   }
   if (entry.key == "constant") {
     const std::vector<std::string> values = split(value, '|');
@@ -315,8 +318,8 @@ class Reader {
     if (entry.key == "require") {
       declared.requirements.push_back({std::string(entry.subject), value});
     } else if (entry.key == "slack") {
-      Lexer lexer(value);
-      declared.slack = std::get<double>(parse_value(lexer, ParameterKind::number));
+      declared.slack = std::get<double>(only_value(entry, ParameterKind::number));
+      if (declared.slack < 0) declared.op.refuse("slack is " + value + ", expected 0 or more");
     } else if (entry.key == "gives") {
       declared.gives_cpu_kernel = std::ranges::count(split(value), "cpu_general") > 0;
       declared.gives_cuda_kernel = std::ranges::count(split(value), "cuda_general") > 0;

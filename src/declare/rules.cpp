@@ -6,6 +6,7 @@
 #include "core/collapse.hpp"
 #include "core/fail.hpp"
 #include "core/text.hpp"
+#include "core/validation.hpp"
 
 namespace opkiln::declare {
 namespace {
@@ -16,7 +17,14 @@ bool is_whole(const Member& member) {
   return member.kind == ParameterKind::integer || member.kind == ParameterKind::flag;
 }
 
-/// `size_of_axis(index)` gives an axis. A result has no element size until the call has outputs.
+/// Zero for an absent tensor. A call that is being checked may have no outputs yet.
+int element_bytes(const Member& member, const Call& call) {
+  if (const Tensor* tensor = call.find_tensor(member.slot_in(call))) return size_of(tensor->dtype);
+  const bool is_to_come = member.source == Member::Source::result && member.is_in(call);
+  return is_to_come ? size_of(result_dtype(call, call.op->results[member.index])) : 0;
+}
+
+/// `size_of_axis(index)` gives an axis.
 Facts facts_from(std::span<const Member> members, const Call& call, const auto& size_of_axis) {
   Facts facts;
   for (const Member& member : members) {
@@ -29,8 +37,7 @@ Facts facts_from(std::span<const Member> members, const Call& call, const auto& 
   }
   for (const Member& member : members) {
     if (member.kind != ParameterKind::tensor) continue;
-    const Tensor* tensor = call.find_tensor(member.slot_in(call));
-    facts.push_back(tensor != nullptr ? size_of(tensor->dtype) : 0);
+    facts.push_back(element_bytes(member, call));
   }
   return facts;
 }
@@ -134,7 +141,7 @@ Status ParsedRequirement::check(const Facts& facts, const Scope& scope) const {
   for (std::size_t fact = 0; fact < facts.size(); ++fact) {
     const std::string mark = "{" + scope.names[fact] + "}";
     for (std::size_t at = 0; (at = reason.find(mark)) != std::string::npos;) {
-      reason.replace(at, mark.size(), fmt::format("{}", facts[fact]));
+      reason.replace(at, mark.size(), fmt::format("{:.19g}", facts[fact]));
     }
   }
   return Status::refused(reason);

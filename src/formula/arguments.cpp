@@ -1,5 +1,7 @@
 #include "formula/arguments.hpp"
 
+#include <cmath>
+
 #include "core/call_key.hpp"
 #include "core/strided_axes.hpp"
 #include "declare/declaration.hpp"
@@ -102,6 +104,12 @@ HostElements::Format format_of(DType dtype) {
   return dtype == DType::int64 ? int64 : other;
 }
 
+/// Drops the fraction for a dtype of whole numbers, as a GPU does.
+double converted(tile::u8 dtype, double value) {
+  if (DType{dtype} == DType::boolean) return value != 0 ? 1 : 0;
+  return integer_dtypes.contains(DType{dtype}) ? std::trunc(value) : value;
+}
+
 struct HostWriter {
   void put(const auto& value) {
     if (sizeof value > rest.size()) throw_capacity_exceeded(sizeof(HostArguments));
@@ -116,10 +124,12 @@ struct HostWriter {
         format_of(dtype), static_cast<u8>(dtype), static_cast<u8>(size_of(dtype)),
         static_cast<u8>(slot),
         [](const void* address, u8 type) { return load_element(address, DType{type}); },
-        [](void* address, u8 type, double value) { store_element(address, DType{type}, value); },
+        [](void* address, u8 type, double value) {
+          store_element(address, DType{type}, converted(type, value));
+        },
         exact,
-        [](void* values, u8 written, i64 index, double value) {
-          static_cast<ExactValues*>(values)->set(written, index, value);
+        [](void* values, u8 written, u8 type, i64 index, double value) {
+          static_cast<ExactValues*>(values)->set(written, index, converted(type, value));
         }});
   }
 

@@ -17,11 +17,8 @@ class HostArguments {
  public:
   /// For a kernel.
   HostArguments(const Problem& problem, const Bindings& bindings, ExactValues* exact = nullptr);
-  /// For a hook that only reads the tensors of `host`.
+  /// For a reference, whose stores go to `exact`, or for a hook that only reads.
   HostArguments(const Problem& problem, const Call& host, ExactValues* exact = nullptr);
-  /// For a reference, whose stores go to `exact`.
-  HostArguments(const Problem& problem, const Call& host, ExactValues& exact)
-      : HostArguments(problem, host, &exact) {}
 
   /// The family's generated struct.
   template <class Arguments>

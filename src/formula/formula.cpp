@@ -218,7 +218,7 @@ void give_reference(Op& op, const Code& code) {
   op.exact.run = [rules, code](const Problem& problem, const Call& host, std::int64_t row,
                                std::span<const std::int64_t> columns, ExactValues& exact) {
     const RunTasks run_tasks = code.host(true).in_float64;
-    const HostArguments arguments(problem, host, exact);
+    const HostArguments arguments(problem, host, &exact);
     // NaN shows a formula that reads its state before it writes it.
     std::vector<double> state(static_cast<std::size_t>(rules->state(problem)), std::nan(""));
     const std::int64_t width = rules->tasks(problem).columns;

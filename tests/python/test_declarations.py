@@ -139,6 +139,31 @@ def test_a_team_agrees_on_a_reduction_and_copies_between_dtypes(team):
     assert_same_bits(wide, x.float())
 
 
+def test_an_integer_result_drops_the_fraction():
+    stores = " ".join(f"p.{name}.set(p.x.get(i), i);" for name in "abc")
+    op = opkiln.define(
+        "my_whole(x: float32[n]) -> (a: int32[n], b: int64[n], c: bool[n])",
+        formula=f"{HEAD}i64 i, Team) {{ {stores} }}",
+        tasks="n",
+        team=1,
+    )
+    x = torch.tensor([2.7, -2.7, 0.5, 0])
+    assert [each.tolist() for each in op(x)] == [[2, -2, 0, 0]] * 2 + [[True, True, True, False]]
+    assert op.check(x).passed
+
+
+def test_a_requirement_sees_the_dtype_of_a_result(tmp_path):
+    op = define_file(
+        tmp_path,
+        """op my_narrow(x: float[n], *, to: dtype(float)?) -> y: to|x[n]
+  require y_bytes <= x_bytes: y has {y_bytes} bytes, expected at most {x_bytes}
+""",
+    )
+    assert op.infer(fake((3,), "float32"), to="float16").dtype == "float16"
+    with pytest.raises(ArgumentError, match="y has 4 bytes, expected at most 2"):
+        op.infer(fake((3,), "float16"), to="float32")
+
+
 def test_a_reference_of_its_own_judges_the_formula():
     def define(reference):
         formula = f"{HEAD}i64 i, i64 j, Team team) {{ p.y.set(p.x.get(i, j) + 1, j, i); }}"
@@ -259,6 +284,8 @@ op my_pick(table: float[rows, n], ids: index[tokens],
         ("  kernel cuda: k.cuh\n    treads: 32", 'line 3: found "treads"'),
         ("  kernel a, b: k.cuh\n    threads: 32\n    grid: 1", "2 names, expected one for each"),
         ("  formula: absent.cuh", "cannot read .*absent.cuh"),
+        ("  slack: 2 steps", 'line 2: .*found "steps", expected nothing after the value'),
+        ("  slack: -1", "line 2: .*slack is -1, expected 0 or more"),
         ("  flops: m", 'flops: at column 1, unknown name "m"'),
         ("  hook refine: check", "only a built-in op"),
         ("op my_other(x: float[n]) -> y: x[n]", "has 2 ops, expected 1"),

@@ -54,7 +54,7 @@ struct HostElements {
   template <class Value>
   void store(void* data, i64 offset, i64 index, Value value) const {
     if (exact != nullptr) {
-      report(exact, slot, index, static_cast<double>(value));
+      report(exact, slot, dtype, index, static_cast<double>(value));
     } else if (format == Format::float32) {
       static_cast<float*>(data)[offset] = static_cast<float>(value);
     } else if (format == Format::int64) {
@@ -77,7 +77,7 @@ struct HostElements {
   void (*store_any)(void* address, u8 dtype, double value);
   /// In a reference, what is stored goes here instead.
   void* exact;
-  void (*report)(void* exact, u8 slot, i64 index, double value);
+  void (*report)(void* exact, u8 slot, u8 dtype, i64 index, double value);
 };
 
 #endif
