@@ -32,10 +32,16 @@ Slot Member::slot_in(const Call& call) const {
   return result_slot(static_cast<Slot>(std::ranges::count_if(results.first(index), is_asked)));
 }
 
+const Argument* Member::argument_in(const Call* call) const noexcept {
+  static const Argument yes = true;
+  if (source == Source::trait) return &yes;
+  return source == Source::parameter && call != nullptr ? &call->inputs[index] : nullptr;
+}
+
 bool Member::is_in(const Call& call) const {
   if (source == Source::result) return slot_in(call) != no_slot;
   if (kind == ParameterKind::operands) return !call.operand_names.empty();
-  return source == Source::axis || (source == Source::parameter && call.has(index));
+  return source == Source::parameter ? call.has(index) : source != Source::absent;
 }
 
 std::span<const std::int64_t> Member::part_of(const Extents& extents,

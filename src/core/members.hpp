@@ -12,10 +12,10 @@
 
 namespace opkiln {
 
-/// A parameter, a result or an axis. The ops of a family share their kernels, so each has the
-/// members of all of them, and some may be absent from it.
+/// A parameter, a result, an axis, or a trait: a flag that is true in every call of some ops. The
+/// ops of a family share their kernels, so each has the members of all, and some may be absent.
 struct Member {
-  enum class Source : std::uint8_t { absent, parameter, result, axis };
+  enum class Source : std::uint8_t { absent, parameter, result, axis, trait };
 
   std::string name;
   ParameterKind kind = ParameterKind::tensor;  ///< An axis counts as an integer.
@@ -42,10 +42,12 @@ struct Member {
   [[nodiscard]] bool has_presence() const noexcept { return is_optional && !is_axis; }
   /// no_slot if the op lacks it, or it is a result that the call does not ask for.
   [[nodiscard]] Slot slot_in(const Call& call) const;
-  /// What the call holds for a parameter, if the op has it and it is a T.
+  /// What a call holds for a parameter, or true for a trait. Null if the op has no such member.
+  [[nodiscard]] const Argument* argument_in(const Call* call) const noexcept;
+  /// That argument, if it is a T.
   template <class T>
   [[nodiscard]] T value_in(const Call& call, T otherwise = T()) const {
-    const T* value = source == Source::parameter ? std::get_if<T>(&call.inputs[index]) : nullptr;
+    const T* value = std::get_if<T>(argument_in(&call));
     return value != nullptr ? *value : otherwise;
   }
   /// An integer, or a flag as 0 or 1.

@@ -15,8 +15,7 @@ const Member* CallReader::find(Name name) const {
 
 const Argument* CallReader::argument(Name name) const {
   const Member* member = find(name);
-  const bool is_given = member != nullptr && member->source == Member::Source::parameter;
-  return is_given && call_ != nullptr ? &call_->inputs[member->index] : nullptr;
+  return member != nullptr ? member->argument_in(call_) : nullptr;
 }
 
 TensorArgument CallReader::tensor(Name name) const {

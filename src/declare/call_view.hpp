@@ -49,7 +49,7 @@ class CallReader {
       : op_(inference.call.op), call_(&inference.call), inference_(&inference) {}
   /// Every axis reads as zero.
   CallReader(const Call& call) : op_(call.op), call_(&call) {}
-  /// Only the slots and the `has_` flags mean something. They say what the op has.
+  /// Only the slots, traits and `has_` flags mean something. They say what the op has.
   CallReader(const Op& op) : op_(&op) {}
   // NOLINTEND(google-explicit-constructor)
 

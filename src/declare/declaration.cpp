@@ -229,7 +229,13 @@ class Reader {
         read_entries(lines, next++);
       }
     }
-    for (Declaration& declared : family_) declared.members = members_of(declared.op);
+    for (Declaration& declared : family_) {
+      declared.members = members_of(declared.op);
+      for (const std::string& trait : declared.traits) {
+        declared.members.push_back(
+            {.name = trait, .kind = ParameterKind::flag, .source = Member::Source::trait});
+      }
+    }
     share_members(family_);
     return std::move(family_);
   }
@@ -320,6 +326,8 @@ class Reader {
     } else if (entry.key == "slack") {
       declared.slack = std::get<double>(only_value(entry, ParameterKind::number));
       if (declared.slack < 0) declared.op.refuse("slack is " + value + ", expected 0 or more");
+    } else if (entry.key == "trait") {
+      declared.traits.push_back(value);
     } else if (entry.key == "gives") {
       declared.gives_cpu_kernel = std::ranges::count(split(value), "cpu_general") > 0;
       declared.gives_cuda_kernel = std::ranges::count(split(value), "cuda_general") > 0;

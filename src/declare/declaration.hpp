@@ -43,6 +43,7 @@ struct Declaration {
   Op op;  ///< Its signature, docs and workloads.
   std::vector<Member> members;
   std::vector<std::pair<std::string, std::string>> aliases;  ///< A name, and its family's for it.
+  std::vector<std::string> traits;
   std::vector<std::pair<std::string, Rule>> derived_axes;
   std::vector<std::pair<std::string, Rule>> random_ranges;
   std::vector<Requirement> requirements;

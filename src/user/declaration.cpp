@@ -31,15 +31,16 @@ Declaration read_declaration(const OpDefinition& definition) {
     named.text = file->text;
   };
   bool is_for_built_in = !declared.hooks.empty() || !declared.aliases.empty() ||
-                         !op.built_on.empty() || !declared.gives_cpu_kernel ||
-                         !declared.gives_cuda_kernel;
+                         !declared.traits.empty() || !op.built_on.empty() ||
+                         !declared.gives_cpu_kernel || !declared.gives_cuda_kernel;
   if (!declared.formula.source.name.empty()) attach(declared.formula.source);
   for (declare::KernelDeclaration& kernel : declared.kernels) {
     attach(kernel.definition.source);
     std::ranges::for_each(kernel.definition.headers, attach);
     is_for_built_in |= !kernel.hooked.names.empty();
   }
-  if (is_for_built_in) op.refuse("only a built-in op can have a hook, alias, gives or built_on");
+  if (is_for_built_in)
+    op.refuse("only a built-in op can have a hook, alias, trait, gives or built_on");
   return declared;
 }
 
