@@ -43,6 +43,17 @@ inline constexpr bool is_same = false;
 template <class A>
 inline constexpr bool is_same<A, A> = true;
 
+template <bool condition, class Yes, class No>
+struct Choice {
+  using Type = Yes;
+};
+template <class Yes, class No>
+struct Choice<false, Yes, No> {
+  using Type = No;
+};
+template <bool condition, class Yes, class No>
+using Conditional = typename Choice<condition, Yes, No>::Type;
+
 template <class T>
 inline constexpr bool is_half = is_same<T, bfloat16> || is_same<T, float16>;
 template <class T>

@@ -26,6 +26,13 @@ struct Offsets {
   i64 of[tensors];
 
   TILE_PORTABLE i64 operator[](int tensor) const { return of[tensor]; }
+
+  /// A loop would be unrolled too late in compiling, which costs the norms four registers.
+  template <int tensor = 0>
+  TILE_PORTABLE void advance(i64 steps, const Offsets& strides) {
+    of[tensor] += steps * strides.of[tensor];
+    if constexpr (tensor + 1 < tensors) advance<tensor + 1>(steps, strides);
+  }
 };
 
 /// Finds an index in tensors that have these axes, each with its own strides. `Index` is u32 for
@@ -36,18 +43,15 @@ struct StridedAxes {
 
   [[nodiscard]] TILE_PORTABLE Offsets<tensors> locate(Index index) const {
     Offsets<tensors> offsets{};
-    const auto advance = [&](Index steps, const Offsets<tensors>& strides) {
-      for (int t = 0; t < tensors; ++t) offsets.of[t] += steps * strides[t];
-    };
 #ifdef __CUDACC__
 #pragma unroll 1
 #endif
     for (int axis = 0; axis < inner_count; ++axis) {
       const Index outer = inner[axis].extent.quotient(index);
-      advance(index - (outer * inner[axis].extent.value), inner[axis].strides);
+      offsets.advance(index - (outer * inner[axis].extent.value), inner[axis].strides);
       index = outer;
     }
-    advance(index, outer_strides);
+    offsets.advance(index, outer_strides);
     return offsets;
   }
 

@@ -2,7 +2,6 @@
 // A block runs on across the ends of rows, so that short rows still fill the vectors.
 #include <algorithm>
 #include <array>
-#include <memory>
 
 #include "core/arithmetic.hpp"
 #include "core/collapse.hpp"
@@ -42,31 +41,24 @@ class Elements {
 
   /// Null unless a whole block of float32 lies side by side from `begin`.
   [[nodiscard]] float* block_in_place(std::int64_t begin) const {
-    const bool lies = dtype_ == DType::float32 && strides_->back() == 1 &&
-                      (begin % shape_->back()) + block_size <= shape_->back();
-    return lies ? static_cast<float*>(data_) + offset_at(*shape_, *strides_, begin) : nullptr;
+    const bool is_dense = dtype_ == DType::float32 && strides_->back() == 1 &&
+                          (begin % shape_->back()) + block_size <= shape_->back();
+    return is_dense ? static_cast<float*>(data_) + offset_at(*shape_, *strides_, begin) : nullptr;
   }
 
   void read(std::int64_t begin, std::int64_t size, float* to) const {
     const std::int64_t stride = strides_->back();
     for_each_run(begin, size, [=](const auto* run, std::int64_t at, std::int64_t length) HWY_ATTR {
-      if (stride == 0) {
-        const Floats value = hn::Set(f32, hn::GetLane(load(run, 1)));
-        for (std::int64_t i = 0; i < length; i += lanes) store(value, to + at + i);
-        return;
-      }
-      for_each_vector(length, [=](std::int64_t i, std::int64_t count) HWY_ATTR {
-        store(load(run + (i * stride), count, stride), to + at + i);
-      });
+      if (stride != 0) return widen(run, stride, length, to + at);
+      const Floats value = hn::Set(f32, hn::GetLane(load(run, 1)));
+      for (std::int64_t i = 0; i < length; i += lanes) store(value, to + at + i);
     });
   }
 
   void write(std::int64_t begin, std::int64_t size, const float* from) const {
     const std::int64_t stride = strides_->back();
     for_each_run(begin, size, [=](auto* run, std::int64_t at, std::int64_t length) HWY_ATTR {
-      for_each_vector(length, [=](std::int64_t i, std::int64_t count) HWY_ATTR {
-        store(load(from + at + i), run + (i * stride), count, stride);
-      });
+      narrow(from + at, length, run, stride);
     });
   }
 
@@ -142,9 +134,8 @@ HWY_EXPORT(map_blocks);
 
 class GeneralKernel final : public CpuKernel {
  public:
-  GeneralKernel(const Op& op, LayoutOf layout_of)
-      : CpuKernel({.name = "cpu_general", .op = op.name, .batch_invariant = true}),
-        layout_of_(layout_of) {}
+  explicit GeneralKernel(const Op& op)
+      : CpuKernel({.name = "cpu_general", .op = op.name, .batch_invariant = true}) {}
 
   [[nodiscard]] double estimate(const Problem& problem, const Target& /*target*/) const override {
     return roofline(problem).bytes / 1e4;
@@ -153,21 +144,18 @@ class GeneralKernel final : public CpuKernel {
   void run(const Problem& problem, const Bindings& bindings) const override {
     // The least work that pays for handing it to another thread.
     constexpr std::int64_t blocks_per_task = 64;
-    const Layout layout = layout_of_(problem);
+    const Layout layout(problem);
     cpu::parallel_for(ceil_div(layout.count, expression::block_size), blocks_per_task,
                       [&](std::int64_t begin, std::int64_t end, int /*worker*/) {
                         HWY_DYNAMIC_DISPATCH(map_blocks)(problem, bindings, layout, begin, end);
                       });
   }
-
- private:
-  LayoutOf layout_of_;
 };
 
 }  // namespace
 
-void add_cpu_kernels(const Op& op, LayoutOf layout_of, KernelList& kernels) {
-  kernels.push_back(std::make_unique<GeneralKernel>(op, layout_of));
+void provide_cpu_kernels(const Op& op, const Target& /*target*/, KernelList& kernels) {
+  kernels.push_back(std::make_unique<GeneralKernel>(op));
 }
 
 }  // namespace opkiln::elementwise

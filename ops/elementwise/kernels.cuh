@@ -13,7 +13,7 @@ struct TensorOperand {
   static constexpr int input = input_index;
   using Element = T;
 
-  static TILE_DEVICE const T* at(const auto& p, const tile::i64* offsets) {
+  static TILE_DEVICE const T* at(const auto& p, const auto& offsets) {
     return static_cast<const T*>(p.tensors[tensor]) + offsets[tensor];
   }
 };
@@ -25,10 +25,10 @@ struct Chunk {
 
   static TILE_DEVICE bool among(tile::u32 tensors) { return (tensors >> Operand::tensor & 1) != 0; }
 
-  TILE_DEVICE void prefetch(const auto& p, const tile::i64* offsets) const {
+  TILE_DEVICE void prefetch(const auto& p, const auto& offsets) const {
     if (among(p.streamed)) tile::prefetch_to_l2(Operand::at(p, offsets));
   }
-  TILE_DEVICE void load(const auto& p, const tile::i64* offsets) {
+  TILE_DEVICE void load(const auto& p, const auto& offsets) {
     const T* address = Operand::at(p, offsets);
     if (!among(p.repeated)) {
       values = tile::load_vector<width>(address);
@@ -38,8 +38,9 @@ struct Chunk {
       single = address->bits;
     }
   }
-  /// Apart from load(), since it waits for the value and would hold up the loads after it.
-  TILE_DEVICE void spread(const auto& p) {
+  /// Fills the chunk with a repeated value. Within load() it would wait for that value, and hold
+  /// up the loads after it.
+  TILE_DEVICE void broadcast(const auto& p) {
     if (!among(p.repeated)) return;
     const tile::u32 filled = single * (sizeof(T) == 4 ? 1 : 0x10001);
 #pragma unroll
@@ -50,49 +51,29 @@ struct Chunk {
   tile::u32 single;  ///< In a register of its own, or the vector's load would wait for it.
 };
 
-template <class Formula, int chunk_bytes, class Out, class... Operands>
+template <class Expression, int chunk_bytes, class Out, class... Operands>
 struct Kernels {
   using i64 = tile::i64;
   static constexpr int first_result = sizeof...(Operands);
-  static constexpr int result_count = Formula::result_count;
-  static constexpr int tensor_count = first_result + result_count;
+  static constexpr int result_count = Expression::result_count;
   static constexpr int width = chunk_bytes / sizeof(Out);
 
   struct Chunks : Chunk<Operands, width>... {};
 
-  template <class Index>
-  static TILE_DEVICE void advance(i64* offsets, Index steps, const i64* strides) {
-#pragma unroll
-    for (int t = 0; t < tensor_count; ++t) offsets[t] += steps * strides[t];
-  }
-
-  /// Adds an item's place in each tensor to `offsets`. Dense tensors have no inner axes.
-  template <class Index>
-  static TILE_DEVICE void locate(const auto& p, Index item, i64* offsets) {
-#pragma unroll 1
-    for (int a = 0; a < p.inner_axis_count; ++a) {
-      const auto& axis = p.inner_axes[a];
-      const Index outer = sizeof(Index) == 4 ? axis.divisor.quotient(item) : item / axis.extent;
-      advance(offsets, item - outer * static_cast<Index>(axis.extent), axis.strides);
-      item = outer;
-    }
-    advance(offsets, item, p.outer_strides);
-  }
-
-  static TILE_DEVICE Out* result_at(const auto& p, const i64* offsets, int result) {
+  static TILE_DEVICE Out* result_at(const auto& p, const auto& offsets, int result) {
     return static_cast<Out*>(p.tensors[first_result + result]) + offsets[first_result + result];
   }
 
   /// `values` are those of the tensor operands.
   static TILE_DEVICE void apply(const auto& p, float* out, auto... values) {
-    float in[Formula::input_count];
+    float in[Expression::input_count];
 #pragma unroll
-    for (int i = 0; i < Formula::input_count; ++i) in[i] = p.numbers[i];
+    for (int i = 0; i < Expression::input_count; ++i) in[i] = p.numbers[i];
     ((in[Operands::input] = values), ...);
-    Formula::apply(in, out);
+    Expression::apply(in, out);
   }
 
-  static TILE_DEVICE void map_element(const auto& p, const i64* offsets) {
+  static TILE_DEVICE void map_element(const auto& p, const auto& offsets) {
     float out[result_count];
     apply(p, out, tile::to_float(*Operands::at(p, offsets))...);
 #pragma unroll
@@ -100,8 +81,8 @@ struct Kernels {
       *result_at(p, offsets, r) = tile::from_float<Out>(out[r]);
   }
 
-  static TILE_DEVICE void finish_chunk(const auto& p, Chunks& chunks, const i64* offsets) {
-    (chunks.Chunk<Operands, width>::spread(p), ...);
+  static TILE_DEVICE void finish_chunk(const auto& p, Chunks& chunks, const auto& offsets) {
+    (chunks.Chunk<Operands, width>::broadcast(p), ...);
     float out[width][result_count];
 #pragma unroll
     for (int i = 0; i < width; ++i) apply(p, out[i], chunks.Chunk<Operands, width>::values[i]...);
@@ -117,13 +98,13 @@ struct Kernels {
   static TILE_DEVICE void map_chunks(const auto& p) {
     const auto items = static_cast<tile::u32>(p.items);
     const auto item = [](int c) { return (blockIdx.x * count + c) * block_threads + threadIdx.x; };
-    i64 offsets[count][tensor_count] = {};
+    decltype(p.narrow.locate(0)) offsets[count];
     Chunks chunks[count] = {};
 
     // Spend the wait for the previous kernel on the trip from DRAM to L2.
 #pragma unroll
     for (int c = 0; c < count; ++c) {
-      locate(p, item(c), offsets[c]);
+      offsets[c] = p.narrow.locate(item(c));
       if (item(c) < items) (chunks[c].Chunk<Operands, width>::prefetch(p, offsets[c]), ...);
     }
     tile::wait_for_predecessor();
@@ -140,10 +121,10 @@ struct Kernels {
     }
 
     if (item(0) < p.tail) {
-      i64 last[tensor_count];
+      i64 last[first_result + result_count];
 #pragma unroll
-      for (int t = 0; t < tensor_count; ++t) {
-        last[t] = p.outer_strides[t] == 0 ? 0 : p.items * width + threadIdx.x;
+      for (int t = 0; t < first_result + result_count; ++t) {
+        last[t] = p.narrow.outer_strides[t] == 0 ? 0 : p.items * width + threadIdx.x;
       }
       map_element(p, last);
     }
@@ -155,13 +136,8 @@ struct Kernels {
 #pragma unroll 1
     for (i64 item = i64{blockIdx.x} * block_threads + threadIdx.x; item < p.items;
          item += i64{gridDim.x} * block_threads) {
-      i64 offsets[tensor_count] = {};
-      if (p.items <= max_narrow_items) {
-        locate(p, static_cast<tile::u32>(item), offsets);
-      } else {
-        locate(p, item, offsets);
-      }
-      map_element(p, offsets);
+      map_element(p, p.items <= max_narrow_items ? p.narrow.locate(static_cast<tile::u32>(item))
+                                                 : p.wide.locate(item));
     }
   }
 };

@@ -1,16 +1,15 @@
 // What the host and the elementwise kernels agree on.
 #pragma once
 
-#include "tile/portable.cuh"
+#include "tile/strided_axes.cuh"
 
 namespace opkiln::elementwise {
 
 inline constexpr int block_threads = 256;
 /// Of a result, unless a kernel takes half. A chunk of an operand has as many elements.
 inline constexpr int full_chunk_bytes = 16;
-inline constexpr int max_inner_axes = 7;
 inline constexpr int max_numbers = 16;
-/// The most that tile::Divisor can take apart.
+/// The most items that 32-bit indices serve.
 inline constexpr tile::i64 max_narrow_items = 0x7fffffff;
 
 /// Parameters are copied at every launch, so the usual call gets a smaller struct.
@@ -21,21 +20,16 @@ inline constexpr int many_tensors = 20;
 /// along an axis. Tensors are the operands that are read, then the results.
 template <int capacity>
 struct Parameters {
-  struct InnerAxis {
-    tile::i64 extent;
-    tile::Divisor divisor;  ///< Set if there are at most max_narrow_items.
-    tile::i64 strides[capacity];
-  };
-
   tile::i64 items;
-  int inner_axis_count;
   int tail;            ///< Elements after the last chunk, where there is a single axis.
   tile::u32 repeated;  ///< A bit for each tensor that has one value throughout a chunk.
   tile::u32 streamed;  ///< A bit for each tensor that no axis broadcasts.
   void* tensors[capacity];
-  tile::i64 outer_strides[capacity];
-  float numbers[max_numbers];            ///< By operand.
-  InnerAxis inner_axes[max_inner_axes];  ///< Innermost first.
+  union {
+    tile::StridedAxes<tile::u32, capacity> narrow;  ///< For up to max_narrow_items.
+    tile::StridedAxes<tile::i64, capacity> wide;
+  };
+  float numbers[max_numbers];  ///< By operand.
 };
 
 }  // namespace opkiln::elementwise

@@ -59,27 +59,36 @@ Call call_of(const std::string& op, const Inputs& inputs, const Tensor& y, const
   return call.set("weight_offset", inputs.weight_offset);
 }
 
+/// Keeps the exact values of one row of each result.
+struct ExactRow final : ExactValues {
+  void set(Slot slot, std::int64_t /*index*/, double value) override {
+    results[slot - first_result_slot].push_back(value);
+  }
+
+  std::vector<double> results[2];
+};
+
 /// Within one step of the dtype, plus a quarter step of the row's usual size.
 void expect_close_to_reference(const Call& call) {
   const Problem problem(call);
-  for (std::size_t result = 0; result < call.outputs.size(); ++result) {
-    const Tensor& out = call.outputs[result];
-    const std::int64_t width = out.size(-1);
-    const double step = out.dtype == DType::bfloat16  ? 0x1p-7
-                        : out.dtype == DType::float16 ? 0x1p-10
-                                                      : 0x1p-14;
-    std::vector<std::int64_t> columns;
-    for (std::int64_t i = width - 1; i >= 0; i -= 1 + (width / 20000)) columns.push_back(i);
-    std::vector<double> exact(columns.size());
-    for (std::int64_t row = 0; row < out.numel() / width; ++row) {
-      call.op->reference(problem, call, result, row, columns, exact.data());
+  const std::int64_t width = call.outputs[0].size(-1);
+  for (std::int64_t row = 0; row < call.outputs[0].numel() / width; ++row) {
+    ExactRow exact_row;
+    call.op->exact.run(problem, call, row, std::array<std::int64_t, 1>{}, exact_row);
+    for (std::size_t result = 0; result < call.outputs.size(); ++result) {
+      const Tensor& out = call.outputs[result];
+      const std::vector<double>& exact = exact_row.results[result];
+      ASSERT_EQ(std::ssize(exact), width);
+      const double step = out.dtype == DType::bfloat16  ? 0x1p-7
+                          : out.dtype == DType::float16 ? 0x1p-10
+                                                        : 0x1p-14;
       double squares = 0;
       for (const double value : exact) squares += value * value;
-      const double usual = std::sqrt(squares / static_cast<double>(exact.size()));
-      for (std::size_t i = 0; i < columns.size(); ++i) {
-        ASSERT_NEAR(load_element(address(out, row, columns[i]), out.dtype), exact[i],
+      const double usual = std::sqrt(squares / static_cast<double>(width));
+      for (std::int64_t i = width - 1; i >= 0; i -= 1 + (width / 20000)) {
+        ASSERT_NEAR(load_element(address(out, row, i), out.dtype), exact[i],
                     step * (std::abs(exact[i]) + (usual / 4)))
-            << to_string(problem) << " at " << row << ", " << columns[i];
+            << to_string(problem) << " at " << row << ", " << i;
       }
     }
   }

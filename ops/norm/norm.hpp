@@ -1,50 +1,31 @@
-// What the norms share: one view of their calls, which every kernel and the reference use.
+// How the hand-written kernels find the rows of a call. Each keeps its op's CallView and reads a
+// call by those slots, since looking the names up would be a noticeable part of a short run.
 #pragma once
 
-#include <array>
-#include <cstdint>
-
-#include "core/slots.hpp"
-#include "opkiln/registry.hpp"
+#include "core/strided_axes.hpp"
+#include "ops/norm/declared.hpp"
+#include "ops/norm/parameters.cuh"
 
 namespace opkiln::norm {
 
-/// The axes that they all declare.
-inline constexpr std::size_t rows_axis = 0;
-inline constexpr std::size_t width_axis = 1;
+/// By RowTensor. x stands in for a tensor that the op lacks.
+inline std::array<Slot, 5> row_slots(const CallView& op) {
+  std::array slots{op.x.slot, op.residual.slot, op.y.slot, op.sum.slot, op.scales.slot};
+  std::ranges::replace(slots, no_slot, op.x.slot);
+  return slots;
+}
 
-/// Where each role sits in one op's calls.
-struct Roles {
-  bool centered = false;  ///< Subtracts the mean first, as layer_norm does.
-  Slot x = 0;
-  Slot residual = no_slot;
-  Slot weight = no_slot;
-  Slot bias = no_slot;
-  Slot eps = no_slot;
-  Slot weight_offset = no_slot;
-  Slot y = result_slot(0);  ///< The codes, for an op that ends in fp8.
-  Slot scales = no_slot;
-  Slot sum = no_slot;
+template <class Index, bool with_scales>
+RowAxes<Index, with_scales> row_axes_of(const Problem& problem, const CallView& op) {
+  const std::array slots = row_slots(op);
+  std::array<Extents, with_scales ? 5 : 4> strides;
+  for (std::size_t t = 0; t < strides.size(); ++t) {
+    strides[t] = leading(problem.tensor(slots[t]).strides);
+  }
+  const Extents shape = leading(problem.tensor(op.x.slot).shape);
+  return strided_axes<RowAxes<Index, with_scales>>(shape, strides);
+}
 
-  [[nodiscard]] bool adds() const noexcept { return residual != no_slot; }
-  [[nodiscard]] bool quantizes() const noexcept { return scales != no_slot; }
-};
-
-Roles roles_of(const Op& op);
-
-/// The leading axes of a problem, collapsed as far as all its row tensors allow.
-struct Rows {
-  enum Index : std::uint8_t { x, residual, y, sum };
-
-  Rows(const Problem& problem, const Roles& roles);
-
-  std::int64_t count = 0;
-  std::int64_t width = 0;
-  Extents shape;
-  std::array<Extents, 4> strides;  ///< By Index; those of x where the op lacks the tensor.
-};
-
-void provide_cpu_kernels(const Op& op, const Target& target, KernelList& kernels);
-void provide_cuda_kernels(const Op& op, const Target& target, KernelList& kernels);
+inline std::int64_t row_count(const Tensor& x) { return product_of(leading(x.shape)); }
 
 }  // namespace opkiln::norm

@@ -2,9 +2,9 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
-#include <memory>
 
 #include "core/arithmetic.hpp"
+#include "core/strided_axes.hpp"
 #include "cpu/simd_targets.hpp"
 #include "cpu/thread_pool.hpp"
 #include "ops/quantize/quantize.hpp"
@@ -13,30 +13,12 @@
 #define HWY_TARGET_INCLUDE "ops/quantize/cpu.cpp"
 #include <hwy/foreach_target.h>
 
-#include "cpu/simd-inl.hpp"
+#include "cpu/float8-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace opkiln::quantize::HWY_NAMESPACE {
-namespace {
 
 using namespace cpu::HWY_NAMESPACE;  // NOLINT(google-build-using-namespace)
-
-/// Rounds to nearest even, and saturates.
-HWY_INLINE Words to_float8(Floats value) {
-  using detail::select;
-  using detail::word;
-  const Floats size = hn::Min(hn::Abs(value), hn::Set(f32, largest_code));
-  const Words rebiased = hn::Sub(hn::BitCast(u32, size), word((127U - 7U) << 23U));
-  // Floats just above 2^14 are spaced as float8's subnormals are, so the addition rounds.
-  const Floats base = hn::Set(f32, 0x1p14F);
-  const Words subnormal = hn::Sub(hn::BitCast(u32, hn::Add(size, base)), hn::BitCast(u32, base));
-  const Words bits =
-      select(hn::Lt(size, hn::Set(f32, 0x1p-6F)), subnormal, detail::shift_rounding<20>(rebiased));
-  const Words sign = hn::And(hn::ShiftRight<24>(hn::BitCast(u32, value)), word(0x80));
-  return select(hn::Eq(value, value), hn::Or(bits, sign), word(0x7F));
-}
-
-}  // namespace
 
 float peak_of_values(const void* values, DType dtype, std::int64_t size) {
   Floats peak = hn::Zero(f32);
@@ -53,20 +35,16 @@ float peak_of_values(const void* values, DType dtype, std::int64_t size) {
 void encode_values(const void* values, DType dtype, std::int64_t size, float scale,
                    std::uint8_t* codes, std::int64_t stride) {
   with_element_type(dtype, [&]<class T>(std::type_identity<T>) HWY_ATTR {
-    const hn::Rebind<std::uint8_t, decltype(f32)> u8;
     const Floats inverse = hn::Set(f32, 1 / scale);
     for_each_vector(size, [=](std::int64_t i, std::int64_t count) HWY_ATTR {
-      const Words bits =
-          to_float8(hn::Mul(load(static_cast<const T*>(values) + i, count), inverse));
-      const bool in_place = count == lanes && stride == 1;
-      std::uint8_t packed[lanes];
-      hn::StoreU(hn::DemoteTo(u8, hn::BitCast(i32, bits)), u8, in_place ? codes + i : packed);
-      if (!in_place) copy_strided(packed, 1, codes + (i * stride), stride, HWY_MIN(count, lanes));
+      store(hn::Mul(load(static_cast<const T*>(values) + i, count), inverse),
+            reinterpret_cast<Float8*>(codes) + (i * stride), count, stride);
     });
   });
 }
 
-/// Up to expression::block_size values from `x` on, side by side in its dtype.
+/// Up to expression::block_size values from `x` on, contiguous and in the dtype of x: in place if
+/// they can be, and else in `scratch`.
 const void* gather_values(const Blocks& blocks, const void* x, std::int64_t size, void* scratch) {
   const std::int64_t stride = blocks.x.stride(-1);
   if (blocks.gate == nullptr && stride == 1) return x;
@@ -94,12 +72,15 @@ HWY_AFTER_NAMESPACE();
 namespace opkiln::quantize {
 namespace {
 
+using tile::fp8::scale_for;
+
 HWY_EXPORT(peak_of_values);
 HWY_EXPORT(encode_values);
 HWY_EXPORT(gather_values);
 
 /// The least work that pays for handing it to another thread.
 constexpr std::int64_t elements_per_task = 16384;
+/// A piece is a part of one row of a block, of at most this many elements.
 constexpr std::int64_t piece_size = expression::block_size;
 
 /// Quantises the blocks of one call.
@@ -107,10 +88,10 @@ class Quantizer {
  public:
   Quantizer(const Problem& problem, const Bindings& bindings)
       : blocks_(problem),
-        rows_(blocks_.x, blocks_.codes),
-        x_(static_cast<const std::byte*>(bindings.pointer(x_slot))),
-        codes_(static_cast<std::uint8_t*>(bindings.pointer(codes_slot))),
-        scales_(static_cast<float*>(bindings.pointer(scales_slot))) {}
+        rows_(row_axes<tile::i64>(blocks_.x, blocks_.codes)),
+        x_(static_cast<const std::byte*>(bindings.pointer(blocks_.call.x.slot))),
+        codes_(static_cast<std::uint8_t*>(bindings.pointer(blocks_.call.codes.slot))),
+        scales_(static_cast<float*>(bindings.pointer(blocks_.call.scales.slot))) {}
 
   void run() const {
     const std::int64_t count = blocks_.scales.numel();
@@ -137,9 +118,9 @@ class Quantizer {
 
   [[nodiscard]] Block block_at(std::int64_t index) const {
     const std::int64_t band = index / blocks_.scales.size(-1);
-    const std::int64_t place = index % blocks_.scales.size(-1);
+    const std::int64_t in_band = index % blocks_.scales.size(-1);
     const std::int64_t above = band % blocks_.matrix_bands * blocks_.rows;
-    const std::int64_t first_column = place * blocks_.columns;
+    const std::int64_t first_column = in_band * blocks_.columns;
     const std::int64_t columns = std::min(blocks_.columns, blocks_.width - first_column);
     const std::int64_t row_pieces = ceil_div(columns, piece_size);
     return {
@@ -148,7 +129,7 @@ class Quantizer {
         .end_column = first_column + columns,
         .row_pieces = row_pieces,
         .pieces = std::min(blocks_.rows, blocks_.matrix_rows - above) * row_pieces,
-        .scale = scales_ + blocks_.scales.row_offset(band) + (place * blocks_.scales.stride(-1))};
+        .scale = scales_ + blocks_.scales.row_offset(band) + (in_band * blocks_.scales.stride(-1))};
   }
 
   /// Calls `body(values, size, codes)` for these pieces of a block.
@@ -157,7 +138,7 @@ class Quantizer {
                       const Body& body) const {
     alignas(64) std::array<float, piece_size> scratch;
     for (std::int64_t piece = begin; piece < end; ++piece) {
-      const auto [input, output] = rows_.locate(block.first_row + (piece / block.row_pieces));
+      const auto [input, output] = rows_.locate(block.first_row + (piece / block.row_pieces)).of;
       const std::int64_t column = block.first_column + (piece % block.row_pieces * piece_size);
       const std::int64_t size = std::min(piece_size, block.end_column - column);
       const std::byte* x = x_ + ((input + (column * blocks_.x.stride(-1))) * size_of(dtype()));
@@ -189,7 +170,7 @@ class Quantizer {
     write_codes(block, 0, block.pieces);
   }
 
-  /// On every thread.
+  /// Shares one block among all threads, for a call with too few blocks to keep them busy.
   void quantize_together(const Block& block) const {
     constexpr std::int64_t grain = elements_per_task / piece_size;
     std::atomic<float> peak = 0;
@@ -206,7 +187,7 @@ class Quantizer {
   }
 
   Blocks blocks_;
-  RowPairs rows_;
+  tile::StridedAxes<tile::i64, 2> rows_;
   const std::byte* x_;
   std::uint8_t* codes_;
   float* scales_;
@@ -237,8 +218,8 @@ void encode(const void* values, DType dtype, std::int64_t count, float scale, st
   HWY_DYNAMIC_DISPATCH(encode_values)(values, dtype, count, scale, codes, code_stride);
 }
 
-void provide_cpu_kernels(const Op& op, const Target& target, KernelList& kernels) {
-  if (target.backend == Backend::cpu) kernels.push_back(std::make_unique<GeneralKernel>(op));
+void provide_cpu_kernels(const Op& op, const Target& /*target*/, KernelList& kernels) {
+  kernels.push_back(std::make_unique<GeneralKernel>(op));
 }
 
 }  // namespace opkiln::quantize

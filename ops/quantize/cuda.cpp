@@ -1,42 +1,47 @@
 // The host side of the CUDA kernels: which calls each takes, its source and its launches.
-#include <algorithm>
-#include <array>
-
 #include "core/arithmetic.hpp"
 #include "core/fail.hpp"
-#include "cuda/entry_name.hpp"
+#include "core/strided_axes.hpp"
 #include "cuda/general.hpp"
-#include "cuda/source.hpp"
-#include "opkiln/cuda_kernel.hpp"
+#include "cuda/instantiate.hpp"
+#include "ops/quantize/parameters.cuh"
 #include "ops/quantize/quantize.hpp"
 
 namespace opkiln::quantize {
 namespace {
 
 using cuda::max_grid;
+using tile::fp8::block_side;
 
 KernelMetadata tuned_metadata(const Op& op, std::string name, int thread_chunks) {
+  const CallView view(op);
   return {.name = std::move(name),
           .op = op.name,
           .targets = {Backend::cuda, oldest_architecture},
           .design = {{"thread_chunks", thread_chunks}},
-          .needs = {{.slot = x_slot, .contiguous_rows = true, .row_alignment = max_alignment},
-                    {.slot = codes_slot,
+          .needs = {{.slot = view.x.slot, .contiguous_rows = true, .row_alignment = max_alignment},
+                    {.slot = view.codes.slot,
                      .contiguous_rows = true,
                      .row_alignment = chunk_size,
                      .row_multiple = chunk_size}},
           .batch_invariant = true};
 }
 
-/// Defines T and Formula.
-std::string preamble(const Blocks& blocks) {
-  return fmt::format(
-      "{}#include \"ops/quantize/kernels.cuh\"\n"
-      "using namespace opkiln::quantize;\n"
-      "using T = {};\n",
-      blocks.gate != nullptr ? emit_device_code(*blocks.gate, "Formula")
-                             : "using Formula = void;\n",
-      cuda::device_type(blocks.x.dtype));
+/// With no entries yet. It defines `Gate`.
+KernelSource module_for(const Blocks& blocks) {
+  return cuda::instantiate(
+      "ops/quantize/kernels.cuh", {},
+      blocks.gate != nullptr ? emit_device_code(*blocks.gate, "Gate") : "using Gate = void;\n");
+}
+
+template <class Index>
+void bind_tensors(Launch& launch, Tensors<Index>& tensors, const Blocks& blocks) {
+  tensors = {.scale_stride = blocks.scales.stride(-1),
+             .rows = row_axes<Index>(blocks.x, blocks.codes),
+             .bands = row_axes<Index>(blocks.scales)};
+  launch.bind_pointer(tensors.x, blocks.call.x.slot);
+  launch.bind_pointer(tensors.codes, blocks.call.codes.slot);
+  launch.bind_pointer(tensors.scales, blocks.call.scales.slot);
 }
 
 class BlocksKernel final : public CudaKernel {
@@ -59,38 +64,36 @@ class BlocksKernel final : public CudaKernel {
                                     const Target& /*target*/) const override {
     const Blocks blocks(problem);
     const int team = team_for(blocks);
-    const std::string entry =
-        cuda::entry_name(metadata().op, metadata().name, {blocks.x.dtype}, {{"n", blocks.width}});
-    return {fmt::format("{}extern \"C\" __global__ void __launch_bounds__({}{})\n"
-                        "{}(const __grid_constant__ BlocksParameters p) {{\n"
-                        "  quantize_blocks<T, Formula, {}, {}, {}, {}, {}>(p);\n}}\n",
-                        preamble(blocks), team * teams_for(team), team > 512 ? ", 1" : "", entry,
-                        blocks.width, blocks.rows, blocks.columns, team, teams_for(team)),
-            {entry}};
+    KernelSource source = module_for(blocks);
+    cuda::add_entry(source, {.name = cuda::entry_name(metadata().op, metadata().name,
+                                                      {blocks.x.dtype}, {{"n", blocks.width}}),
+                             .function = cuda::templated("quantize_blocks", blocks.x.dtype, "Gate",
+                                                         blocks.width, blocks.rows, blocks.columns,
+                                                         team, teams_for(team)),
+                             .parameters = "BlocksParameters",
+                             .threads = team * teams_for(team),
+                             .resident_blocks = team > 512 ? 1 : 0});
+    return source;
   }
 
   void describe(const Problem& problem, const Target& /*target*/,
                 LaunchList& launches) const override {
     const Blocks blocks(problem);
     const int team = team_for(blocks);
-    Launch& launch = launches.emplace_back();
-    launch.grid.x = static_cast<std::uint32_t>(ceil_div(blocks.scales.numel(), teams_for(team)));
-    launch.block.x = static_cast<std::uint32_t>(team * teams_for(team));
-    launch.waits_for_predecessor = true;
+    Launch& launch = cuda::add_launch(launches, ceil_div(blocks.scales.numel(), teams_for(team)),
+                                      team * teams_for(team));
     auto& p = launch.parameters<BlocksParameters>();
     p.blocks = static_cast<tile::u32>(blocks.scales.numel());
     p.matrix_rows = static_cast<tile::u32>(blocks.matrix_rows);
     p.matrix_bands = tile::Divisor::of(blocks.matrix_bands);
     p.releases_at_once = blocks.x.numel() * size_of(blocks.x.dtype) <= tiny_bytes;
-    if (blocks.rows > 1) p.row_strides = {blocks.x.stride(-2), blocks.codes.stride(-2)};
-    p.rows = RowPairs(blocks.x, blocks.codes).for_device<tile::u32>();
-    launch.bind_pointer(p.x, x_slot);
-    launch.bind_pointer(p.codes, codes_slot);
-    bind_scales(launch, p.scales, blocks.scales);
+    if (blocks.rows > 1) p.row_strides = {{blocks.x.stride(-2), blocks.codes.stride(-2)}};
+    bind_tensors(launch, p.tensors, blocks);
   }
 
  private:
   static constexpr int max_team = 1024;
+  static constexpr int least_block_threads = 128;
   /// Up to this size, letting the next kernel start at once pays, as it does for the norms.
   static constexpr std::int64_t tiny_bytes = 256 << 10;
 
@@ -105,11 +108,11 @@ class BlocksKernel final : public CudaKernel {
   }
 
   Status accepts(const Problem& problem, const Target& /*target*/) const override {
-    const Integers& block = block_of(problem);
+    const Blocks blocks(problem);
+    const Integers& block = blocks.call.block;
     if (block[1] == 1 || (block[0] != 1 && block != Integers{block_side, block_side})) {
       return decline("block is {}, needs [1, 128], [1, -1] or [128, 128]", to_string(block));
     }
-    const Blocks blocks(problem);
     if (blocks.width == 0 || blocks.width > max_grid / 2) {
       return decline("out has rows of {} elements, needs 1 to {}", blocks.width, max_grid / 2);
     }
@@ -138,7 +141,7 @@ class BlocksKernel final : public CudaKernel {
   int thread_chunks_;
 };
 
-/// With steps of one element it is the general kernel.
+/// A lane takes `step` neighbouring elements at a time. With 1, this is the general kernel.
 class StripsKernel final : public CudaKernel {
  public:
   StripsKernel(KernelMetadata metadata, int step) : CudaKernel(std::move(metadata)), step_(step) {}
@@ -151,14 +154,15 @@ class StripsKernel final : public CudaKernel {
   [[nodiscard]] KernelSource source(const Problem& problem,
                                     const Target& /*target*/) const override {
     const Blocks blocks(problem);
-    KernelSource source{preamble(blocks)};
-    for (const std::string_view pass : passes) {
-      source.entries.push_back(cuda::entry_name(
-          metadata().op, fmt::format("{}_{}", metadata().name, pass), {blocks.x.dtype}));
-      source.module += fmt::format(
-          "extern \"C\" __global__ void __launch_bounds__(strips_block_threads, 2)\n"
-          "{}(const __grid_constant__ StripsParameters p) {{ Strips<T, Formula, {}>::{}(p); }}\n",
-          source.entries.back(), step_, pass);
+    const std::string strips = cuda::templated("Strips", blocks.x.dtype, "Gate", step_);
+    KernelSource source = module_for(blocks);
+    for (const std::string pass : passes) {
+      cuda::add_entry(source, {.name = cuda::entry_name(metadata().op, metadata().name + "_" + pass,
+                                                        {blocks.x.dtype}),
+                               .function = strips + "::" + pass,
+                               .parameters = "StripsParameters",
+                               .threads = strips_block_threads,
+                               .resident_blocks = 2});
     }
     return source;
   }
@@ -169,31 +173,26 @@ class StripsKernel final : public CudaKernel {
     const std::int64_t strip_columns =
         std::min(blocks.columns, std::int64_t{strip_steps} * tile::warp_size * step_);
     const std::int64_t row_strips = ceil_div(blocks.width, strip_columns);
-    const StripsParameters sizes{.strips = blocks.codes.numel() / blocks.width * row_strips,
-                                 .row_strips = row_strips,
-                                 .strip_columns = strip_columns,
-                                 .width = blocks.width,
-                                 .matrix_rows = blocks.matrix_rows,
-                                 .matrix_bands = blocks.matrix_bands,
-                                 .band_rows = blocks.rows,
-                                 .band_blocks = blocks.scales.size(-1),
-                                 .blocks = blocks.scales.numel(),
-                                 .column_strides = {blocks.x.stride(-1), blocks.codes.stride(-1)},
-                                 .rows = RowPairs(blocks.x, blocks.codes).for_device<tile::i64>()};
+    const StripsParameters sizes{
+        .strips = blocks.codes.numel() / blocks.width * row_strips,
+        .row_strips = row_strips,
+        .strip_columns = strip_columns,
+        .width = blocks.width,
+        .matrix_rows = blocks.matrix_rows,
+        .matrix_bands = blocks.matrix_bands,
+        .band_rows = blocks.rows,
+        .band_blocks = blocks.scales.size(-1),
+        .blocks = blocks.scales.numel(),
+        .column_strides = {{blocks.x.stride(-1), blocks.codes.stride(-1)}}};
     for (std::size_t pass = 0; pass < passes.size(); ++pass) {
       const std::int64_t wanted =
           pass == 0 ? ceil_div(sizes.blocks, strips_block_threads)
                     : ceil_div(sizes.strips, strips_block_threads / tile::warp_size);
-      Launch& launch = launches.emplace_back();
+      Launch& launch = cuda::add_launch(launches, std::min(wanted, blocks_per_sm * target.sm_count),
+                                        strips_block_threads);
       launch.entry = pass;
-      launch.grid.x = static_cast<std::uint32_t>(std::min(wanted, blocks_per_sm * target.sm_count));
-      launch.block.x = strips_block_threads;
-      launch.waits_for_predecessor = true;
-      auto& p = launch.parameters<StripsParameters>();
-      p = sizes;
-      launch.bind_pointer(p.x, x_slot);
-      launch.bind_pointer(p.codes, codes_slot);
-      bind_scales(launch, p.scales, blocks.scales);
+      auto& p = launch.parameters<StripsParameters>() = sizes;
+      bind_tensors(launch, p.tensors, blocks);
     }
   }
 
@@ -201,8 +200,9 @@ class StripsKernel final : public CudaKernel {
   static constexpr std::array passes{"reset_scales", "raise_scales", "write_codes"};
 
   Status accepts(const Problem& problem, const Target& /*target*/) const override {
-    if (step_ == 1 || block_of(problem)[1] == whole_axis) return {};
-    return decline("block is {}, needs whole rows", to_string(block_of(problem)));
+    const Integers block = CallView(problem).block;
+    if (step_ == 1 || block[1] == tile::fp8::whole_axis) return {};
+    return decline("block is {}, needs whole rows", to_string(block));
   }
 
   int step_;

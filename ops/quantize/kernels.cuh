@@ -6,25 +6,17 @@
 
 namespace opkiln::quantize {
 
+using namespace tile::fp8;
 using Code = tile::float8_e4m3fn;
 
-template <class T, int size>
-struct Holder {
-  using Type = tile::Vector<T, size>;
-};
-/// A lone element is held as the float that it widens to.
-template <class T>
-struct Holder<T, 1> {
-  using Type = tile::Vector<float, 1>;
-};
-
-/// Neighbouring values on their way from x. With a `Formula`, they come from a gate and, `half`
-/// elements on, a value, and are rounded to T as gated_activation's are.
-template <class T, class Formula, int size>
-struct Values {
-  static constexpr bool gated = !tile::is_same<Formula, void>;
+/// Neighbouring values on their way from x. Unless `Gate` is void, it gives each from two
+/// elements of x that are `half` apart, and they are rounded to T as gated_activation's are.
+template <class T, class Gate, int size>
+struct Loader {
+  static constexpr bool gated = !tile::is_same<Gate, void>;
   static constexpr int parts = gated ? 2 : 1;
-  using Held = typename Holder<T, size>::Type;
+  /// A lone element is held as the float that it widens to.
+  using Values = tile::Vector<tile::Conditional<size == 1, float, T>, size>;
 
   TILE_DEVICE void prefetch(const T* x, tile::i64 half) const {
 #pragma unroll
@@ -41,30 +33,30 @@ struct Values {
     }
   }
   /// Zeros if nothing was loaded.
-  TILE_DEVICE Held get() const {
+  TILE_DEVICE Values get() const {
     if constexpr (!gated) {
       return held[0];
     } else {
-      return Held::generate([&](int i) {
+      return Values::generate([&](int i) {
         const float in[] = {held[0][i], held[1][i]};
         float out;
-        Formula::apply(in, &out);
+        Gate::apply(in, &out);
         return size == 1 ? tile::to_float(tile::from_float<T>(out)) : out;
       });
     }
   }
 
-  Held held[parts] = {};
+  Values held[parts] = {};
 };
 
 /// A team of threads reads a block once and keeps it in registers.
-template <class T, class Formula, int width, int block_rows, int block_columns, int team_threads,
+template <class T, class Gate, int width, int block_rows, int block_columns, int team_threads,
           int teams>
 TILE_DEVICE void quantize_blocks(const BlocksParameters& p) {
   constexpr int row_chunks = block_columns / chunk_size;
   constexpr int count = tile::ceil_div(block_rows * row_chunks, team_threads);
   constexpr tile::u32 band_blocks = tile::ceil_div(width, block_columns);
-  using Chunk = Values<T, Formula, chunk_size>;
+  using Chunk = Loader<T, Gate, chunk_size>;
 
   if (p.releases_at_once) tile::release_successor();
 
@@ -92,12 +84,13 @@ TILE_DEVICE void quantize_blocks(const BlocksParameters& p) {
     constexpr bool is_ragged = width % block_columns != 0 || block_columns == width;
     return block < p.blocks && row(c) < rows && (!is_ragged || column(c) < width);
   };
-  const tile::RowOffsets start = p.rows.locate(first_row);
+  const auto start = p.tensors.rows.locate(first_row);
   const auto x = [&](int c) {
-    return static_cast<const T*>(p.x) + start.input + row(c) * p.row_strides.input + column(c);
+    return static_cast<const T*>(p.tensors.x) + start[of_x] + row(c) * p.row_strides[of_x] +
+           column(c);
   };
-  Code* codes = static_cast<Code*>(p.codes) + start.output;
-  float* scale_place = p.scales.at(band, block % band_blocks);
+  Code* codes = static_cast<Code*>(p.tensors.codes) + start[of_codes];
+  float* scale_address = p.tensors.scale_at(band, block % band_blocks);
   Chunk chunks[count];
 
   // Spend the wait for the previous kernel on the trip from DRAM to L2.
@@ -113,7 +106,7 @@ TILE_DEVICE void quantize_blocks(const BlocksParameters& p) {
   for (int c = 0; c < count; ++c) {
     if (holds(c)) chunks[c].load(x(c), width);
   }
-  typename Chunk::Held values[count];
+  typename Chunk::Values values[count];
   float peak = 0;
 #pragma unroll
   for (int c = 0; c < count; ++c) {
@@ -126,28 +119,30 @@ TILE_DEVICE void quantize_blocks(const BlocksParameters& p) {
 #pragma unroll
   for (int c = 0; c < count; ++c) {
     if (!holds(c)) continue;
-    tile::store_vector(codes + row(c) * p.row_strides.output + column(c), scale.encode(values[c]));
+    tile::store_vector(codes + row(c) * p.row_strides[of_codes] + column(c),
+                       scale.encode(values[c]));
   }
-  if (thread == 0 && block < p.blocks) *scale_place = scale.value;
+  if (thread == 0 && block < p.blocks) *scale_address = scale.value;
 }
 
-/// The scales start at their least, rise to those of the strips, and then give the codes. Positive
-/// floats order as integers do, and a maximum is the same in any order.
-template <class T, class Formula, int size>
+/// Three launches: set every scale to its least, raise it to that of each strip in its block, and
+/// write the codes. An integer atomic does the raising, since positive floats order as their bits
+/// do, and a maximum is the same in any order.
+template <class T, class Gate, int size>
 struct Strips {
   using i64 = tile::i64;
-  using Step = Values<T, Formula, size>;
+  using Step = Loader<T, Gate, size>;
 
   static TILE_DEVICE void reset_scales(const StripsParameters& p) {
     tile::wait_for_predecessor();
     tile::release_successor();
     for (i64 block = thread(); block < p.blocks; block += threads()) {
-      *p.scales.at(block / p.band_blocks, block % p.band_blocks) = scale_for(0);
+      *p.tensors.scale_at(block / p.band_blocks, block % p.band_blocks) = scale_for(0);
     }
   }
 
   static TILE_DEVICE void raise_scales(const StripsParameters& p) {
-    // A warp that stays in one block says so only once.
+    // A warp keeps its peak until it moves to another block, which saves atomics.
     float* current = nullptr;
     float peak = 0;
     const auto publish = [&] {
@@ -167,8 +162,8 @@ struct Strips {
   }
 
   static TILE_DEVICE void write_codes(const StripsParameters& p) {
-    for_each_strip(p, [&](const float* place, const Step* steps, auto write) {
-      const auto scale = BlockScale::of(*place);
+    for_each_strip(p, [&](const float* stored, const Step* steps, auto write) {
+      const auto scale = BlockScale::of(*stored);
 #pragma unroll
       for (int s = 0; s < strip_steps; ++s) write(s, scale, steps[s].get());
     });
@@ -180,32 +175,33 @@ struct Strips {
 
   template <class Body>
   static TILE_DEVICE void for_each_strip(const StripsParameters& p, Body body) {
-    const tile::RowOffsets strides = size == 1 ? p.column_strides : tile::RowOffsets{1, 1};
+    const auto strides = size == 1 ? p.column_strides : tile::Offsets<2>{{1, 1}};
     tile::wait_for_predecessor();
     tile::release_successor();
 #pragma unroll 1
     for (i64 strip = thread() / tile::warp_size; strip < p.strips;
          strip += threads() / tile::warp_size) {
       const i64 row = strip / p.row_strips;
-      const i64 place = strip - row * p.row_strips;
-      const i64 begin = place * p.strip_columns;
+      const i64 in_row = strip - row * p.row_strips;
+      const i64 begin = in_row * p.strip_columns;
       const i64 end = tile::min(begin + p.strip_columns, p.width);
       const auto column = [&](int s) {
         return begin + (s * tile::warp_size + tile::lane_index()) * size;
       };
-      const tile::RowOffsets start = p.rows.locate(row);
+      const auto start = p.tensors.rows.locate(row);
       Step steps[strip_steps];
 #pragma unroll
       for (int s = 0; s < strip_steps; ++s) {
         if (column(s) >= end) continue;
-        steps[s].load(static_cast<const T*>(p.x) + start.input + column(s) * strides.input,
-                      p.width * strides.input);
+        steps[s].load(static_cast<const T*>(p.tensors.x) + start[of_x] + column(s) * strides[of_x],
+                      p.width * strides[of_x]);
       }
       const i64 band = row / p.matrix_rows * p.matrix_bands + row % p.matrix_rows / p.band_rows;
-      body(p.scales.at(band, p.band_blocks == 1 ? 0 : place), steps,
-           [&](int s, const BlockScale& scale, const typename Step::Held& values) {
+      body(p.tensors.scale_at(band, p.band_blocks == 1 ? 0 : in_row), steps,
+           [&](int s, const BlockScale& scale, const typename Step::Values& values) {
              if (column(s) >= end) return;
-             Code* codes = static_cast<Code*>(p.codes) + start.output + column(s) * strides.output;
+             Code* codes = static_cast<Code*>(p.tensors.codes) + start[of_codes] +
+                           column(s) * strides[of_codes];
              if constexpr (size == 1) {
                *codes = scale.encode(values[0]);
              } else {

@@ -8,15 +8,16 @@
 
 namespace opkiln {
 
-/// Over as few axes as all the strides allow, which must be no more than `Axes` holds.
-template <class Axes, std::size_t Tensors>
-Axes strided_axes(Extents shape, std::array<Extents, Tensors> strides) {
+/// Over as few axes as all the strides allow, which must be no more than `Axes` holds. `strides`
+/// has an Extents for each tensor: an array, or a span, whose items are collapsed in place.
+template <class Axes>
+Axes strided_axes(Extents shape, auto strides) {
   collapse_axes(shape, strides);
   Axes axes{.inner_count = static_cast<int>(shape.size() - 1)};
   for (std::size_t axis = 0; axis < shape.size(); ++axis) {
     auto* inner = axis > 0 ? &axes.inner[shape.size() - 1 - axis] : nullptr;
     if (axis > 0) inner->extent = inner->extent.of(std::max<std::int64_t>(shape[axis], 1));
-    for (std::size_t t = 0; t < Tensors; ++t) {
+    for (std::size_t t = 0; t < strides.size(); ++t) {
       (axis > 0 ? inner->strides : axes.outer_strides).of[t] = strides[t][axis];
     }
   }

@@ -48,14 +48,13 @@ HWY_INLINE Floats load(const Float8* from) {
 /// Rounds to nearest even. Past ±448 it saturates, and NaN stays NaN.
 HWY_INLINE void store(Floats value, Float8* to) {
   using detail::select, detail::word;
-  const Floats size = hn::Abs(value);
+  const Floats size = hn::Min(hn::Abs(value), hn::Set(f32, 448));
   const Words normal =
       detail::shift_rounding<20>(hn::Sub(hn::BitCast(u32, size), word(detail::float8_rebias)));
   // Floats just above 2^14 are spaced as the subnormals are, so the addition rounds.
   const Floats base = hn::Set(f32, 0x1p14F);
   const Words subnormal = hn::Sub(hn::BitCast(u32, hn::Add(size, base)), hn::BitCast(u32, base));
   Words bits = select(hn::Lt(size, hn::Set(f32, 0x1p-6F)), subnormal, normal);
-  bits = select(hn::Lt(size, hn::Set(f32, 448)), bits, word(0x7E));
   bits = hn::Or(bits, hn::And(hn::ShiftRight<24>(hn::BitCast(u32, value)), word(0x80)));
   bits = select(hn::Eq(value, value), bits, word(0x7F));
   hn::StoreU(hn::DemoteTo(detail::bytes, hn::BitCast(i32, bits)), detail::bytes, &to->bits);
