@@ -17,7 +17,8 @@ void add_shape(Member& member, const Op& op, const std::string& shape) {
   member.axes = pattern.axes;
   member.group = pattern.group;
   member.rank = pattern.axes.size();
-  member.has_group = pattern.group != ShapePattern::no_group;
+  if (pattern.group == ShapePattern::no_group) return;
+  member.group_places = 1U << (member.rank - 1 - pattern.group);
 }
 
 }  // namespace

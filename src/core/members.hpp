@@ -25,8 +25,8 @@ struct Member {
   bool is_dynamic = false;
   bool is_optional = false;  ///< Whether some call lacks it.
   bool is_written = false;
-  bool has_group = false;
-  std::size_t rank = 0;  ///< The most axes of a tensor, with each "name..." as one.
+  unsigned group_places = 0;  ///< A bit for each axis that may be a "name...", the last one first.
+  std::size_t rank = 0;       ///< The most axes of a tensor, with each "name..." as one.
   DTypeSet dtypes;
 
   // These hold for one op.

@@ -171,7 +171,7 @@ void share_members(std::vector<Declaration>& family) {
       shared->is_dynamic |= own.is_dynamic;
       shared->is_optional |= own.is_optional;
       shared->is_written |= own.is_written;
-      shared->has_group |= own.has_group;
+      shared->group_places |= own.group_places;
       shared->rank = std::max(shared->rank, own.rank);
       shared->dtypes = shared->dtypes | own.dtypes;
     }

@@ -41,8 +41,8 @@ void write_tensor(const Member& member, const Call& call, Writer& writer) {
   writer.put(group_axis);
   for (const std::int64_t extent : shape) writer.put(extent);
   for (const std::int64_t stride : strides) writer.put(stride);
-  if (member.has_group) writer.put(group);
-  if (!member.has_group) writer.put(i64{0});
+  if (member.group_places != 0) writer.put(group);
+  if (member.group_places == 0) writer.put(i64{0});
   writer.elements(slot, tensor != nullptr ? tensor->dtype : first_of(member.dtypes));
 }
 

@@ -35,7 +35,7 @@ std::string arguments_struct(std::span<const Member> members,
     if (member.is_tensor()) {
       type = fmt::format("tile::Strided<{}, {}, {}, {}, {}>", value_type(member.dtypes),
                          elements_of ? elements_of(member) : "tile::HostElements", rank_of(member),
-                         member.has_group, member.is_written);
+                         member.group_places, member.is_written);
     }
     text += fmt::format("  {} {};\n", type, member.name);
     if (member.has_presence()) text += fmt::format("  alignas(8) bool has_{};\n", member.name);

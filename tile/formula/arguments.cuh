@@ -114,7 +114,11 @@ struct Row {
     return static_cast<u64>(i) < static_cast<u64>(size);
   }
   [[nodiscard]] TILE_PORTABLE i64 offset_of(i64 i) const {
-    return start + tensor->offset_along(Tensor::rank - 1, i);
+    if constexpr (Tensor::may_end_in_group) {
+      return start + tensor->offset_along(Tensor::rank - 1, i);
+    } else {
+      return start + (i * stride());
+    }
   }
   /// For a kernel that knows the dtype. The axis must be no "name...".
   template <class T>
@@ -139,11 +143,14 @@ struct GroupOf<true> {
 };
 
 /// A tensor of any strides and size, with each "name..." as one axis. An absent one is empty.
-template <class Value_, class Elements, int rank_, bool grouped, bool is_written_>
+/// `group_places` has a bit for each axis that may be such, the last one first. The others compile
+/// to one multiply, without the divisions that finding an index in a group takes.
+template <class Value_, class Elements, int rank_, unsigned group_places, bool is_written_>
 struct Strided {
   using Value = Value_;
   static constexpr int rank = rank_;
   static constexpr bool is_written = is_written_;
+  static constexpr bool may_end_in_group = (group_places & 1) != 0;
 
   template <class... Indices>
   [[nodiscard]] TILE_PORTABLE Row<Strided> row(Indices... indices) const {
@@ -170,8 +177,9 @@ struct Strided {
   [[nodiscard]] TILE_PORTABLE float rounded(float value) const { return elements.rounded(value); }
 
   [[nodiscard]] TILE_PORTABLE i64 offset_along(int axis, i64 index) const {
-    if constexpr (grouped) {
-      if (axis == group_axis) return group.axes.locate(index)[0];
+    if constexpr (group_places != 0) {
+      const bool may_be_group = (group_places >> (rank - 1 - axis) & 1) != 0;
+      if (may_be_group && axis == group_axis) return group.axes.locate(index)[0];
     }
     return index * strides[axis];
   }
@@ -191,7 +199,7 @@ struct Strided {
   int group_axis;  ///< The one whose axes do not merge into one stride, or -1.
   i64 extents[rank];
   i64 strides[rank];
-  GroupOf<grouped> group;
+  GroupOf<group_places != 0> group;
   Elements elements;
 };
 
