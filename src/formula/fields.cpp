@@ -37,8 +37,15 @@ std::string arguments_struct(std::span<const Member> members,
                          elements_of ? elements_of(member) : "tile::HostElements", rank_of(member),
                          member.group_places, member.is_written);
     }
-    text += fmt::format("  {} {};\n", type, member.name);
-    if (member.has_presence()) text += fmt::format("  alignas(8) bool has_{};\n", member.name);
+    // A GPU's struct is for one op, so it compiles out what only the others of its family have.
+    const bool is_lacking = elements_of && member.source == Member::Source::absent;
+    const auto add = [&](std::string_view its_type, const std::string& name, bool is_false) {
+      text += is_false
+                  ? fmt::format("  static constexpr bool {0} = false;\n  tile::i64 {0}_;\n", name)
+                  : fmt::format("  {} {};\n", its_type, name);
+    };
+    add(type, member.name, is_lacking && member.kind == ParameterKind::flag);
+    if (member.has_presence()) add("alignas(8) bool", "has_" + member.name, is_lacking);
   }
   return text + "};\n";
 }
