@@ -4,11 +4,8 @@
 
 #include "tile/barrier.cuh"
 
-#if !defined(TILE_THREADS) || !defined(TILE_SHARED_LIMIT)
-#error "The tile language needs TILE_THREADS and TILE_SHARED_LIMIT, which opkiln.define() sets."
-#endif
-#ifndef TILE_CLUSTER
-#define TILE_CLUSTER 1
+#if !defined(TILE_THREADS) || !defined(TILE_CLUSTER) || !defined(TILE_SHARED_LIMIT)
+#error "The tile language needs the macros that opkiln.define() sets, such as TILE_THREADS."
 #endif
 
 namespace tile {

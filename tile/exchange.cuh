@@ -115,7 +115,8 @@ TILE_DEVICE const auto& exchange(const Message<count> (&own)[rows]) {
     sync_block();
   } else {
     Barrier& barrier = cluster_barrier(turn);
-    const int part = block_rank() * Columns::warps + Columns::warp();
+    // Unlike block_rank(), this is read here, and holds no register until then.
+    const int part = cluster_rank() * Columns::warps + Columns::warp();
     if (threadIdx.x == 0) barrier.arrive_expecting(sizeof(buffer));
 #pragma unroll
     for (int row = 0; row < rows; ++row) {

@@ -33,7 +33,11 @@ struct Packed {
 #pragma unroll
       for (u32& word : filled.words) word = bits | bits >> 16;
     }
-    for_each_slot([&](int row, int column) { runs[row][column / run] = filled; });
+#pragma unroll
+    for (auto& row : runs) {
+#pragma unroll
+      for (Run& each : row) each = filled;
+    }
   }
 
   template <class Visit>

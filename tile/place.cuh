@@ -41,12 +41,14 @@ struct Place {
   /// Calls `visit(row slot, column slot, address, is inside)` for every `step`-th column.
   template <int step, class Visit>
   TILE_DEVICE void for_each(Visit visit) const {
+    // The compiler does not always see for itself that the matrix's edge is then the tile's.
+    const bool spans_rows = !Columns::is_mma && first_column == 0 && columns == Tile::columns;
 #pragma unroll
     for (int r = 0; r < Rows::slots; ++r) {
 #pragma unroll
       for (int c = 0; c < Columns::slots; c += step) {
         visit(r, c, address(r, Columns::at(c) - Columns::at(0)),
-              Columns::holds(c) && holds(r, Columns::at(c)));
+              Columns::holds(c) && (spans_rows ? has_row[r] : holds(r, Columns::at(c))));
       }
     }
   }

@@ -91,9 +91,23 @@ TILE_DEVICE auto reduce_parts(const Tile& tile, float identity, Combine combine)
   return result;
 }
 
+/// In one chain, which takes the fewest registers while its terms are still being worked out.
 template <class Tile>
 TILE_DEVICE auto part_sum(const Tile& tile) {
-  return reduce_parts(tile, 0, [](float a, float b) { return a + b; });
+  static_assert(!detail::is_per_row<Tile>, "a PerRow has no columns to reduce");
+  using Columns = typename Tile::Columns;
+  typename Tile::PerRow result;
+#pragma unroll
+  for (int row = 0; row < Tile::Rows::slots; ++row) {
+    float sum = Columns::holds(0) ? tile.slot(row, 0) : 0;
+#pragma unroll
+    for (int column = 1; column < Columns::slots; ++column) {
+      if (Columns::holds(column)) sum += tile.slot(row, column);
+    }
+    result.slot(row, 0) =
+        detail::across_lanes<Columns>(sum, [](float a, float b) { return a + b; });
+  }
+  return result;
 }
 
 /// It is at least `least`, and never NaN.

@@ -131,37 +131,40 @@ TILE_DEVICE float value_at(const Value& value, int row, int column) {
   }
 }
 
-/// The tile of `function(row slot, column slot, elements...)`.
-template <class Function, class... Values>
-TILE_DEVICE auto map_slots(Function function, const Values&... values) {
-  static_assert((is_registers<Values> || ...), "a map needs at least one tile in registers");
-  using Tile = typename Joined<Values...>::Tile;
-  Tile result;
-  Tile::for_each_slot([&](int row, int column) {
-    result.slot(row, column) = function(row, column, value_at(values, row, column)...);
-  });
-  return result;
-}
-
 }  // namespace detail
-
-/// The tile of `function(row, column, elements...)`, with coordinates that count within the tile.
-template <class Function, class... Values>
-TILE_DEVICE auto map_at(Function function, const Values&... values) {
-  using Tile = typename detail::Joined<Values...>::Tile;
-  // A function that knows its place may write there, so it never sees one outside the tile.
-  const auto at_slot = [&](int row, int column, auto... elements) -> float {
-    if (!Tile::Rows::holds(row) || !Tile::Columns::holds(column)) return 0;
-    return function(Tile::Rows::at(row), Tile::Columns::at(column), elements...);
-  };
-  return detail::map_slots(at_slot, values...);
-}
 
 /// The tile of `function(elements...)`. Numbers, PerRow and PerColumn broadcast.
 template <class Function, class... Values>
 TILE_DEVICE auto map(Function function, const Values&... values) {
-  return detail::map_slots([&](int, int, auto... elements) { return function(elements...); },
-                           values...);
+  static_assert((is_registers<Values> || ...), "a map needs at least one tile in registers");
+  using Tile = typename detail::Joined<Values...>::Tile;
+  Tile result;
+  // Not through for_each_slot(): each layer of lambdas adds to the time that a kernel takes to
+  // compile.
+#pragma unroll
+  for (int row = 0; row < Tile::Rows::slots; ++row) {
+#pragma unroll
+    for (int column = 0; column < Tile::Columns::slots; ++column) {
+      result.slot(row, column) = function(detail::value_at(values, row, column)...);
+    }
+  }
+  return result;
+}
+
+/// The tile of `function(row, column, elements...)`, with coordinates that count within the tile.
+template <class Function, class... Values>
+TILE_DEVICE auto map_at(Function function, const Values&... values) {
+  static_assert((is_registers<Values> || ...), "a map needs at least one tile in registers");
+  using Tile = typename detail::Joined<Values...>::Tile;
+  Tile result;
+  Tile::for_each_slot([&](int row, int column) {
+    result.slot(row, column) = 0;
+    // A function that knows its place may write there, so it never sees one outside the tile.
+    if (!Tile::Rows::holds(row) || !Tile::Columns::holds(column)) return;
+    result.slot(row, column) = function(Tile::Rows::at(row), Tile::Columns::at(column),
+                                        detail::value_at(values, row, column)...);
+  });
+  return result;
 }
 
 #define TILE_ARITHMETIC(sign)                                                  \

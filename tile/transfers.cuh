@@ -16,12 +16,12 @@ TILE_PORTABLE constexpr bool moves_runs() {
   constexpr int run = Tile::Columns::run;
   constexpr int bytes = run * sizeof(T);
   return is_packable<T> && run > 1 && bytes >= 4 && Tile::columns % run == 0 &&
-         (access.aligned && access.whole_chunks);
+         ((access.aligned && access.whole_chunks) || access.alignment >= bytes);
 }
 
 /// The four lanes of a row trade their pairs, so that each stores 16 bytes.
-template <class Tile, class View>
-TILE_DEVICE void store_traded(const Place<Tile, View>& place, const Tile& tile) {
+template <class Tile, class View, class Values>
+TILE_DEVICE void store_traded(const Place<Tile, View>& place, const Values& tile) {
   using T = typename View::Element;
   const int first = threadIdx.x % 4 * 8;
 #pragma unroll
@@ -141,6 +141,26 @@ TILE_DEVICE void store(const Place<Tile, View>& place, const Values& tile) {
   });
 }
 
+namespace detail {
+/// Stands for a tile whose elements are worked out only when they are read.
+template <class Tile, class Slot>
+struct Deferred {
+  using Rows = typename Tile::Rows;
+  using Columns = typename Tile::Columns;
+  static constexpr int slab_rows = Tile::slab_rows;
+  Slot slot;
+};
+}  // namespace detail
+
+/// Stores map(function, values...), each run as soon as it is ready. So it never needs registers
+/// for the whole result.
+template <class Tile, class View, class Function, class... Values>
+TILE_DEVICE void store_map(const Place<Tile, View>& place, Function function,
+                           const Values&... values) {
+  const auto slot = [&](int r, int c) { return function(detail::value_at(values, r, c)...); };
+  store(place, detail::Deferred<typename detail::Joined<Values...>::Tile, decltype(slot)>{slot});
+}
+
 /// Brings to L2 what `load` would read.
 template <class Tile, class View>
 TILE_DEVICE void prefetch_tile(const Place<Tile, View>& place) {
@@ -148,7 +168,7 @@ TILE_DEVICE void prefetch_tile(const Place<Tile, View>& place) {
   // A request for every 16 bytes is enough. Where runs are shorter, the threads spread out and
   // cover several rounds at once.
   constexpr int run_bytes = Columns::run * sizeof(typename View::Element);
-  constexpr bool is_dense = View::access.aligned;
+  constexpr bool is_dense = View::access.aligned || View::access.alignment > 1;
   constexpr int spread = is_dense && !Columns::is_mma ? max(16 / run_bytes, 1) : 1;
   place.template for_each<Columns::run * spread>([&](int r, int c, const auto* at, bool inside) {
     if constexpr (spread > 1) {

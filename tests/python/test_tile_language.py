@@ -22,6 +22,13 @@ def define(signature, body, *, before="", **options):
     return opkiln.define(f"tiles_{next(NUMBERS)}{signature}", source=source, **options)
 
 
+def assert_refused(words, body, **options):
+    op = define("(a: half[m, n]) -> (c: a[m, n])", body, **options)
+    a = opkiln.fake((64, 64), "bfloat16")
+    with pytest.raises(RuntimeError, match=f"static assertion failed.*{words}"):
+        op.kernels(a, target="sm_90")[0].compile(a, target="sm_90")
+
+
 def size_of(tile):
     return [int(size) for size in re.findall(r"\d+", tile)[:2]]
 
@@ -371,7 +378,7 @@ def test_a_kernel_may_find_its_places_before_it_waits(run, portable):
         prefetch_tile(x);
         predecessor.wait();
         store(copy, load_packed(x));
-        store(locate_rows<Tile>(p.y, ids, 0), load(x) * load(scale).value());
+        store_map(locate_rows<Tile>(p.y, ids, 0), fn::multiply, load(x), load(scale).value());
         """,
         portable=portable,
     )
@@ -548,6 +555,8 @@ def test_a_chunk_of_the_gated_delta_rule(run, portable):
         ("RowTile<20, 100, 8>", 64, 1),
         ("RowTile<3, 1000, 96>", 192, 1),
         ("MmaTile<32, 208>", 192, 1),
+        ("ClusterTile<1, 5000>", 160, 8),
+        ("ClusterTile<3, 700, 64, 2>", 128, 3),
     ],
 )
 def test_rows_are_reduced_in_turn_and_in_a_loop(run, portable, tile, threads, cluster):
@@ -567,12 +576,52 @@ def test_rows_are_reduced_in_turn_and_in_a_loop(run, portable, tile, threads, cl
         """,
         threads=threads,
         grid=2 * cluster,
+        cluster=cluster,
         portable=portable,
     )
     rows, columns = size_of(tile)
     x = normal(7 * rows - 1, columns, deviation=2)
     exact = x.double()
     assert_near(run(op, x), (exact.softmax(1), exact.sum(1) + exact.amax(1)))
+
+
+def test_blocks_of_a_cluster_see_each_others_writes(run, portable):
+    op = define(
+        "(x: float32[m, n]) -> (y: x[m, n])",
+        """
+        float value = p.x.get(cluster_index(), block_rank());
+        for (int round = 0; round < 3; ++round) {
+          p.y.set(value, cluster_index(), block_rank());
+          sync_cluster();
+          value = p.y.get(cluster_index(), (block_rank() + 1) % cluster_blocks);
+          sync_cluster();
+        }
+        p.y.set(value, cluster_index(), block_rank());
+        """,
+        static=["n"],
+        grid="m * n",
+        cluster="n",
+        portable=portable,
+    )
+    x = normal(5, 4, dtype=torch.float32)
+    assert_same_bits(run(op, x), x.roll(-3, 1))
+
+
+@pytest.mark.parametrize(
+    ("before", "body", "words"),
+    [
+        ("", "row_cumsum(ClusterTile<1, 4096>(0));", "stays within a block"),
+        ("", "convert<RowTile<1, 4096>>(ClusterTile<1, 4096>(0));", "stay where they are"),
+        ("", "ClusterTile<16, 4096> x;", "at least a warp of each block"),
+        (
+            "struct Shared {}; TILE_DEVICE void produce(const Arguments&, Shared&) {}",
+            "",
+            "no cluster",
+        ),
+    ],
+)
+def test_misuse_of_a_cluster_is_refused_in_plain_words(before, body, words):
+    assert_refused(words, body, before=before, cluster=2, grid=2)
 
 
 # ---- Misuse -------------------------------------------------------------------------------------
@@ -618,7 +667,4 @@ SHARED = "struct Shared { SharedTile<a_type, 64, 128> a; };"
     ],
 )
 def test_misuse_is_refused_in_plain_words(before, body, words):
-    op = define("(a: half[m, n]) -> (c: a[m, n])", body, before=before)
-    a = opkiln.fake((64, 64), "bfloat16")
-    with pytest.raises(RuntimeError, match=f"static assertion failed.*{words}"):
-        op.kernels(a, target="sm_90")[0].compile(a, target="sm_90")
+    assert_refused(words, body, before=before)
