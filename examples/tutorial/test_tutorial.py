@@ -46,13 +46,21 @@ def test_one_source_compiles_cleanly_for_both_generations(name, target):
     assert not re.search("serialized|warning", artifact.log)
 
 
+def test_a_wide_row_stays_in_the_registers_of_a_cluster():
+    fakes = opkiln.fake((64, 65536), "bfloat16"), opkiln.fake((65536,), "bfloat16")
+    kernel = tutorial.define_rms_norm().kernels(*fakes, target="sm_90")[0]
+    assert kernel.compile(*fakes, target="sm_90").spill_bytes == 0
+
+
 def assert_checks(op, *tensors):
     reports = op.check_all(*tensors)
     assert reports
     assert all(reports), reports
 
 
-@pytest.mark.parametrize("shape", [(1, 1536), (3, 67, 128), (5, 1001), (2, 20000), (130, 24)])
+@pytest.mark.parametrize(
+    "shape", [(1, 1536), (3, 67, 128), (5, 1001), (2, 20000), (3, 65536), (130, 24)]
+)
 def test_rms_norm(gpu, define, shape, dtype):
     assert_checks(define("rms_norm"), normal(*shape, dtype=dtype), normal(shape[-1], dtype=dtype))
 

@@ -18,11 +18,14 @@ def define_rms_norm(name: str = "tutorial_rms_norm", **options: Any) -> opkiln.O
         source=HERE / "rms_norm.cuh",
         constants={
             "chunks": [2, 1, 4],  # of 8 elements, for each thread
-            "row_threads": "minimum(32 * ceil(n / (256 * chunks)), 1024)",
+            "blocks": "where(architecture >= 90, clamp(ceil(n * x_bytes / 32768), 1, 8), 1)",
+            "row_threads": "where(blocks > 1, 512, minimum(32 * ceil(n / (256 * chunks)), 1024))",
             "block_rows": "where(n > 256 * chunks, 1, floor(1024 * chunks / maximum(n, 64)))",
         },
         threads="where(block_rows == 1, row_threads, 128)",
-        grid="ceil(rows / block_rows)",
+        cluster="blocks",
+        resident_blocks="minimum(blocks, 2)",
+        grid="ceil(rows / block_rows) * blocks",
         reference=lambda x, weight, eps: torch.rms_norm(x, weight.shape, weight, eps),
         **options,
     )
