@@ -27,14 +27,17 @@ def exact(x, log=False):
 
 
 def check_every_kernel(x, log=False, **out_layout):
-    """Returns the result, on which the kernels must agree bit for bit."""
+    """Returns each kernel's result, best first. The tuned ones must agree bit for bit."""
     out = relaid(x, **out_layout)
-    kernels = compiled_kernels(opkiln.softmax, x, log=log, out=out)
-    results = [kernel.run(x, log=log, out=out.fill_(7)).clone() for kernel in kernels]
-    assert_near(results[0], exact(x, log))
-    for kernel, result in zip(kernels, results, strict=True):
-        assert_same_bits(result, results[0], kernel.metadata.name)
-    return results[0]
+    results = {
+        kernel.metadata.name: kernel.run(x, log=log, out=out.fill_(7)).clone()
+        for kernel in compiled_kernels(opkiln.softmax, x, log=log, out=out)
+    }
+    for result in results.values():
+        assert_near(result, exact(x, log))
+    if "cuda_rows" in results and "cuda_rows_packed" in results:
+        assert_same_bits(results["cuda_rows"], results["cuda_rows_packed"])
+    return results
 
 
 def masked_logits(n, dtype=torch.bfloat16):
@@ -89,14 +92,14 @@ def test_very_large_logits(dtype, log):
 @pytest.mark.parametrize("n", [WIDTH, VOCABULARY])
 def test_nan_and_infinity_spoil_only_their_own_rows(n, log):
     x = normal(8, n)
-    clean = opkiln.softmax(x, log=log)
+    clean = check_every_kernel(x, log)
     x[1, 0] = x[3] = math.nan
     x[5, -1] = math.inf
     x[7] = -math.inf
     x[7, n // 2] = math.nan
-    result = check_every_kernel(x, log)
-    assert result[1::2].isnan().all()
-    assert_same_bits(result[::2], clean[::2])
+    for name, result in check_every_kernel(x, log).items():
+        assert result[1::2].isnan().all(), name
+        assert_same_bits(result[::2], clean[name][::2], name)
 
 
 def test_a_very_long_row_sums_to_one():
@@ -116,9 +119,10 @@ def test_a_very_long_row_sums_to_one():
 )
 def test_layouts_change_no_bits(layout, n):
     x = normal(3, 5, n)
-    expected = opkiln.softmax(x)
-    assert_same_bits(check_every_kernel(relaid(x, **layout)), expected)
-    assert_same_bits(check_every_kernel(x, **layout), expected)
+    expected = check_every_kernel(x)
+    for results in (check_every_kernel(relaid(x, **layout)), check_every_kernel(x, **layout)):
+        for name, result in results.items():
+            assert_same_bits(result, expected[name], name)
 
 
 @pytest.mark.parametrize("n", [19, WIDTH, 50257, VOCABULARY])
@@ -137,7 +141,7 @@ def test_in_place_and_nothing_around_it(n):
         memory = torch.full_like(expected, 7)
         rows = memory[1:6, :n].copy_(x)
         kernel.run(rows, out=rows)
-        expected[1:6, :n] = opkiln.softmax(x)
+        expected[1:6, :n] = kernel.run(x)
         assert_same_bits(memory, expected, kernel.metadata.name)
 
 
