@@ -313,11 +313,17 @@ class Reader {
     FormulaDefinition& formula = declared.formula;
     const std::string value = entry.value(entry.key == "doc" ? '\n' : ' ');
     const std::pair<std::string_view, std::string*> texts[] = {
-        {"doc", &declared.op.doc},         {"built_on", &declared.op.built_on},
-        {"flops", &declared.flops.text},   {"token_axis", &declared.op.token_axis},
-        {"bytes", &declared.bytes.text},   {"tensor_cores", &declared.tensor_cores.text},
-        {"formula", &formula.source.name}, {"tasks", &formula.tasks.text},
-        {"team", &formula.team.text},      {"state", &formula.state.text}};
+        {"doc", &declared.op.doc},
+        {"built_on", &declared.op.built_on},
+        {"flops", &declared.flops.text},
+        {"token_axis", &declared.op.token_axis},
+        {"bytes", &declared.bytes.text},
+        {"tensor_cores", &declared.tensor_cores.text},
+        {"formula", &formula.source.name},
+        {"tasks", &formula.tasks.text},
+        {"team", &formula.team.text},
+        {"state", &formula.state.text},
+        {"task_microseconds", &declared.task_microseconds.text}};
     for (const auto& [key, text] : texts) {
       if (entry.key == key) return void(*text = value);
     }

@@ -52,6 +52,7 @@ struct Declaration {
   Rule tensor_cores;
   double slack = Tolerance{}.slack;
   FormulaDefinition formula;  ///< Its source has no name if there is none.
+  Rule task_microseconds;
   bool gives_cpu_kernel = true;
   bool gives_cuda_kernel = true;
   std::vector<KernelDeclaration> kernels;

@@ -28,7 +28,8 @@ class TaskRules {
         scope_(declared_->members),
         tasks_(parse(op, "tasks", declared_->formula.tasks, "1", 2)),
         team_(parse(op, "team", declared_->formula.team, "32")),
-        state_(parse(op, "state", declared_->formula.state, "0")) {
+        state_(parse(op, "state", declared_->formula.state, "0")),
+        microseconds_(parse(op, "task_microseconds", declared_->task_microseconds, "0")) {
     team_.require_static(scope_);
   }
 
@@ -45,6 +46,9 @@ class TaskRules {
   }
   [[nodiscard]] std::int64_t state(const Problem& problem) const {
     return state_.whole(facts_of(problem), {0, std::int64_t{1} << 32});
+  }
+  [[nodiscard]] double microseconds(const Problem& problem) const {
+    return microseconds_.value(facts_of(problem));
   }
 
  private:
@@ -64,6 +68,7 @@ class TaskRules {
   ParsedRule tasks_;
   ParsedRule team_;
   ParsedRule state_;
+  ParsedRule microseconds_;
 };
 
 class CpuFormula final : public CpuKernel {
@@ -124,7 +129,8 @@ class CudaFormula final : public CudaKernel {
 
   [[nodiscard]] double estimate(const Problem& problem, const Target& target) const override {
     const Cost cost = roofline(problem);
-    return 10 + (std::max(cost.bytes, cost.flops) / (2e3 * target.sm_count));
+    return 10 + rules_.microseconds(problem) +
+           (std::max(cost.bytes, cost.flops) / (2e3 * target.sm_count));
   }
 
   [[nodiscard]] WorkspaceNeed workspace(const Problem& problem,

@@ -98,9 +98,11 @@ template <class Tensor>
 struct Row {
   /// Outside the row, 0.
   [[nodiscard]] TILE_PORTABLE auto get(i64 i) const {
-    using Value = typename Tensor::Value;
-    if (!holds(i)) return static_cast<Value>(tensor->number);
-    return tensor->elements.template load<Value>(tensor->data, offset_of(i));
+    return holds(i) ? (*this)[i] : static_cast<typename Tensor::Value>(tensor->number);
+  }
+  /// With no check, for an inner loop.
+  TILE_PORTABLE auto operator[](i64 i) const {
+    return tensor->elements.template load<typename Tensor::Value>(tensor->data, offset_of(i));
   }
   /// Outside the row, nothing happens.
   template <class Value>
@@ -173,6 +175,14 @@ struct Strided {
     row_at(at).set(value, at[rank - 1]);
   }
   [[nodiscard]] TILE_PORTABLE i64 size(int axis) const { return extents[axis]; }
+  template <class Other>
+  [[nodiscard]] TILE_PORTABLE bool has_dtype_of([[maybe_unused]] const Other& other) const {
+#ifdef __CUDACC__
+    return is_same<Elements, decltype(other.elements)>;
+#else
+    return elements.dtype == other.elements.dtype;
+#endif
+  }
   /// As the tensor would hold it.
   [[nodiscard]] TILE_PORTABLE float rounded(float value) const { return elements.rounded(value); }
 

@@ -16,6 +16,9 @@ struct Team {
   template <class Visit>
   TILE_PORTABLE void each(i64 count, Visit visit) const {
     sync();
+#ifdef __CUDACC__
+#pragma unroll 1  // Stores keep its loads in order, so unrolling would only cost registers.
+#endif
     for (i64 i = member; i < count; i += threads) visit(i);
     sync();
   }
@@ -44,6 +47,16 @@ struct Team {
   template <class Term>
   TILE_PORTABLE Real max(i64 count, Term term) const {
     return reduce(count, Real(-infinity), term, [](Real a, Real b) { return b > a ? b : a; });
+  }
+
+  /// Gives every thread the `value` of the one whose `member` is `from`.
+  template <class T>
+  TILE_PORTABLE T broadcast(T value, [[maybe_unused]] int from) const {
+    static_assert(threads <= warp_size, "broadcast() needs a team of at most one warp");
+#ifdef __CUDACC__
+    if constexpr (threads > 1) value = __shfl_sync(all_lanes, value, from);
+#endif
+    return value;
   }
 
   /// Fills a row from another, with zeros past the end of that. Equal dtypes keep their bits.

@@ -187,8 +187,9 @@ class Scheduler {
 
 class CpuAttention final : public CpuKernel {
  public:
-  CpuAttention(KernelMetadata metadata, const Roles& roles, Method method)
-      : CpuKernel(std::move(metadata)), roles_(roles), method_(method) {}
+  CpuAttention(const Op& op, const char* name, Method method)
+      : CpuKernel({.name = name, .op = op.name, .batch_invariant = method == Method::uniform}),
+        method_(method) {}
 
   /// The lengths are unknown here, but the adaptive kernel is never the slower one.
   [[nodiscard]] double estimate(const Problem& problem, const Target& /*target*/) const override {
@@ -200,15 +201,19 @@ class CpuAttention final : public CpuKernel {
 
   [[nodiscard]] WorkspaceNeed workspace(const Problem& problem,
                                         const Target& /*target*/) const override {
-    return {.bytes = Workspace(shape_of(problem, roles_), method_).bytes() + cache_line};
+    return {.bytes = Workspace(batch_of(CallView(problem)), method_).bytes() + cache_line};
   }
 
   void run(const Problem& problem, const Bindings& bindings) const override {
-    const Batch batch = view_of(problem, roles_, bindings);
+    const CallView call(problem);
+    Batch batch = batch_of(call);
+    for_each_value(
+        batch, call, [&](auto*& field, Slot slot) { field = bindings.pointer(slot); },
+        [&](float& field, Slot slot) { field = bindings.number(slot); });
     const Workspace layout(batch, method_);
     void* start = bindings.workspace;
     std::size_t room = layout.bytes() + cache_line;
-    Scheduler scheduler(batch, problem.tensor(q_slot).dtype, layout,
+    Scheduler scheduler(batch, call.q->dtype, layout,
                         static_cast<float*>(std::align(cache_line, layout.bytes(), start, room)));
     MinOffsets<i64> least;
     for (i64 index = 0; index < batch.padded_sequences(); ++index) {
@@ -219,7 +224,6 @@ class CpuAttention final : public CpuKernel {
   }
 
  private:
-  Roles roles_;
   Method method_;
 };
 
@@ -227,12 +231,8 @@ class CpuAttention final : public CpuKernel {
 
 void provide_cpu_kernels(const Op& op, const Target& target, KernelList& kernels) {
   if (target.backend != Backend::cpu) return;
-  const Roles roles(op);
-  kernels.push_back(std::make_unique<CpuAttention>(
-      KernelMetadata{.name = "cpu_adaptive", .op = op.name}, roles, Method::adaptive));
-  kernels.push_back(std::make_unique<CpuAttention>(
-      KernelMetadata{.name = "cpu_general", .op = op.name, .batch_invariant = true}, roles,
-      Method::uniform));
+  kernels.push_back(std::make_unique<CpuAttention>(op, "cpu_adaptive", Method::adaptive));
+  kernels.push_back(std::make_unique<CpuAttention>(op, "cpu_general", Method::uniform));
 }
 
 }  // namespace opkiln::attention

@@ -7,7 +7,7 @@
 #include <algorithm>
 
 #include "core/arithmetic.hpp"
-#include "ops/attention/attention.hpp"
+#include "ops/attention/batch.hpp"
 
 namespace opkiln::attention {
 

@@ -9,11 +9,11 @@ namespace opkiln::attention {
 
 template <class T, Config config>
 TILE_DEVICE void combine_partials(const SplitParameters& p) {
-  constexpr u32 row_quads = config.dv / 4;
+  constexpr u32 row_vectors = config.dv / 4;
   constexpr int loads_in_flight = 5;
   constexpr int partial_warps = combine_warps_per_partial(config);
-  const u32 own = (blockIdx.x * combine_threads + threadIdx.x) / tile::warp_size;
-  const u32 slot = own / partial_warps;
+  const u32 warp = (blockIdx.x * combine_threads + threadIdx.x) / tile::warp_size;
+  const u32 slot = warp / partial_warps;
   const u32 lane = tile::lane_index();
   const u32 slot_floats = p.partial_rows * partial_row_floats(config);
   const u32 worker_floats = 2 * slot_floats << p.team_shift;
@@ -24,19 +24,19 @@ TILE_DEVICE void combine_partials(const SplitParameters& p) {
       tile::load_vector<sizeof(Partial) / 4>(reinterpret_cast<const u32*>(p.partials + slot)));
   const float v_scale = read(p.batch.v_scale);
 
-  // This warp takes the quads [begin, end), `width` at once. Where that leaves lanes over, several
-  // lanes share a quad and split its workers.
-  const u32 begin = (partial.rank * partial_warps + own % partial_warps) * partial.run;
-  const u32 end = tile::min(begin + partial.run, partial.quads);
+  // This warp takes the vectors [begin, end), `width` at once. Where that leaves lanes over,
+  // several lanes share a vector and split its workers.
+  const u32 begin = (partial.rank * partial_warps + warp % partial_warps) * partial.run;
+  const u32 end = tile::min(begin + partial.run, partial.vectors);
   const u32 width_shift = tile::min(32 - __clz(partial.run - 1), 5);
   const u32 width = 1 << width_shift;
-  const u32 quad_lanes = tile::warp_size >> width_shift;
+  const u32 lanes_per_vector = tile::warp_size >> width_shift;
 
 #pragma unroll 1
   for (u32 first = begin; first < end; first += width) {
     const u32 index = tile::min(first + (lane & (width - 1)), end - 1);
-    const u32 row = index / row_quads;
-    const u32 column = index % row_quads * 4;
+    const u32 row = index / row_vectors;
+    const u32 column = index % row_vectors * 4;
     const float* first_row = p.sums + (slot / 2 * 2 * slot_floats - partial.rank * worker_floats +
                                        row * partial_row_floats(config));
     tile::SoftmaxState state{tile::lowest_max, 0};
@@ -48,29 +48,31 @@ TILE_DEVICE void combine_partials(const SplitParameters& p) {
     };
 #pragma unroll 1
     for (u32 worker = lane >> width_shift; worker < partial.workers;
-         worker += loads_in_flight * quad_lanes) {
+         worker += loads_in_flight * lanes_per_vector) {
       // Loads past the last worker repeat this one's, and get no weight.
       tile::Vector<float, 2> states[loads_in_flight];
-      tile::Vector<float, 4> quads[loads_in_flight];
+      tile::Vector<float, 4> vectors[loads_in_flight];
       float max = state.max;
 #pragma unroll
       for (int i = 0; i < loads_in_flight; ++i) {
-        const u32 from =
-            worker + i * quad_lanes < partial.workers ? worker + i * quad_lanes : worker;
+        const u32 from = worker + i * lanes_per_vector < partial.workers
+                             ? worker + i * lanes_per_vector
+                             : worker;
+        // The worker that began the tile used its second partial result, and the rest their first.
         const float* sums_row = first_row + (from == 0 ? slot_floats : from * worker_floats);
         states[i] = tile::load_vector<2>(sums_row + config.dv);
-        quads[i] = tile::load_vector<4>(sums_row + column);
+        vectors[i] = tile::load_vector<4>(sums_row + column);
       }
 #pragma unroll
       for (const auto& other : states) max = fmaxf(max, other[0]);
       raise_to(max);
 #pragma unroll
       for (int i = 0; i < loads_in_flight; ++i) {
-        const bool exists = worker + i * quad_lanes < partial.workers;
+        const bool exists = worker + i * lanes_per_vector < partial.workers;
         const float weight = exists ? tile::fn::quick_exp2(states[i][0] - max) : 0;
         state.sum = fmaf(states[i][1], weight, state.sum);
 #pragma unroll
-        for (int e = 0; e < 4; ++e) sums[e] = fmaf(quads[i][e], weight, sums[e]);
+        for (int e = 0; e < 4; ++e) sums[e] = fmaf(vectors[i][e], weight, sums[e]);
       }
     }
 

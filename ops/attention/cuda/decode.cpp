@@ -40,7 +40,7 @@ class Latent : public StreamK {
                      latent_d, latent_dv);
     }
     if (members_ == 0) return decline("needs two SMs");
-    const Status status = job_.can_map({q_slot, k_slot, v_slot});
+    const Status status = job_.can_map({job_.call.q, job_.call.k, job_.call.v});
     return status ? can_count_steps() : status;
   }
 
@@ -56,23 +56,19 @@ class Latent : public StreamK {
   }
 
   [[nodiscard]] KernelSource source() const {
-    KernelSource source;
-    job_.add_entry(source, "wgmma_latent", "latent", "attend_latent",
-                   std::to_string(cluster_size_of(job_)), "LatentParameters",
-                   fmt::format("{}, 1", latent_threads));
-    return with_combine(source);
+    const cuda::Entry entry{job_.entry_name("wgmma_latent"),
+                            job_.function("attend_latent", cluster_size_of(job_)),
+                            "LatentParameters", latent_threads, 1};
+    return cuda::instantiate("ops/attention/cuda/latent.cuh", {entry, combine_entry()});
   }
 
   void describe(LaunchList& launches) const {
-    Launch& launch = launches.emplace_back();
+    Launch& launch = cuda::add_launch(launches, members_, latent_threads, cluster_size_of(job_));
     auto& p = launch.parameters<LatentParameters>();
     bind(launch, p.split);
-    job_.bind_map(launch, p.q, q_slot, latent_box_rows(job_.config.group), 1);
-    job_.bind_map(launch, p.k, k_slot, 1, latent_box_rows(job_.config.page_size));
-    job_.bind_map(launch, p.v, v_slot, 1, latent_box_rows(job_.config.page_size));
-    launch.grid.x = static_cast<u32>(members_);
-    launch.cluster.x = static_cast<u32>(cluster_size_of(job_));
-    launch.block.x = latent_threads;
+    job_.bind_map(launch, p.q, job_.call.q, latent_box_rows(job_.config.group), 1);
+    job_.bind_map(launch, p.k, job_.call.k, 1, latent_box_rows(job_.config.page_size));
+    job_.bind_map(launch, p.v, job_.call.v, 1, latent_box_rows(job_.config.page_size));
     launch.shared_bytes = latent_bytes;
     describe_combine(launches);
   }
@@ -118,22 +114,20 @@ void StreamK::bind(Launch& launch, SplitParameters& p) const {
   p.team_shift = team_shift_;
   p.workers = tile::Divisor::of(members_ >> team_shift_);
   p.max_queries = max_queries_;
-  p.constant_indices = job_.has_constant_indices();
+  p.constant_indices = job_.call.constant_indices;
 }
 
-KernelSource StreamK::with_combine(KernelSource source) const {
-  job_.add_entry(source, "combine_parts", "combine", "combine_partials", "", "SplitParameters",
-                 fmt::format("{}, 2", combine_threads));
-  return source;
+cuda::Entry StreamK::combine_entry() const {
+  return {job_.entry_name("combine_parts"), job_.function("combine_partials"), "SplitParameters",
+          combine_threads, 2};
 }
 
 void StreamK::describe_combine(LaunchList& launches) const {
-  Launch& launch = launches.emplace_back();
+  const int warps = 2 * members_ * combine_warps_per_partial(job_.config);
+  Launch& launch =
+      cuda::add_launch(launches, warps * tile::warp_size / combine_threads, combine_threads);
   bind(launch, launch.parameters<SplitParameters>());
   launch.entry = 1;
-  launch.grid.x = static_cast<u32>(2 * members_ * combine_warps_per_partial(job_.config) *
-                                   tile::warp_size / combine_threads);
-  launch.block.x = combine_threads;
 }
 
 SplitKeys::SplitKeys(const Job& job, int max_queries)
@@ -171,34 +165,31 @@ double SplitKeys::estimate() const {
 }
 
 KernelSource SplitKeys::source() const {
-  KernelSource source;
-  job_.add_entry(source, "split_keys", "split_keys", "attend_split",
-                 std::to_string(m_tiles_of(job_)), "SplitParameters",
-                 fmt::format("{}, 1", split_warps * tile::warp_size));
-  return with_combine(source);
+  const cuda::Entry entry{job_.entry_name("split_keys"),
+                          job_.function("attend_split", m_tiles_of(job_)), "SplitParameters",
+                          split_warps * tile::warp_size, 1};
+  return cuda::instantiate("ops/attention/cuda/split_keys.cuh", {entry, combine_entry()});
 }
 
 void SplitKeys::describe(LaunchList& launches) const {
-  Launch& launch = launches.emplace_back();
+  Launch& launch = cuda::add_launch(launches, job_.target.sm_count, split_warps * tile::warp_size);
   bind(launch, launch.parameters<SplitParameters>());
-  launch.grid.x = static_cast<u32>(job_.target.sm_count);
-  launch.block.x = split_warps * tile::warp_size;
   // In a model it starts as the projection before it ends, and two blocks would land on each SM
   // that comes free first. With several queries each, they would also contend for its tensor cores.
   // So unless the work is short, a block asks for over half of an SM's shared memory.
   const bool takes_whole_sm =
-      (job_.has_constant_indices() || !job_.has_single_queries()) && reading_microseconds() > 8;
+      (job_.call.constant_indices || !job_.has_single_queries()) && reading_microseconds() > 8;
   launch.shared_bytes = static_cast<std::size_t>(
       std::max(split_warps * tiling_.tile_bytes(job_.config),
                takes_whole_sm ? (job_.target.shared_memory_per_block / 2) + 1024 : 0));
   describe_combine(launches);
 }
 
-void provide_decode_kernels(const Op& op, KernelList& kernels) {
+void provide_decode_kernels(const Op& op, const Target& /*target*/, KernelList& kernels) {
   const KernelMetadata split{
       .name = "split_keys", .targets = any_gpu, .design = {{"block_warps", split_warps}}};
   kernels.push_back(std::make_unique<TensorCoreKernel<SplitKeys>>(op, split, any_queries));
-  if (Roles(op).page_table == no_slot) return;
+  if (!CallView(op).has_page_table) return;
   const KernelMetadata latent{
       .name = "wgmma_latent", .targets = hopper, .design = {{"tile_rows", latent_tiling.rows}}};
   kernels.push_back(std::make_unique<TensorCoreKernel<Latent>>(op, latent, any_queries));

@@ -6,6 +6,7 @@
 // queries out of shared memory, three stages fit.
 #pragma once
 
+#include "ops/attention/cuda/combine.cuh"
 #include "ops/attention/cuda/latent_loader.cuh"
 #include "tile/products.cuh"
 

@@ -33,7 +33,7 @@ struct LatentShared {
   };
   /// The scheduler's state, for each lane of the warp that runs it.
   struct Progress {
-    ScanState<int, u32> scan_state;
+    ScanState scan_state;
     u32 at;
     u32 share;
   };
@@ -74,15 +74,16 @@ TILE_DEVICE bool has_own_values(const Batch& batch) {
 /// little where, for sequences of equal length, that splits fewer tiles.
 TILE_DEVICE u32 latent_share(const SplitParameters& p, u32 total) {
   const u32 even = tile::max(p.workers.quotient(total + p.workers.value - 1), 1U);
-  const u32 usual = tile::max(total / tile::max(static_cast<u32>(p.batch.sequences), 1U), 1U);
-  const u32 aligned =
-      even > usual ? tile::ceil_div(even, usual) * usual : tile::ceil_div(usual, usual / even);
+  const u32 per_sequence =
+      tile::max(total / tile::max(static_cast<u32>(p.batch.sequences), 1U), 1U);
+  const u32 aligned = even > per_sequence ? tile::ceil_div(even, per_sequence) * per_sequence
+                                          : tile::ceil_div(per_sequence, per_sequence / even);
   return aligned - even <= tile::min(even / 16, 4U) ? aligned : even;
 }
 
 template <class T, Config config>
 TILE_DEVICE void start_schedule(const SplitParameters& p, LatentShared<T, config>& shared) {
-  ScanState<int, u32> scan_state;
+  ScanState scan_state;
   const u32 share =
       latent_share(p, SequenceWork<config, latent_tiling>::scan(p, scan_state).total());
   shared.progress[tile::lane_index()] = {scan_state, (blockIdx.x >> p.team_shift) * share, share};
@@ -96,7 +97,7 @@ TILE_DEVICE void schedule_segment(const SplitParameters& p, LatentShared<T, conf
   auto& progress = shared.progress[tile::lane_index()];
   u32 at = tile::uniform(progress.at);
   const u32 share = tile::uniform(progress.share);
-  ScanState<int, u32> scan_state = progress.scan_state;
+  ScanState scan_state = progress.scan_state;
   scan_state.first = tile::uniform(scan_state.first);
   const u32 worker = blockIdx.x >> p.team_shift;
   const u32 member = blockIdx.x - (worker << p.team_shift);

@@ -36,7 +36,7 @@ struct Config {
   }
 };
 
-/// The rows and keys that a block multiplies at once, or in the split kernel a warp.
+/// The rows and keys that a block multiplies at once. In split_keys it is a warp that does.
 struct Tiling {
   int rows;
   int keys;
@@ -65,7 +65,7 @@ inline constexpr int mma_warps = 4;
 
 struct PrefillParameters {
   Batch batch;
-  int split_queries;  ///< Sequences with no more queries than this are left to the split kernel.
+  int split_queries;  ///< Sequences with no more queries than this are left to split_keys.
 };
 
 struct WgmmaParameters {
@@ -99,8 +99,8 @@ TILE_PORTABLE constexpr Tiling split_tiling(const Config& config, int m_tiles) {
 struct alignas(16) Partial {
   u32 workers;  ///< How many split the tile's keys. 0 if this partial is unused.
   u32 rank;     ///< Which of them wrote this one.
-  u32 quads;    ///< The tile's size, in runs of four columns.
-  u32 run;      ///< The quads that one warp combines.
+  u32 vectors;  ///< The tile's size, in vectors of four columns.
+  u32 run;      ///< The vectors that one warp combines.
   int sequence;
   int q_begin;
   int first_head;
@@ -143,7 +143,5 @@ struct LatentParameters {
   tile::TensorMap v;
   SplitParameters split;
 };
-
-inline constexpr int general_threads = 128;
 
 }  // namespace opkiln::attention

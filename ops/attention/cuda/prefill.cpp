@@ -72,14 +72,16 @@ class Prefill {
   }
 
   [[nodiscard]] KernelSource source() const {
-    KernelSource source = variant_.is_mixed ? decode_.source() : KernelSource{};
     const std::string kind = variant_.is_wgmma ? "wgmma" : "mma";
-    job_.add_entry(source, fmt::format("{}_{}x{}", kind, tiling_.rows, tiling_.keys),
-                   "prefill_" + kind, "prefill_" + kind,
-                   fmt::format("Tiling{{{}, {}, {}, {}}}", tiling_.rows, tiling_.keys,
-                               tiling_.stages, tiling_.q_in_registers),
-                   variant_.is_wgmma ? "WgmmaParameters" : "PrefillParameters",
-                   fmt::format("{}, {}", threads(), variant_.is_wgmma ? 1 : 2));
+    const std::string tiling = fmt::format("Tiling{{{}, {}, {}, {}}}", tiling_.rows, tiling_.keys,
+                                           tiling_.stages, tiling_.q_in_registers);
+    KernelSource source = variant_.is_mixed ? decode_.source() : KernelSource{};
+    source.module += cuda::instantiate("ops/attention/cuda/prefill_" + kind + ".cuh", {}).module;
+    cuda::add_entry(source,
+                    {job_.entry_name(fmt::format("{}_{}x{}", kind, tiling_.rows, tiling_.keys)),
+                     job_.function("prefill_" + kind, tiling),
+                     variant_.is_wgmma ? "WgmmaParameters" : "PrefillParameters", threads(),
+                     variant_.is_wgmma ? 1 : 2});
     return source;
   }
 
@@ -95,11 +97,9 @@ class Prefill {
                                                        : row_tiles + batch_.padded_sequences());
     const bool two_fit =
         !variant_.is_wgmma && 2 * shared_bytes() < job_.target.shared_memory_per_block;
-    Launch& launch = launches.emplace_back();
+    const i64 resident_blocks = i64{two_fit ? 2 : 1} * job_.target.sm_count;
+    Launch& launch = cuda::add_launch(launches, std::min(most_tiles, resident_blocks), threads());
     launch.entry = variant_.is_mixed ? 2 : 0;
-    launch.grid.x =
-        static_cast<u32>(std::min(most_tiles, i64{two_fit ? 2 : 1} * job_.target.sm_count));
-    launch.block.x = static_cast<u32>(threads());
     launch.shared_bytes = static_cast<std::size_t>(shared_bytes());
     auto& p = variant_.is_wgmma ? bind_maps(launch) : launch.parameters<PrefillParameters>();
     job_.bind_batch(launch, p.batch);
@@ -117,10 +117,10 @@ class Prefill {
 
   PrefillParameters& bind_maps(Launch& launch) const {
     auto& p = launch.parameters<WgmmaParameters>();
-    job_.bind_map(launch, p.q, q_slot, config_.pack(), tokens());
+    job_.bind_map(launch, p.q, job_.call.q, config_.pack(), tokens());
     if (const int box_keys = tiling_.box_keys(config_); box_keys > 0) {
-      job_.bind_map(launch, p.k, k_slot, 1, box_keys);
-      job_.bind_map(launch, p.v, v_slot, 1, box_keys);
+      job_.bind_map(launch, p.k, job_.call.k, 1, box_keys);
+      job_.bind_map(launch, p.v, job_.call.v, 1, box_keys);
     }
     return p.prefill;
   }
@@ -183,7 +183,8 @@ class Prefill {
     if (shared_bytes() > hopper_shared_bytes) {
       return decline("d is {} and dv is {}, too wide for {} rows", d, dv, tiling_.rows);
     }
-    return is_float8 ? job_.can_map({q_slot}) : job_.can_map({q_slot, k_slot, v_slot});
+    return is_float8 ? job_.can_map({job_.call.q})
+                     : job_.can_map({job_.call.q, job_.call.k, job_.call.v});
   }
 
   [[nodiscard]] Status mma_accepts() const {
@@ -219,7 +220,7 @@ void provide_prefill_kernels(const Op& op, const Target& target, KernelList& ker
     kernels.push_back(std::make_unique<TensorCoreKernel<Prefill, Variant>>(op, metadata, variant));
   };
   for (const bool is_mixed : {false, true}) {
-    if (is_mixed && Roles(op).q_offsets == no_slot) break;
+    if (is_mixed && !CallView(op).has_q_offsets) break;
     for (const int rows : {64, 128, 192}) add({true, rows, is_mixed});
     for (const int rows : {64, 128}) add({false, rows, is_mixed});
   }

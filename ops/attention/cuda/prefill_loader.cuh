@@ -55,7 +55,7 @@ TILE_DEVICE void schedule_tiles(const WgmmaParameters& p, WgmmaShared<T, config,
   using Scheduler = TileScheduler<config, tiling>;
   const bool is_leader = tile::lane_index() == 0;
   constexpr bool is_dense = config.indexing.is_dense();
-  ScanState<int, u32> scan_state;
+  ScanState scan_state;
   for (u32 round = 0;; ++round) {
     const auto at = tile::Cursor<work_stages>::after(round);
     // A dense call's tiles follow from its shapes.

@@ -19,7 +19,7 @@ TILE_DEVICE void prefill_mma(const PrefillParameters& p) {
     typename Attention::KeyTile k;
     typename Attention::ValueTile v;
     WorkTile work;
-    ScanState<int, u32> scan_states[tile::warp_size];
+    ScanState scan_states[tile::warp_size];
   };
   static_assert(sizeof(Shared) == tiling.shared_bytes(config));
   Shared& shared = tile::shared_memory<Shared>();

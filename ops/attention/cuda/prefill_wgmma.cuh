@@ -76,6 +76,7 @@ class Consumer {
   using Scheduler = TileScheduler<config, tiling>;
   static constexpr int depth_steps = config.d / tile::wgmma_depth;
   static constexpr bool converts_q = !tile::is_same<Operand<T, config>, T>;
+  // Named barriers: one for each warpgroup's turn, then one that each syncs on by itself.
   static constexpr int first_turn_barrier = 2;
   static constexpr int first_own_barrier = first_turn_barrier + warpgroups;
 

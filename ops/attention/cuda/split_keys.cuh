@@ -4,6 +4,7 @@
 // runs of memory. Each warp has a cp.async pipeline of its own and never waits for another.
 #pragma once
 
+#include "ops/attention/cuda/combine.cuh"
 #include "ops/attention/cuda/stream_k.cuh"
 #include "ops/attention/cuda/warp_attention.cuh"
 #include "tile/stages.cuh"
@@ -17,7 +18,7 @@ class SplitWarp {
       : p_(p), batch_(p.batch), warp_(blockIdx.x * split_warps + tile::warp_index()) {}
 
   TILE_DEVICE void run() {
-    ScanState<int, u32> scan_state;
+    ScanState scan_state;
     auto scan = SequenceWork<config, tiling>::scan(p_, scan_state);
     const u32 worker = warp_ >> p_.team_shift;
     const u32 member = warp_ - (worker << p_.team_shift);
@@ -95,15 +96,15 @@ class SplitWarp {
     // which is free until the worker's last segment ends.
 #pragma unroll 1
     for (int key = first_key;;) {
-      const int pause = tile::min(key + tile::promotion_interval<T>, end_key);
+      const int promotion_key = tile::min(key + tile::promotion_interval<T>, end_key);
 #pragma unroll 1
-      for (; key < pause; key += step_keys) {
+      for (; key < promotion_key; key += step_keys) {
         tile::wait_for_copies<stages - 1>();
         __syncwarp();
         // In these forms, keeping the addresses of 32 rows of q in registers would spill.
-        constexpr bool is_tight =
+        constexpr bool would_spill =
             m_tiles > 1 && !config.has_float8_cache && (config.has_softcap || !tile::is_hopper);
-        const auto& q = is_tight ? at.anew(own().q) : own().q;
+        const auto& q = would_spill ? at.anew(own().q) : own().q;
         attention.score(q, 0, own().ring[at.stage].k, scaling, key);
         attention.add_values(own().ring[at.stage].v);
         __syncwarp();
@@ -112,10 +113,10 @@ class SplitWarp {
       }
       if (key - first_key > tile::promotion_interval<T>)
         add_partial(attention, 2 * warp_ + 1, live_rows);
-      const bool goes_on = key < end_key;
-      if (!goes_on && !is_split) return attention.store(batch_, sequence, rows);
-      save_partial(attention, 2 * warp_ + (goes_on ? 1 : which), live_rows);
-      if (!goes_on) return;
+      const bool has_more = key < end_key;
+      if (!has_more && !is_split) return attention.store(batch_, sequence, rows);
+      save_partial(attention, 2 * warp_ + (has_more ? 1 : which), live_rows);
+      if (!has_more) return;
       attention.clear_sums();
     }
   }

@@ -42,17 +42,16 @@ struct Segment {
     return tile::min(sequence.q_len * config.group - first_row, tiling.rows);
   }
 
-  /// Tells the combine kernel of this partial result. `stores` is true in one of the calling
-  /// threads.
+  /// Describes this segment to the combine kernel. `stores` is true in one of the calling threads.
   TILE_DEVICE void describe_partial(Partial& partial, bool stores) const {
     const u32 first_worker = steps.begin / steps.share;
     const u32 workers = (steps.end - 1) / steps.share - first_worker + 1;
-    const u32 quads = live_rows() * config.dv / 4;
+    const u32 vectors = live_rows() * config.dv / 4;
     if (!stores) return;
     partial = {.workers = workers,
                .rank = steps.worker - first_worker,
-               .quads = quads,
-               .run = 2 * tile::ceil_div(quads, 2 * workers * combine_warps_per_partial(config)),
+               .vectors = vectors,
+               .run = 2 * tile::ceil_div(vectors, 2 * workers * combine_warps_per_partial(config)),
                .sequence = sequence.index,
                .q_begin = sequence.q_begin,
                .first_head = kv_head * config.group,
@@ -63,7 +62,7 @@ struct Segment {
   int kv_head;
   int first_row;
   StepRange steps;
-  u32 first_step;
+  u32 first_step;  ///< The tile's first block of keys, which a window moves up.
 };
 
 /// A sequence's steps. In each pass over its keys, a worker's members take one tile of rows each.
@@ -75,16 +74,16 @@ class SequenceWork {
     first_step_ = static_cast<u32>(keys.begin) / tiling.keys;
     steps_ = tile::max<int>(tile::ceil_div<u32>(keys.end, tiling.keys) - first_step_, 1);
     row_tiles_ = tile::ceil_div<u32>(sequence.q_len * config.group, tiling.rows);
-    count_ =
+    passes_ =
         (static_cast<u32>(p.batch.kv_heads) * row_tiles_ + (1 << p.team_shift) - 1) >> p.team_shift;
   }
 
   /// A scan over the steps of all sequences.
-  static TILE_DEVICE auto scan(const SplitParameters& p, ScanState<int, u32>& scan_state) {
+  static TILE_DEVICE auto scan(const SplitParameters& p, ScanState& scan_state) {
     return WorkScan(p.batch, config.indexing, scan_state,
                     [&p](const Sequence<int>& sequence) -> u32 {
                       const SequenceWork work(p, sequence);
-                      return sequence.q_len > p.max_queries ? 0 : work.count_ * work.cost();
+                      return sequence.q_len > p.max_queries ? 0 : work.passes_ * work.cost();
                     });
   }
 
@@ -113,7 +112,7 @@ class SequenceWork {
   u32 first_step_;
   u32 steps_;
   u32 row_tiles_;
-  u32 count_;
+  u32 passes_;
 };
 
 template <Config config>

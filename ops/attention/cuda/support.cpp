@@ -3,22 +3,21 @@
 #include <algorithm>
 
 #include "core/fail.hpp"
-#include "cuda/entry_name.hpp"
-#include "cuda/general.hpp"
-#include "cuda/source.hpp"
 
 namespace opkiln::attention {
 
 KernelMetadata with_needs(KernelMetadata metadata, const Op& op) {
-  constexpr DTypeSet cache_dtypes{DType::bfloat16, DType::float16, DType::float8_e4m3fn};
+  const CallView call(op);
+  const DTypeSet cached =
+      call.has_page_table ? half_dtypes | DTypeSet{DType::float8_e4m3fn} : half_dtypes;
   metadata.op = op.name;
-  for (const Slot slot : {q_slot, k_slot, v_slot, out_slot}) {
-    const bool is_cache = Roles(op).page_table != no_slot && (slot == k_slot || slot == v_slot);
-    metadata.needs.push_back({.slot = slot,
-                              .dtypes = is_cache ? cache_dtypes : half_dtypes,
-                              .contiguous_rows = true,
-                              .row_alignment = 16,
-                              .row_multiple = 16});
+  for (const Slot slot : {call.q.slot, call.k.slot, call.v.slot, call.output.slot}) {
+    metadata.needs.push_back(
+        {.slot = slot,
+         .dtypes = slot == call.k.slot || slot == call.v.slot ? cached : half_dtypes,
+         .contiguous_rows = true,
+         .row_alignment = 16,
+         .row_multiple = 16});
   }
   return metadata;
 }
@@ -26,75 +25,66 @@ KernelMetadata with_needs(KernelMetadata metadata, const Op& op) {
 Job::Job(const Problem& problem, const Target& target)
     : problem(problem),
       target(target),
-      roles(problem.op()),
-      batch(shape_of(problem, roles)),
-      config{.d = static_cast<int>(batch.d),
-             .dv = static_cast<int>(batch.dv),
-             .group = static_cast<int>(batch.heads / std::max<i64>(batch.kv_heads, 1)),
-             .page_size = batch.indexing.is_paged ? static_cast<int>(batch.page_size) : 0,
+      call(problem),
+      batch(batch_of(call)),
+      config{.d = static_cast<int>(call.d),
+             .dv = static_cast<int>(call.dv),
+             .group = static_cast<int>(call.heads / std::max<i64>(call.kv_heads, 1)),
+             .page_size = static_cast<int>(call.page_size),
              .indexing = batch.indexing,
-             .has_softcap = problem.call().has(roles.softcap),
+             .has_softcap = call.has_softcap,
              .has_float8_cache = batch.has_float8_cache} {}
 
-void Job::add_entry(KernelSource& source, std::string_view kernel, std::string_view header,
-                    std::string_view function, std::string_view more, std::string_view parameters,
-                    std::string_view launch_bounds) const {
-  source.entries.push_back(cuda::entry_name(
-      problem.op().name, kernel, {problem.tensor(q_slot).dtype, problem.tensor(k_slot).dtype},
-      {{"d", config.d},
-       {"dv", config.dv == config.d ? 0 : config.dv},
-       {"g", config.group},
-       {"page", config.page_size}}));
-  source.module += fmt::format(
-      "#include \"ops/attention/cuda/{}.cuh\"\n"
-      "using namespace opkiln::attention;\n"
-      "extern \"C\" __global__ void __launch_bounds__({})\n"
-      "{}(const __grid_constant__ {} p) {{\n"
-      "  {}<{}, Config{{{}, {}, {}, {}, {{{}, {}, {}}}, {}, {}}}{}{}>(p);\n"
-      "}}\n",
-      header, launch_bounds, source.entries.back(), parameters, function,
-      cuda::device_type(problem.tensor(q_slot).dtype), config.d, config.dv, config.group,
-      config.page_size, config.indexing.has_q_offsets, config.indexing.has_kv_offsets,
-      config.indexing.is_paged, config.has_softcap, config.has_float8_cache,
-      more.empty() ? "" : ", ", more);
+std::string Job::entry_name(std::string_view kernel) const {
+  return cuda::entry_name(problem.op().name, kernel, {call.q->dtype, call.k->dtype},
+                          {{"d", config.d},
+                           {"dv", config.dv == config.d ? 0 : config.dv},
+                           {"g", config.group},
+                           {"page", config.page_size}});
+}
+
+std::string Job::config_source() const {
+  return fmt::format("Config{{{}, {}, {}, {}, {{{}, {}, {}}}, {}, {}}}", config.d, config.dv,
+                     config.group, config.page_size, call.has_q_offsets, call.has_kv_offsets,
+                     call.has_page_table, config.has_softcap, config.has_float8_cache);
 }
 
 void Job::bind_batch(Launch& launch, Batch& to) const {
   to = batch;
-  bind(launch, to, problem, roles);
-  launch.waits_for_predecessor = true;
+  for_each_value(
+      to, call, [&](auto*& field, Slot slot) { launch.bind_pointer(field, slot); },
+      [&](float& field, Slot slot) { launch.bind_number(field, slot); });
 }
 
-Status Job::can_map(std::initializer_list<Slot> slots) const {
-  for (const Slot slot : slots) {
-    const Tensor& tensor = problem.tensor(slot);
-    bool fits = tensor.numel() > 0;
-    for (std::size_t axis = 0; axis < tensor.rank(); ++axis) {
-      const std::int64_t stride = tensor.strides[axis];
-      if (tensor.shape[axis] > 1 && (stride <= 0 || stride >= cuda::map_stride_limit)) fits = false;
+Status Job::can_map(std::initializer_list<TensorArgument> tensors) const {
+  for (const auto& [slot, tensor] : tensors) {
+    bool fits = tensor->numel() > 0;
+    for (std::size_t axis = 0; axis < tensor->rank(); ++axis) {
+      const i64 stride = tensor->strides[axis];
+      if (tensor->shape[axis] > 1 && (stride <= 0 || stride >= cuda::map_stride_limit))
+        fits = false;
     }
     if (!fits) {
       return decline("{} is {}, needs elements and positive strides",
-                     problem.call().slot_name(slot), to_string(tensor));
+                     problem.call().slot_name(slot), to_string(*tensor));
     }
   }
   return {};
 }
 
-void Job::bind_map(Launch& launch, tile::TensorMap& map, Slot slot, int box_heads,
-                   int box_rows) const {
-  const Tensor& tensor = problem.tensor(slot);
+void Job::bind_map(Launch& launch, tile::TensorMap& map, const TensorArgument& tensor,
+                   int box_heads, int box_rows) const {
   TensorMapSpec spec{
-      .dtype = tensor.dtype,
-      .box = {static_cast<int>(tile::line_bytes / size_of(tensor.dtype)), box_heads, box_rows, 1},
+      .dtype = tensor->dtype,
+      .box = {static_cast<int>(tile::line_bytes / size_of(tensor->dtype)), box_heads, box_rows, 1},
       .swizzle_bytes = tile::line_bytes};
   for (int axis = -1; axis >= -4; --axis) {
-    const std::int64_t extent = -axis <= static_cast<int>(tensor.rank()) ? tensor.size(axis) : 1;
+    const i64 extent = -axis <= static_cast<int>(tensor->rank()) ? tensor->size(axis) : 1;
     spec.shape.push_back(extent);
     // Even the stride of an axis with one entry has to be a multiple of 16 bytes.
-    spec.strides.push_back(extent > 1 ? tensor.stride(axis) : 16);
+    spec.strides.push_back(extent > 1 ? tensor->stride(axis) : 16);
   }
-  launch.bind_tensor_map(map, slot, spec);
+  launch.bind_tensor_map(map, tensor.slot, spec);
 }
 
 Status Job::is_within_limits(int widest_head) const {
@@ -109,8 +99,8 @@ Status Job::is_within_limits(int widest_head) const {
                 batch.page_size}) > limit) {
     return decline("needs at most 2^30 sequences, pages, keys, and queries times heads");
   }
-  for (const Slot slot : {roles.q_offsets, roles.kv_offsets, roles.kv_lens, roles.page_table}) {
-    const Tensor* indices = problem.call().find_tensor(slot);
+  for (const auto& [slot, indices] :
+       {call.q_offsets, call.kv_offsets, call.kv_lens, call.page_table}) {
     if (indices != nullptr && indices->byte_range().end - indices->byte_range().begin > 4 * limit) {
       return decline("{} needs to lie within 4 GiB", problem.call().slot_name(slot));
     }

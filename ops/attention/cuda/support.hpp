@@ -3,8 +3,9 @@
 
 #include <limits>
 
-#include "opkiln/cuda_kernel.hpp"
-#include "ops/attention/attention.hpp"
+#include "cuda/general.hpp"
+#include "cuda/instantiate.hpp"
+#include "ops/attention/batch.hpp"
 #include "ops/attention/cuda/parameters.cuh"
 
 namespace opkiln::attention {
@@ -23,27 +24,26 @@ struct Job {
   [[nodiscard]] bool has_single_queries() const {
     return batch.indexing.is_paged && !batch.indexing.has_q_offsets;
   }
-  [[nodiscard]] bool has_constant_indices() const {
-    const Call& call = problem.call();
-    return call.has(roles.constant_indices) && call.get<bool>(roles.constant_indices);
-  }
   /// Declines what no tensor-core kernel takes.
   [[nodiscard]] Status is_within_limits(int widest_head) const;
-  /// Adds an entry to `source` that calls `function`, a template of the element type and the Config
-  /// with `more` arguments after those. `kernel` is for the entry's name.
-  void add_entry(KernelSource& source, std::string_view kernel, std::string_view header,
-                 std::string_view function, std::string_view more, std::string_view parameters,
-                 std::string_view launch_bounds) const;
+  /// The name that profilers show for a kernel.
+  [[nodiscard]] std::string entry_name(std::string_view kernel) const;
+  /// A device function, whose template arguments are q's element type, the Config and `more`.
+  [[nodiscard]] std::string function(std::string_view name, const auto&... more) const {
+    return cuda::templated(name, call.q->dtype, config_source(), more...);
+  }
+  [[nodiscard]] std::string config_source() const;
   /// Fills `to`, which lies in the launch's parameters.
   void bind_batch(Launch& launch, Batch& to) const;
   /// Declines unless TMA can describe these tensors.
-  [[nodiscard]] Status can_map(std::initializer_list<Slot> slots) const;
+  [[nodiscard]] Status can_map(std::initializer_list<TensorArgument> tensors) const;
   /// Describes q, k or v to TMA as [outer, rows, heads, columns], in boxes 128 bytes wide.
-  void bind_map(Launch& launch, tile::TensorMap& map, Slot slot, int box_heads, int box_rows) const;
+  void bind_map(Launch& launch, tile::TensorMap& map, const TensorArgument& tensor, int box_heads,
+                int box_rows) const;
 
   const Problem& problem;
   const Target& target;
-  Roles roles;
+  CallView call;
   Batch batch;
   Config config;
 };
@@ -98,7 +98,7 @@ class StreamK {
   /// Fills `p`, which lies in the launch's parameters.
   void bind(Launch& launch, SplitParameters& p) const;
   /// The combine kernel is the second entry and the second launch.
-  [[nodiscard]] KernelSource with_combine(KernelSource source) const;
+  [[nodiscard]] cuda::Entry combine_entry() const;
   void describe_combine(LaunchList& launches) const;
 
   const Job& job_;
@@ -127,8 +127,5 @@ class SplitKeys : public StreamK {
   [[nodiscard]] KernelSource source() const;
   void describe(LaunchList& launches) const;
 };
-
-void provide_decode_kernels(const Op& op, KernelList& kernels);
-void provide_prefill_kernels(const Op& op, const Target& target, KernelList& kernels);
 
 }  // namespace opkiln::attention

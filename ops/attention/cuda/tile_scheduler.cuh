@@ -33,8 +33,7 @@ class TileScheduler {
   }
 
   /// By a whole warp: this block's tile in a round. Rounds come in order, with the same scan state.
-  static TILE_DEVICE WorkTile at(const PrefillParameters& p, u32 round,
-                                 ScanState<int, u32>& scan_state) {
+  static TILE_DEVICE WorkTile at(const PrefillParameters& p, u32 round, ScanState& scan_state) {
     const Batch& batch = p.batch;
     const u32 packs = static_cast<u32>(batch.heads) / pack;
     const auto count_tiles = [&](const Sequence<int>& sequence) -> u32 {

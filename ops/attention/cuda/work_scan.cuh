@@ -8,36 +8,34 @@
 namespace opkiln::attention {
 
 /// The 32 sequences that a scan has reached, one in each lane.
-template <class Int, class Position>
 struct ScanState {
-  Position start = 0;  ///< Where the work of the first lane's sequence begins.
-  Position end = 0;    ///< Where the work of this lane's sequence ends.
-  Int first = -tile::warp_size;
-  MinOffsets<Int> least;
+  u32 start = 0;  ///< Where the work of the first lane's sequence begins.
+  u32 end = 0;    ///< Where the work of this lane's sequence ends.
+  int first = -tile::warp_size;
+  MinOffsets<int> least;
 };
 
 /// A whole warp uses it together. `work_of(sequence)` gives a sequence's amount of work.
-template <class Int, class Position, class WorkOf>
+template <class WorkOf>
 class WorkScan {
  public:
-  TILE_DEVICE WorkScan(const Batch& batch, Indexing indexing, ScanState<Int, Position>& scan_state,
-                       WorkOf work_of)
+  TILE_DEVICE WorkScan(const Batch& batch, Indexing indexing, ScanState& scan_state, WorkOf work_of)
       : batch_(batch),
         indexing_(indexing),
-        count_(static_cast<Int>(batch.sequences) + (indexing.is_dense() ? 0 : 2)),
+        count_(static_cast<int>(batch.sequences) + (indexing.is_dense() ? 0 : 2)),
         state_(scan_state),
         work_of_(work_of) {}
 
-  /// The work of all sequences. Call it before the first seek, and only with 32-bit positions.
-  TILE_DEVICE Position total() {
+  /// The work of all sequences. Call it before the first seek.
+  TILE_DEVICE u32 total() {
     if (indexing_.is_dense()) return count_ * dense_work();
     advance();
-    Position sum = end_at(tile::warp_size - 1);
+    u32 sum = end_at(tile::warp_size - 1);
     if (count_ <= tile::warp_size) return sum;
-    Position rest = 0;
-    MinOffsets<Int> least = state_.least;
+    u32 rest = 0;
+    MinOffsets<int> least = state_.least;
 #pragma unroll 2
-    for (Int first = tile::warp_size; first < count_; first += tile::warp_size) {
+    for (int first = tile::warp_size; first < count_; first += tile::warp_size) {
       rest += own_work(first, least);
     }
     return sum + __reduce_add_sync(tile::all_lanes, rest);
@@ -45,21 +43,21 @@ class WorkScan {
 
   /// Finds the sequence that holds `position`, and how far into it that is; false past the end.
   /// Positions must not decrease from call to call.
-  TILE_DEVICE bool seek(Position position, Sequence<Int>& sequence, Position& offset) {
-    Int index;
-    MinOffsets<Int> least;
+  TILE_DEVICE bool seek(u32 position, Sequence<int>& sequence, u32& offset) {
+    int index;
+    MinOffsets<int> least;
     if (indexing_.is_dense()) {
-      const Position weight = dense_work();
-      if (position >= count_ * weight) return false;
-      index = position / weight;
-      offset = position - index * weight;
+      const u32 work_each = dense_work();
+      if (position >= count_ * work_each) return false;
+      index = position / work_each;
+      offset = position - index * work_each;
     } else {
       while (position >= end_at(tile::warp_size - 1)) {
         if (state_.first + tile::warp_size >= count_) return false;
         advance();
       }
       const int lane = __popc(__ballot_sync(tile::all_lanes, state_.end <= position));
-      const Position before = end_at(lane - 1);
+      const u32 before = end_at(lane - 1);
       index = state_.first + lane;
       offset = position - (lane == 0 ? state_.start : before);
       least = least_at(state_.least, lane);
@@ -69,23 +67,19 @@ class WorkScan {
   }
 
  private:
-  TILE_DEVICE Position dense_work() const {
-    return work_of_(batch_.read_sequence(Int{0}, indexing_));
-  }
-  TILE_DEVICE Position end_at(int lane) const {
-    return __shfl_sync(tile::all_lanes, state_.end, lane);
-  }
-  TILE_DEVICE MinOffsets<Int> least_at(MinOffsets<Int> own, int lane) const {
+  TILE_DEVICE u32 dense_work() const { return work_of_(batch_.read_sequence(0, indexing_)); }
+  TILE_DEVICE u32 end_at(int lane) const { return __shfl_sync(tile::all_lanes, state_.end, lane); }
+  TILE_DEVICE MinOffsets<int> least_at(MinOffsets<int> own, int lane) const {
     return {indexing_.has_q_offsets ? __shfl_sync(tile::all_lanes, own.q, lane) : 0,
             indexing_.has_packed_keys() ? __shfl_sync(tile::all_lanes, own.kv, lane) : 0};
   }
 
   /// The work of this lane's sequence among the 32 from `first` on. It also updates `least`.
-  TILE_DEVICE Position own_work(Int first, MinOffsets<Int>& least) const {
-    const Int index = first + tile::fresh_lane_index();
-    const Sequence<Int> given = batch_.read_sequence(tile::min(index, count_ - 1), indexing_);
-    const MinOffsets<Int> last = least_at(least, tile::warp_size - 1);
-    const auto higher = [](Int a, Int b) { return tile::max(a, b); };
+  TILE_DEVICE u32 own_work(int first, MinOffsets<int>& least) const {
+    const int index = first + tile::fresh_lane_index();
+    const Sequence<int> given = batch_.read_sequence(tile::min(index, count_ - 1), indexing_);
+    const MinOffsets<int> last = least_at(least, tile::warp_size - 1);
+    const auto higher = [](int a, int b) { return tile::max(a, b); };
     if (indexing_.has_q_offsets) least.q = higher(tile::scan_lanes(given.q_begin, higher), last.q);
     if (indexing_.has_packed_keys())
       least.kv = higher(tile::scan_lanes(given.kv_begin, higher), last.kv);
@@ -96,13 +90,13 @@ class WorkScan {
     state_.start = end_at(tile::warp_size - 1);
     state_.first += tile::warp_size;
     state_.end = state_.start + tile::scan_lanes(own_work(state_.first, state_.least),
-                                                 [](Position a, Position b) { return a + b; });
+                                                 [](u32 a, u32 b) { return a + b; });
   }
 
   const Batch& batch_;
   Indexing indexing_;
-  Int count_;
-  ScanState<Int, Position>& state_;
+  int count_;
+  ScanState& state_;
   WorkOf work_of_;
 };
 

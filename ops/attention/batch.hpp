@@ -1,0 +1,50 @@
+// Makes the Batch of a call, for the CPU and CUDA kernels.
+#pragma once
+
+#include "ops/attention/batch.cuh"
+#include "ops/attention/declared.hpp"
+
+namespace opkiln::attention {
+
+/// Sizes, strides and settings. for_each_value() visits what it leaves out.
+Batch batch_of(const CallView& call);
+
+/// Calls `pointer(field, slot)` and `number(field, slot)` for each value that a run gives.
+template <class Pointer, class Number>
+void for_each_value(Batch& batch, const CallView& call, Pointer pointer, Number number) {
+  const auto tensor = [&](auto& field, const auto& given) {
+    if (given.tensor != nullptr) pointer(field.data, given.slot);
+  };
+  tensor(batch.q, call.q);
+  tensor(batch.k, call.k);
+  tensor(batch.v, call.v);
+  tensor(batch.out, call.output);
+  tensor(batch.lse, call.lse);
+  tensor(batch.q_offsets, call.q_offsets);
+  tensor(batch.kv_offsets, call.kv_offsets);
+  tensor(batch.kv_lens, call.kv_lens);
+  tensor(batch.page_table, call.page_table);
+  tensor(batch.sinks, call.sinks);
+  tensor(batch.k_scale, call.k_scale);
+  tensor(batch.v_scale, call.v_scale);
+  if (call.has_k_scale && !call.k_scale.tensor) number(batch.k_scale.number, call.k_scale.slot);
+  if (call.has_v_scale && !call.v_scale.tensor) number(batch.v_scale.number, call.v_scale.slot);
+  if (call.has_scale) number(batch.scale, call.scale.slot);
+  if (call.has_softcap) number(batch.softcap, call.softcap.slot);
+}
+
+/// Reads an element from host memory.
+float number_at(const FloatTensor& tensor, i64 index = 0);
+
+/// The queries of all sequences, times their heads.
+inline i64 result_rows(const Batch& batch) {
+  return batch.q_rows * batch.heads * (batch.indexing.is_dense() ? batch.sequences : 1);
+}
+
+inline double real(i64 count) { return static_cast<double>(count); }
+
+/// The host never reads a length, so estimates take rows to be shared evenly and tables to be full.
+double mean_q_len(const Batch& batch);
+double mean_kv_len(const Batch& batch);
+
+}  // namespace opkiln::attention

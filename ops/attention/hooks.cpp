@@ -1,0 +1,96 @@
+// What attention.op cannot say: the rules of a paged cache, the cost, and valid example indices.
+#include <algorithm>
+#include <numeric>
+#include <random>
+
+#include "core/fail.hpp"
+#include "core/reading.hpp"
+#include "ops/attention/batch.hpp"
+
+namespace opkiln::attention {
+
+void check_pages(Inference& inference) {
+  const CallView call(inference);
+  const Op& op = *inference.call.op;
+  if (call.k->dtype != call.q->dtype && call.k->dtype != DType::float8_e4m3fn) {
+    op.refuse(fmt::format("k_cache has dtype {}, expected {} as q has, or float8_e4m3fn",
+                          to_string(call.k->dtype), to_string(call.q->dtype)));
+  }
+  if (call.v->dtype != call.k->dtype) {
+    op.refuse(fmt::format("v_cache has dtype {}, expected {} as k_cache has",
+                          to_string(call.v->dtype), to_string(call.k->dtype)));
+  }
+  const Tensor& table = *call.page_table;
+  if (call.kv_offsets ? table.rank() != 1 : table.rank() != 2 || table.size(0) != call.batch) {
+    op.refuse(fmt::format(
+        "page_table has shape {}, expected [{}, max_pages], or one axis with page_offsets",
+        to_string(table.shape), call.batch));
+  }
+  if (table.size(-1) > (i64{1} << 58) / call.page_size) {
+    op.refuse("page_table reaches past the limit of 2^58 keys");
+  }
+}
+
+Cost cost(const Problem& problem) {
+  const CallView call(problem);
+  const Batch batch = batch_of(call);
+  const double sequences = real(batch.sequences);
+  const double q_len =
+      real(batch.q_rows) / (batch.indexing.is_dense() ? 1 : std::max(sequences, 1.0));
+  const double kv_len = mean_kv_len(batch);
+  const double window = real(batch.window);
+  // The pairs of a query and a key in the first `queries` rows of a square causal mask.
+  const auto pairs_in = [&](double queries) {
+    const double ramp = std::clamp(queries, 0.0, window);
+    return (ramp * (ramp + 1) / 2) + (std::max(queries - window, 0.0) * window);
+  };
+  const double pairs = batch.causal ? pairs_in(kv_len) - pairs_in(kv_len - q_len) : q_len * kv_len;
+  const double keys = std::min(kv_len, window + std::max(q_len - 1, 0.0));
+  const double widths = sequences * real(call.d + call.dv) * real(call.heads);
+  // The values of a latent cache lie within its keys.
+  const bool is_latent = call.dv < call.d && call.kv_heads == 1 && batch.v.row == batch.k.row &&
+                         batch.v.outer == batch.k.outer;
+  const i64 key_elements = call.kv_heads * (is_latent ? call.d : call.d + call.dv);
+  return {.flops = 2 * widths * pairs,
+          .bytes = (widths * q_len * size_of(call.q->dtype)) +
+                   (sequences * keys * real(key_elements) * size_of(call.k->dtype)),
+          .matrix_units = call.q->dtype != DType::float32};
+}
+
+/// Sizes the table and the offsets of a workload, whose sequences share the cache's pages evenly.
+void complete_table(const Workload& /*workload*/, Call& example) {
+  const CallView call(example);
+  const i64 batch = call.kv_lens->size(0);
+  const i64 width = std::max<i64>(call.k->size(0) / std::max<i64>(batch, 1), 1);
+  example.inputs[call.page_table.slot] =
+      Tensor::fake(call.kv_offsets ? Extents{batch * width} : Extents{batch, width}, DType::int32);
+  for (const Slot slot : {call.q_offsets.slot, call.kv_offsets.slot}) {
+    if (Tensor* offsets = example.find_tensor(slot)) offsets->shape[0] = batch + 1;
+  }
+  if (!call.q_offsets && call.q->size(0) < batch)
+    example.find_tensor(call.q.slot)->shape[0] = batch;
+}
+
+/// Sequences of equal length that fill their tables with shuffled pages, as the cost assumes.
+void fill_indices(const Call& host, std::uint64_t seed) {
+  const CallView call(host);
+  const auto fill = [](const TensorArgument& indices, const auto& value) {
+    for (i64 i = 0; indices && i < indices->numel(); ++i)
+      write_element(*indices, i, real(value(i)));
+  };
+  const i64 sequences = call.kv_lens ? call.kv_lens->size(0) : call.q_offsets->size(0) - 1;
+  const auto offsets_into = [&](i64 total) {
+    return [=](i64 i) { return total * i / std::max<i64>(sequences, 1); };
+  };
+  const auto kv_offset = offsets_into(call.page_table ? call.page_table->numel() : call.k->size(0));
+  fill(call.q_offsets, offsets_into(call.q->size(0)));
+  fill(call.kv_offsets, kv_offset);
+  if (!call.page_table) return;
+  fill(call.kv_lens, [&](i64 i) { return (kv_offset(i + 1) - kv_offset(i)) * call.k->size(1); });
+  std::vector<i64> pages(static_cast<std::size_t>(std::max<i64>(call.k->size(0), 1)));
+  std::iota(pages.begin(), pages.end(), 0);
+  std::ranges::shuffle(pages, std::mt19937_64(seed));
+  fill(call.page_table, [&](i64 i) { return pages[static_cast<std::size_t>(i) % pages.size()]; });
+}
+
+}  // namespace opkiln::attention

@@ -1,0 +1,234 @@
+// The host side of the fast CUDA kernels: which calls each takes, its source and its launch.
+#include <algorithm>
+
+#include "core/arithmetic.hpp"
+#include "core/fail.hpp"
+#include "cuda/general.hpp"
+#include "cuda/instantiate.hpp"
+#include "ops/kv_cache/cuda/parameters.cuh"
+#include "ops/kv_cache/declared.hpp"
+
+namespace opkiln::kv_cache {
+namespace {
+
+/// The most blocks in a grid, and the most that a tile::Divisor divides.
+constexpr i64 max_count = cuda::max_grid;
+
+/// Of a kernel that moves whole chunks of each of the op's floating tensors but the scales.
+KernelMetadata metadata_for(const Op& op, const std::string& name,
+                            decltype(KernelMetadata::design) design) {
+  KernelMetadata metadata{.name = name,
+                          .op = op.name,
+                          .targets = {Backend::cuda, oldest_architecture},
+                          .design = std::move(design),
+                          .batch_invariant = true};
+  const CallView call(op);
+  for (const TensorArgument& tensor : {call.q, call.k, call.v, call.cos_sin, call.k_cache,
+                                       call.v_cache, call.q_norm, call.k_norm, call.y}) {
+    if (tensor.slot == no_slot) continue;
+    metadata.needs.push_back({.slot = tensor.slot,
+                              .contiguous_rows = true,
+                              .row_alignment = chunk_bytes,
+                              .row_multiple = chunk_bytes});
+  }
+  return metadata;
+}
+
+double microseconds(const Problem& problem, const Target& target) {
+  return 1 + (roofline(problem).bytes / (2.3e4 * target.sm_count));
+}
+
+tile::Divisor divisor_of(i64 value) {
+  return tile::Divisor::of(std::clamp<i64>(value, 1, max_count));
+}
+
+Status has_few_slots(const CallView& call) {
+  if (call.pages * call.page_size <= max_count) return {};
+  return decline("k_cache has {} slots, needs at most {}", call.pages * call.page_size, max_count);
+}
+
+void bind_rows(Launch& launch, RowOperands& to, const TensorArgument& rows,
+               const TensorArgument& cache, const NumberArgument& scale) {
+  to = {
+      .width = rows->size(2),
+      .row_strides = {rows->stride(0), rows->stride(1), rows->stride(2)},
+      .cache_strides = {cache->stride(0), cache->stride(-3), cache->stride(-2), cache->stride(-1)}};
+  launch.bind_pointer(to.rows, rows.slot);
+  launch.bind_pointer(to.cache, cache.slot);
+  if (scale.tensor != nullptr) {
+    launch.bind_pointer(to.scale_tensor, scale.slot);
+  } else if (scale.slot != no_slot) {
+    launch.bind_number(to.scale_number, scale.slot);
+  }
+}
+
+void bind_append(Launch& launch, AppendOperands& to, const CallView& call) {
+  bind_rows(launch, to.keys, call.k, call.k_cache, call.k_scale);
+  bind_rows(launch, to.values, call.v, call.v_cache, call.v_scale);
+  launch.bind_pointer(to.slots, call.slots.slot);
+  to.slot_stride = call.slots->stride(0);
+  to.capacity = call.pages * call.page_size;
+}
+
+void bind_rope(Launch& launch, RopeOperands& to, const CallView& call) {
+  to = {.position_stride = call.positions->stride(0),
+        .table_shape = {call.max_positions, call.r},
+        .table_strides = {call.cos_sin->stride(0), call.cos_sin->stride(1)}};
+  bind_rows(launch, to.queries, call.q, call.y, {});
+  launch.bind_pointer(to.positions, call.positions.slot);
+  launch.bind_pointer(to.table, call.cos_sin.slot);
+  if (call.q_norm) launch.bind_pointer(to.query_norm, call.q_norm.slot);
+  if (call.k_norm) launch.bind_pointer(to.key_norm, call.k_norm.slot);
+  if (!call.has_eps) return;
+  launch.bind_number(to.eps, call.eps.slot);
+  launch.bind_number(to.weight_offset, call.weight_offset.slot);
+}
+
+/// A call with no tokens still has caches, so it is not an empty problem. It gets one idle block.
+Launch& add_launch(LaunchList& launches, i64 threads, int block_threads) {
+  return cuda::add_launch(launches, std::max<i64>(ceil_div(threads, block_threads), 1),
+                          block_threads);
+}
+
+class AppendKernel final : public CudaKernel {
+ public:
+  explicit AppendKernel(const Op& op)
+      : CudaKernel(metadata_for(op, "cuda_chunks", {{"block_threads", append_threads}})) {}
+
+  [[nodiscard]] double estimate(const Problem& problem, const Target& target) const override {
+    return microseconds(problem, target);
+  }
+
+  [[nodiscard]] KernelSource source(const Problem& problem,
+                                    const Target& /*target*/) const override {
+    const CallView call(problem);
+    return cuda::instantiate(
+        "ops/kv_cache/cuda/append.cuh",
+        {{cuda::entry_name(metadata().op, metadata().name, {call.k->dtype, call.k_cache->dtype}),
+          cuda::templated("append", call.k.tensor, call.k_cache.tensor, call.slots.tensor,
+                          call.k_scale.tensor, call.v_scale.tensor),
+          "AppendParameters", append_threads}});
+  }
+
+  void describe(const Problem& problem, const Target& /*target*/,
+                LaunchList& launches) const override {
+    const CallView call(problem);
+    const i64 threads = call.tokens * call.heads * head_chunks(call);
+    Launch& launch = add_launch(launches, threads, append_threads);
+    auto& p = launch.parameters<AppendParameters>() = {.threads = static_cast<u32>(threads),
+                                                       .head_chunks = divisor_of(head_chunks(call)),
+                                                       .heads = divisor_of(call.heads),
+                                                       .page_size = divisor_of(call.page_size)};
+    bind_append(launch, p.append, call);
+  }
+
+ private:
+  static i64 head_chunks(const CallView& call) {
+    return ceil_div(std::max(call.d, call.dv),
+                    chunk_size_of(size_of(call.k->dtype), size_of(call.k_cache->dtype)));
+  }
+
+  Status accepts(const Problem& problem, const Target& /*target*/) const override {
+    const CallView call(problem);
+    const i64 chunks = std::max<i64>(call.tokens, 1) * call.heads * head_chunks(call);
+    if (Status status = has_few_slots(call); !status || chunks <= max_count) return status;
+    return decline("k or v has {} chunks of {} bytes, needs at most {}", chunks, chunk_bytes,
+                   max_count);
+  }
+};
+
+class RopeKernel final : public CudaKernel {
+ public:
+  RopeKernel(const Op& op, int lane_heads)
+      : CudaKernel(metadata_for(op, fmt::format("cuda_heads_x{}", lane_heads),
+                                {{"block_threads", rope_threads}, {"heads_per_lane", lane_heads}})),
+        lane_heads_(lane_heads) {}
+
+  [[nodiscard]] double estimate(const Problem& problem, const Target& target) const override {
+    // One head a lane ends soonest, until it takes a second wave. More keep more loads in flight.
+    const CallView call(problem);
+    const bool is_one_wave = call.tokens * token_warps(call, 1) <= sm_warps * target.sm_count;
+    return microseconds(problem, target) * (is_one_wave == (lane_heads_ == 1) ? 1 : 1.1);
+  }
+
+  [[nodiscard]] KernelSource source(const Problem& problem, const Target& target) const override {
+    const CallView call(problem);
+    const DType stored = (call.k_cache ? call.k_cache : call.q)->dtype;
+    const std::string rope =
+        cuda::templated("Rope", call.q.tensor, call.positions.tensor, call.cos_sin.tensor,
+                        call.q_norm.tensor, call.k_norm.tensor, call.k_cache.tensor,
+                        call.slots.tensor, call.k_scale.tensor, call.v_scale.tensor, call.d, call.r,
+                        call.dv, lane_heads_, call.interleaved, call.constant_indices);
+    // Left to choose before Hopper, ptxas spills to fit one more block on an SM.
+    const int resident_blocks = target.architecture < 90 ? 1 : 0;
+    return cuda::instantiate("ops/kv_cache/cuda/rope.cuh",
+                             {{cuda::entry_name(metadata().op, metadata().name,
+                                                {call.q->dtype, stored}, {{"d", call.d}}),
+                               rope + "::run", "RopeParameters", rope_threads, resident_blocks}});
+  }
+
+  void describe(const Problem& problem, const Target& target, LaunchList& launches) const override {
+    const CallView call(problem);
+    const i64 warps = call.tokens * token_warps(call, lane_heads_);
+    Launch& launch = add_launch(launches, warps * tile::warp_size, rope_threads);
+    auto& p = launch.parameters<RopeParameters>() = {
+        .warps = static_cast<u32>(warps),
+        .token_warps = divisor_of(token_warps(call, lane_heads_)),
+        .query_warps = static_cast<u32>(warps_for(call, call.q_heads, lane_heads_)),
+        .query_heads = static_cast<u32>(call.q_heads),
+        .key_heads = static_cast<u32>(call.heads),
+        .page_size = divisor_of(call.page_size),
+        // Only while it leaves most of each SM to the kernels before and after it.
+        .releases_at_once = warps <= sm_warps / 4 * target.sm_count};
+    bind_rope(launch, p.rope, call);
+    if (call.slots) bind_append(launch, p.append, call);
+  }
+
+ private:
+  static constexpr i64 sm_warps = 64;
+  static constexpr int widest = tile::warp_size * lane_features;
+
+  static i64 head_lanes(const CallView& call) { return head_lanes_of(static_cast<int>(call.d)); }
+  static i64 warps_for(const CallView& call, i64 heads, int lane_heads) {
+    return ceil_div(heads, tile::warp_size / head_lanes(call) * lane_heads);
+  }
+  static i64 token_warps(const CallView& call, int lane_heads) {
+    return warps_for(call, call.q_heads, lane_heads) + warps_for(call, call.heads, lane_heads);
+  }
+
+  Status accepts(const Problem& problem, const Target& /*target*/) const override {
+    const CallView call(problem);
+    if (call.d == 0 || call.d > widest) {
+      return decline("d is {}, needs {} to {}", call.d, lane_features, widest);
+    }
+    for (const auto& [name, width] : {std::pair{"d", call.d}, {"r", call.r}, {"dv", call.dv}}) {
+      if (width % lane_features == 0) continue;
+      return decline("{} is {}, needs a multiple of {}", name, width, lane_features);
+    }
+    if (const i64 most = head_lanes(call) * lane_features; call.dv > most) {
+      return decline("dv is {}, needs at most {} beside a d of {}", call.dv, most, call.d);
+    }
+    if (call.max_positions > max_count) {
+      return decline("cos_sin has {} rows, needs at most {}", call.max_positions, max_count);
+    }
+    if (const i64 heads = call.tokens * (call.q_heads + call.heads); heads > max_count) {
+      return decline("the tokens have {} heads in all, needs at most {}", heads, max_count);
+    }
+    return has_few_slots(call);
+  }
+
+  int lane_heads_;
+};
+
+}  // namespace
+
+void provide_append_kernel(const Op& op, const Target& /*target*/, KernelList& kernels) {
+  kernels.push_back(std::make_unique<AppendKernel>(op));
+}
+
+void provide_rope_kernels(const Op& op, const Target& /*target*/, KernelList& kernels) {
+  for (const int lane_heads : {1, 4})
+    kernels.push_back(std::make_unique<RopeKernel>(op, lane_heads));
+}
+
+}  // namespace opkiln::kv_cache

@@ -1,0 +1,86 @@
+// What the host and the fast kernels agree on. Strides count elements.
+#pragma once
+
+#include "tile/portable.cuh"
+
+namespace opkiln::kv_cache {
+
+using tile::i64;
+using tile::u32;
+
+/// What a thread moves at once, counted in the narrower dtype of the rows and the caches.
+inline constexpr int chunk_bytes = 16;
+inline constexpr int append_threads = 256;
+
+TILE_PORTABLE constexpr int chunk_size_of(int row_element_bytes, int cache_element_bytes) {
+  return chunk_bytes / tile::min(row_element_bytes, cache_element_bytes);
+}
+
+/// New keys or values, and their cache. For queries, the result is a cache of one token to a page.
+struct RowOperands {
+  const void* rows;
+  void* cache;
+  const void* scale_tensor;
+  float scale_number;
+  i64 width;
+  struct {
+    i64 token, head, column;
+  } row_strides;
+  struct {
+    i64 page, token, head, column;
+  } cache_strides;
+};
+
+struct AppendOperands {
+  RowOperands keys;
+  RowOperands values;
+  const void* slots;
+  i64 slot_stride;
+  i64 capacity;  ///< The slots of the cache.
+};
+
+struct AppendParameters {
+  AppendOperands append;
+  u32 threads;
+  tile::Divisor head_chunks;  ///< In a key or a value, whichever is wider.
+  tile::Divisor heads;
+  tile::Divisor page_size;
+};
+
+/// In the rope kernel, a lane holds this much of a head.
+inline constexpr int lane_pairs = 4;
+inline constexpr int lane_features = 2 * lane_pairs;
+inline constexpr int rope_threads = 128;
+
+TILE_PORTABLE constexpr int head_lanes_of(int d) {
+  return tile::ceil_power_of_two(d / lane_features);
+}
+
+struct RopeOperands {
+  RowOperands queries;
+  const void* positions;
+  i64 position_stride;
+  const void* table;
+  i64 table_shape[2];
+  i64 table_strides[2];
+  const void* query_norm;
+  const void* key_norm;
+  i64 padding[2];  ///< Keeps the offsets that the kernel was tuned with.
+  float eps;
+  float weight_offset;
+};
+
+struct RopeParameters {
+  u32 warps;
+  tile::Divisor token_warps;
+  u32 query_warps;  ///< The first of a token's warps take its queries, and the rest its keys.
+  u32 query_heads;
+  u32 key_heads;
+  tile::Divisor page_size;
+  /// Lets the next kernel become resident before the previous one has finished.
+  bool releases_at_once;
+  RopeOperands rope;
+  AppendOperands append;
+};
+
+}  // namespace opkiln::kv_cache

@@ -1,0 +1,61 @@
+// A task is one head of one token: first its queries, and then its keys, each with its value.
+
+/// Sets an element to `value / scale`. An fp8 cache saturates.
+template <class Real, class To>
+TILE_PORTABLE void set_scaled(const Row<To>& to, i64 i, Real value, float scale) {
+  const Real largest = to.tensor->rounded(infinity);
+  to.set(clamp(value / scale, -largest, largest), i);
+}
+
+template <class Real, class To, class From, class Team>
+TILE_PORTABLE void append_row(const Row<To>& to, const Row<From>& from, float scale, Team team) {
+  if (scale == 1 && to.tensor->has_dtype_of(*from.tensor)) return team.copy(to, from);
+  team.each(from.size, [&](i64 i) { set_scaled<Real>(to, i, from[i], scale); });
+}
+
+/// Normalises a head if `norm` has elements, and rotates its first r features.
+template <class Real, class To, class From, class Norm, class Team>
+TILE_PORTABLE void rotate_row(const Arguments& p, i64 token, const Row<To>& to,
+                              const Row<From>& from, const Row<Norm>& norm, float scale,
+                              Team team) {
+  const auto square = [&](i64 i) { return Real(from[i]) * from[i]; };
+  const Real factor = norm.size > 0 ? 1 / sqrt((team.sum(p.d, square) / Real(p.d)) + p.eps) : 1;
+  const auto get = [&](i64 i) -> Real {
+    return norm.size > 0 ? from[i] * factor * (Real(norm[i]) + p.weight_offset) : from[i];
+  };
+  const auto angles = p.cos_sin.row(p.positions.get(token));
+  const auto angle = [&](i64 i) { return angles.size > 0 ? angles[i] : bit_cast<float>(~0U); };
+  team.each(p.r / 2, [&](i64 pair) {
+    const i64 first = p.interleaved ? 2 * pair : pair;
+    const i64 second = first + (p.interleaved ? 1 : p.r / 2);
+    const Real a = get(first);
+    const Real b = get(second);
+    const Real cosine = angle(pair);
+    const Real sine = angle((p.r / 2) + pair);
+    // Fused as in the fast kernel, so that both give the same bits.
+    set_scaled(to, first, fma(a, cosine, -(b * sine)), scale);
+    set_scaled(to, second, fma(b, cosine, a * sine), scale);
+  });
+  team.each(p.d - p.r, [&](i64 i) { set_scaled(to, p.r + i, get(p.r + i), scale); });
+}
+
+template <class Real, class Team>
+TILE_PORTABLE void formula(const Arguments& p, i64 token, i64 head, Team team) {
+  if (p.has_q && head < p.q_heads) {
+    return rotate_row<Real>(p, token, p.y.row(token, head), p.q.row(token, head), p.q_norm.row(), 1,
+                            team);
+  }
+  const i64 slot = p.slots.get(token);
+  if (!p.has_slots || slot < 0 || slot >= p.pages * p.page_size) return;
+  const i64 kv_head = head - p.q_heads;
+  const auto row_in = [&](const auto& cache) {
+    return cache.row(slot / p.page_size, slot % p.page_size, kv_head);
+  };
+  const auto k = p.k.row(token, kv_head);
+  if (p.has_cos_sin) {
+    rotate_row<Real>(p, token, row_in(p.k_cache), k, p.k_norm.row(), p.k_scale.get(0), team);
+  } else {
+    append_row<Real>(row_in(p.k_cache), k, p.k_scale.get(0), team);
+  }
+  append_row<Real>(row_in(p.v_cache), p.v.row(token, kv_head), p.v_scale.get(0), team);
+}
