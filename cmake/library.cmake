@@ -10,31 +10,6 @@ else()
   set(binding src/cuda/absent/absent.cpp)
 endif()
 
-# Each folder of ops/ defines opkiln::<folder>::register_ops.
-# By their sources, since a removed family may leave a folder of Python's caches behind.
-file(GLOB families CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/ops ops/*/*.cpp)
-list(TRANSFORM families REPLACE "/.*" "")
-list(REMOVE_DUPLICATES families)
-list(SORT families)
-file(GLOB declarations CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} ops/*/*.op)
-list(TRANSFORM declarations REPLACE "ops/(.*)/.*" "\\1" OUTPUT_VARIABLE declared_families)
-list(REMOVE_ITEM families ${declared_families})
-foreach(family ${families})
-  string(APPEND family_declarations "namespace ${family} { void register_ops(Registry&); }\n")
-  string(APPEND family_calls "    ${family}::register_ops(*made);\n")
-endforeach()
-configure_file(cmake/builtin_ops.cpp.in ${generated}/builtin_ops.cpp @ONLY)
-
-file(GLOB device_headers CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}
-     tile/*.cuh tile/*/*.cuh ops/*/*.cuh ops/*/*/*.cuh src/*/*.cuh)
-add_custom_command(
-  OUTPUT ${generated}/embedded_headers.cpp
-  COMMAND ${CMAKE_COMMAND} "-DHEADERS=${device_headers};${declarations}"
-          -DOUTPUT=${generated}/embedded_headers.cpp -P cmake/embed.cmake
-  DEPENDS ${device_headers} ${declarations} cmake/embed.cmake
-  WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
-  VERBATIM)
-
 # The C++ that follows from the .op files. The program that writes it shares the library's parser.
 set(parser_sources core/call core/call_key core/dtype core/fail core/fork core/members core/op
                    core/shape_pattern core/tensor core/text declare/declaration declare/signature
@@ -49,27 +24,15 @@ target_link_libraries(opkiln_parser PUBLIC fmt::fmt Threads::Threads)
 add_executable(opkiln_declare tools/declare/main.cpp)
 target_compile_options(opkiln_declare PRIVATE -O0)
 target_link_libraries(opkiln_declare PRIVATE opkiln_parser)
-set(declared_sources ${generated}/families.cpp ${generated}/formulas.cpp)
-foreach(family ${declared_families})
-  list(APPEND declared_sources ${generated}/ops/${family}/declared.hpp
-                               ${generated}/ops/${family}/arguments.hpp)
-endforeach()
-add_custom_command(
-  OUTPUT ${declared_sources}
-  COMMAND opkiln_declare ${generated} ${declarations}
-  DEPENDS opkiln_declare ${declarations} ${device_headers}
-  WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
-  COMMENT "Deriving C++ from the .op files"
-  VERBATIM)
+include(cmake/derive.cmake)
+opkiln_derive(${PROJECT_SOURCE_DIR} ${generated} derived)
 
 # Tests of internals link these objects; everything else links the shared library.
-add_library(opkiln_objects OBJECT ${sources} ${binding} ${generated}/builtin_ops.cpp
-                                  ${generated}/embedded_headers.cpp ${declared_sources})
+add_library(opkiln_objects OBJECT ${sources} ${binding} ${derived})
 target_sources(opkiln_objects INTERFACE $<TARGET_OBJECTS:opkiln_parser>)
 target_include_directories(opkiln_objects PUBLIC include src ${PROJECT_SOURCE_DIR})
 file(GLOB op_sources ops/*/*.cpp ops/*/*/*.cpp)
-set_source_files_properties(${op_sources} ${declared_sources} PROPERTIES
-                            INCLUDE_DIRECTORIES ${generated})
+set_source_files_properties(${op_sources} ${derived} PROPERTIES INCLUDE_DIRECTORIES ${generated})
 target_include_directories(opkiln_objects INTERFACE ${generated})
 target_include_directories(opkiln_objects SYSTEM PRIVATE ${OPKILN_XXHASH_INCLUDE})
 if(OPKILN_CUDA)

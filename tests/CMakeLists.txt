@@ -46,6 +46,8 @@ target_link_libraries(opkiln_documented PRIVATE opkiln::typed)
 add_test(NAME opkiln_documented COMMAND opkiln_documented)
 set_tests_properties(opkiln_documented PROPERTIES ENVIRONMENT OPKILN_CACHE_DIR=${cache})
 
+include(adding_an_op.cmake)
+
 # The CUDA host logic, against a stand-in driver, with or without a real GPU.
 if(OPKILN_CUDA)
   set(standin_folder ${CMAKE_CURRENT_BINARY_DIR}/standin)

@@ -106,14 +106,14 @@ Op declare_doubling() {
           [](const Problem& problem) {
             return Cost{.flops = 1e3 * problem.axis(0) * problem.axis(1)};
           },
-      .exact = {[](const Problem& problem) { return Tasks{problem.axis(0), problem.axis(1)}; },
-                [](const Problem& problem, const Call& host, std::int64_t row,
-                   std::span<const std::int64_t> columns, ExactValues& exact) {
-                  for (const std::int64_t column : columns) {
-                    exact.set(y_slot, (row * problem.axis(1)) + column,
-                              2 * read_at(host.tensor(x_slot), row, column));
-                  }
-                }},
+      .reference = {[](const Problem& problem) { return Tasks{problem.axis(0), problem.axis(1)}; },
+                    [](const Problem& problem, const Call& host, std::int64_t row,
+                       std::span<const std::int64_t> columns, ExactValues& exact) {
+                      for (const std::int64_t column : columns) {
+                        exact.set(y_slot, (row * problem.axis(1)) + column,
+                                  2 * read_at(host.tensor(x_slot), row, column));
+                      }
+                    }},
       .workloads = {{.name = "small", .axes = {{"rows", 5}, {"n", 32}}, .dtype = DType::float32}}};
 }
 
@@ -258,8 +258,9 @@ TEST(Check, CatchesAnUnwrittenElementOutsideTheSample) {
 
 TEST(Check, FindsTheTaskOfAnElementWhereverItLies) {
   Op op = declare_doubling();
-  op.exact.run = [plain = op.exact.run](const Problem& problem, const Call& host, std::int64_t row,
-                                        std::span<const std::int64_t> columns, ExactValues& exact) {
+  op.reference.run = [plain = op.reference.run](
+                         const Problem& problem, const Call& host, std::int64_t row,
+                         std::span<const std::int64_t> columns, ExactValues& exact) {
     plain(problem, host, problem.axis(0) - 1 - row, columns, exact);
   };
   std::vector<float> x(1 << 20, 1);
@@ -337,7 +338,7 @@ TEST(Check, WorksInPlaceOnACopy) {
 
 TEST(Check, RefusesWhatItCannotJudge) {
   Op op = declare_doubling();
-  op.exact = {};
+  op.reference = {};
   const TestKernel kernel(nothing);
   const Call unjudged = Call(op).set("x", fake({5, 32}));
   EXPECT_THAT([&] { check_all(unjudged, {.kernel = &kernel, .device = Device::cpu()}); },
@@ -357,9 +358,9 @@ class Accumulating {
   explicit Accumulating(Destination destination) : destination_(std::move(destination)) {
     op_.axes.push_back({.name = "places", .dynamic = true});
     op_.parameters.push_back({.name = "totals", .shape = "places, n", .mutated = true});
-    op_.exact.run = [this, doubling = op_.exact.run](
-                        const Problem& problem, const Call& host, std::int64_t row,
-                        std::span<const std::int64_t> columns, ExactValues& exact) {
+    op_.reference.run = [this, doubling = op_.reference.run](
+                            const Problem& problem, const Call& host, std::int64_t row,
+                            std::span<const std::int64_t> columns, ExactValues& exact) {
       doubling(problem, host, row, columns, exact);
       const std::int64_t to = destination_(row);
       if (to == no_row) return;

@@ -9,7 +9,7 @@ namespace tile {
 template <int stages>
 struct Cursor {
   u32 stage = 0;
-  u32 lap = 0;  ///< Its parity only.
+  u32 phase = 0;  ///< Its parity only.
 
   static TILE_DEVICE Cursor after(u32 steps) { return {steps % stages, steps / stages % 2}; }
 
@@ -24,7 +24,7 @@ struct Cursor {
   TILE_DEVICE void advance() {
     if (++stage == stages) {
       stage = 0;
-      lap ^= 1;
+      phase ^= 1;
     }
   }
 };
@@ -45,19 +45,19 @@ class StageBarriers {
 
   /// Each producer waits for the stage and announces its bytes. Its copies then signal full().
   TILE_DEVICE void acquire(const Cursor<stages>& at, u32 bytes) {
-    free_[at.stage].wait(at.lap ^ 1);
+    free_[at.stage].wait(at.phase ^ 1);
     full_[at.stage].arrive_expecting(bytes);
   }
   /// For a producer that writes the stage itself, and then arrives at full().
-  TILE_DEVICE void wait_until_free(const Cursor<stages>& at) { free_[at.stage].wait(at.lap ^ 1); }
+  TILE_DEVICE void wait_until_free(const Cursor<stages>& at) { free_[at.stage].wait(at.phase ^ 1); }
   TILE_DEVICE Barrier& full(u32 stage) { return full_[stage]; }
   /// The producer waits until every stage that it filled has been released.
   TILE_DEVICE void drain(Cursor<stages> at) {
 #pragma unroll 1
-    for (int i = 0; i < stages; ++i, at.advance()) free_[at.stage].wait(at.lap ^ 1);
+    for (int i = 0; i < stages; ++i, at.advance()) free_[at.stage].wait(at.phase ^ 1);
   }
 
-  TILE_DEVICE void wait(const Cursor<stages>& at) { full_[at.stage].wait(at.lap); }
+  TILE_DEVICE void wait(const Cursor<stages>& at) { full_[at.stage].wait(at.phase); }
   /// By a whole consumer warp. Working out the address in vector registers would hold up its wgmma.
   TILE_DEVICE void release(u32 stage) {
     if (elect_lane()) free_[stage].arrive();

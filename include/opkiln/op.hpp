@@ -132,7 +132,7 @@ class ExactValues {
 
 /// What an op computes, in float64. An element of a mutated tensor that it does not set must keep
 /// its bits, and one that it sets twice has no one right answer.
-struct TaskReference {
+struct Reference {
   /// By default, the call is one task.
   std::function<Tasks(const Problem&)> tasks;
   /// Runs some tasks of one row. `host` has the tensors from before the call, in host memory.
@@ -140,26 +140,6 @@ struct TaskReference {
   std::function<void(const Problem& problem, const Call& host, std::int64_t row,
                      std::span<const std::int64_t> columns, ExactValues& exact)>
       run;
-};
-
-/// Writes the exact values at `columns` of one row of one result. A row counts all axes but the
-/// last. The tensors are in host memory, and several threads call this at once.
-using Reference =
-    std::function<void(const Problem& problem, const Call& host, std::size_t result,
-                       std::int64_t row, std::span<const std::int64_t> columns, double* values)>;
-
-/// What a call does to the tensors that it mutates, as a list of writes to each. A write replaces
-/// one whole row, and every other element keeps its bits. `host` holds the values from before the
-/// call.
-struct Mutation {
-  static constexpr std::int64_t skipped = -1;
-
-  /// The row that each write replaces in the tensor at `slot`, or `skipped`. A row that several
-  /// writes name has no one right answer.
-  std::function<std::vector<std::int64_t>(const Problem& problem, const Call& host, Slot slot)>
-      rows;
-  /// As a Reference, with the slot for the result and a place in that list for the row.
-  Reference reference;
 };
 
 struct OPKILN_API Op {
@@ -183,9 +163,7 @@ struct OPKILN_API Op {
   std::function<void(Inference&)> refine;
   /// The operations of a call. Bytes default to those of its tensors when left at zero.
   std::function<Cost(const Problem&)> cost;
-  Reference reference;  ///< Of the results.
-  Mutation mutation;    ///< For an op with mutated parameters.
-  TaskReference exact;
+  Reference reference;
   /// Optional: for calls that need another than the default.
   std::function<Tolerance(const Problem&)> tolerance;
   /// Optional: for a result, such as an index, that rounding may tip to quite another value. It is

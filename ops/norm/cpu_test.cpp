@@ -74,7 +74,7 @@ void expect_close_to_reference(const Call& call) {
   const std::int64_t width = call.outputs[0].size(-1);
   for (std::int64_t row = 0; row < call.outputs[0].numel() / width; ++row) {
     ExactRow exact_row;
-    call.op->exact.run(problem, call, row, std::array<std::int64_t, 1>{}, exact_row);
+    call.op->reference.run(problem, call, row, std::array<std::int64_t, 1>{}, exact_row);
     for (std::size_t result = 0; result < call.outputs.size(); ++result) {
       const Tensor& out = call.outputs[result];
       const std::vector<double>& exact = exact_row.results[result];

@@ -111,7 +111,7 @@ bool is_scale_one_step_off(const Problem& problem, const Call& host, std::size_t
   const CallView call(problem);
   if (result_slot(result) != call.scales.slot || call.x->dtype == DType::float32) return false;
   ExactElement exact(call.scales.slot, (row * call.blocks) + column);
-  problem.op().exact.run(problem, host, row, std::array<std::int64_t, 1>{}, exact);
+  problem.op().reference.run(problem, host, row, std::array<std::int64_t, 1>{}, exact);
   const double step = call.x->dtype == DType::bfloat16 ? 0x1p-7 : 0x1p-10;
   const double least_step = call.x->dtype == DType::bfloat16 ? 0 : 0x1p-24 / largest_code;
   return std::abs(value - exact.value) <= 1.001 * std::max(step * exact.value, least_step);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/fork.hpp"
 #include "cuda/source.hpp"
 #include "declare/op_rules.hpp"
 #include "declare/tile_kernel.hpp"
@@ -28,7 +29,7 @@ void attach(const Hook& hook, Op& op) {
   if (hook.tolerance) op.tolerance = hook.tolerance;
   if (hook.tuning_class) op.tuning_class = hook.tuning_class;
   if (hook.also_accepts) op.also_accepts = hook.also_accepts;
-  if (hook.reference) op.exact.run = hook.reference;
+  if (hook.reference) op.reference.run = hook.reference;
 }
 
 void add(Registry& registry, declare::Declaration given, const std::string& folder,
@@ -58,8 +59,7 @@ void add(Registry& registry, declare::Declaration given, const std::string& fold
   for (const declare::KernelDeclaration& kernel : declared.kernels) {
     const std::string& function = kernel.hooked.function;
     const auto hook = function.empty() ? nullptr : hook_named(function).constants;
-    // Its rules are parsed only when the op is first used on a GPU, to keep the library's start
-    // quick.
+    // Its rules are parsed at the op's first use on a GPU, so that the library starts quickly.
     registry.add_provider(
         op.name, [&kernel, folder, hook](const Op& owner, const Target& target, KernelList& list) {
           if (target.backend != Backend::cuda) return;
@@ -91,3 +91,11 @@ void add_family(Registry& registry, std::string_view file, std::initializer_list
 }
 
 }  // namespace opkiln::builtin
+
+opkiln::Registry& opkiln::registry() {
+  return *made_once([] {
+    auto made = std::make_unique<Registry>();
+    builtin::add_families(*made);
+    return made;
+  });
+}

@@ -19,7 +19,7 @@ struct Hook {
   decltype(Op::also_accepts) also_accepts;
   decltype(Op::complete_example) example;
   decltype(Op::make_valid) make_valid;
-  decltype(TaskReference::run) reference;
+  decltype(Reference::run) reference;
   KernelProvider kernels;
   formula::RunTasks cpu = nullptr;
   Constants (*constants)(const Problem&, const Target&) = nullptr;
@@ -27,5 +27,8 @@ struct Hook {
 };
 
 void add_family(Registry& registry, std::string_view file, std::initializer_list<Hook> hooks);
+
+/// The build writes this one, from the folders of ops/.
+void add_families(Registry& registry);
 
 }  // namespace opkiln::builtin

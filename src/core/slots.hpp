@@ -1,4 +1,4 @@
-// For families of ops that share their kernels but not all their parameters.
+// Finding a parameter that an op may lack.
 #pragma once
 
 #include <algorithm>

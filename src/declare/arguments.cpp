@@ -181,9 +181,10 @@ std::string constant_for(const Member& member, const Problem& problem) {
       return constant("char", "[]", string_literal(member.value_in<std::string_view>(call)));
     case ParameterKind::integers: {
       std::string items;
-      for (const std::int64_t item : member.value_in<Integers>(call))
+      for (const std::int64_t item : member.value_in<Integers>(call)) {
         items += fmt::format("{}, ", item);
-      return constant("long long", "[]", "{" + (items.empty() ? "0" : items) + "}");
+      }
+      return constant("long long", "[]", fmt::format("{{{}}}", items.empty() ? "0" : items));
     }
     case ParameterKind::dtype:
       if (!member.is_in(call)) return "";

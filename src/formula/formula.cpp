@@ -219,10 +219,10 @@ extern "C" __global__ void __launch_bounds__({}, 1)
 
 void give_reference(Op& op, const Code& code) {
   const auto rules = std::make_shared<const TaskRules>(op);
-  op.exact.tasks = [rules](const Problem& problem) { return rules->tasks(problem); };
+  op.reference.tasks = [rules](const Problem& problem) { return rules->tasks(problem); };
   if (op.declaration->formula.source.name.empty()) return;
-  op.exact.run = [rules, code](const Problem& problem, const Call& host, std::int64_t row,
-                               std::span<const std::int64_t> columns, ExactValues& exact) {
+  op.reference.run = [rules, code](const Problem& problem, const Call& host, std::int64_t row,
+                                   std::span<const std::int64_t> columns, ExactValues& exact) {
     const RunTasks run_tasks = code.host(true).in_float64;
     const HostArguments arguments(problem, host, &exact);
     // NaN shows a formula that reads its state before it writes it.

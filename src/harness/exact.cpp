@@ -45,50 +45,8 @@ class Collector final : public ExactValues {
   std::array<std::int64_t, slot_count> sizes_{};
 };
 
-// TRANSITION BEGIN
-TaskReference reference_of(const Problem& whole, const Call& all) {
-  const Op& op = whole.op();
-  if (op.exact.run || (!op.reference && !op.mutation.rows)) return op.exact;
-  struct Part {
-    Slot slot;
-    Grid grid;
-    std::vector<std::int64_t> rows;
-  };
-  std::vector<Part> parts;
-  Tasks tasks{0, 1};
-  for (const Slot slot : all.tensor_slots()) {
-    if (!is_written(op, slot)) continue;
-    Part& part = parts.emplace_back(Part{slot, grid_of(all.tensor(slot))});
-    if (slot < first_result_slot && part.grid.rows > 0) {
-      part.rows = op.mutation.rows(whole, all, slot);
-      part.grid.rows = std::ssize(part.rows);
-    }
-    tasks = {std::max(tasks.rows, part.grid.rows), std::max(tasks.columns, part.grid.columns)};
-  }
-  return {[=](const Problem&) { return tasks; },
-          [=](const Problem& problem, const Call& host, std::int64_t row,
-              std::span<const std::int64_t> columns, ExactValues& exact) {
-            for (const Part& part : parts) {
-              const bool is_result = part.slot >= first_result_slot;
-              if (row >= part.grid.rows || (!is_result && part.rows[row] < 0)) continue;
-              const std::span own(columns.begin(),
-                                  std::ranges::lower_bound(columns, part.grid.columns));
-              std::vector<double> values(own.size());
-              (is_result ? problem.op().reference : problem.op().mutation.reference)(
-                  problem, host, part.slot - (is_result ? first_result_slot : 0), row, own,
-                  values.data());
-              for (std::size_t i = 0; i < own.size(); ++i) {
-                exact.set(part.slot,
-                          ((is_result ? row : part.rows[row]) * part.grid.columns) + own[i],
-                          values[i]);
-              }
-            }
-          }};
-}
-// TRANSITION END
-
-Tasks tasks_of(const Problem& problem, const Call& host) {
-  const TaskReference reference = reference_of(problem, host);
+Tasks tasks_of(const Problem& problem) {
+  const Reference& reference = problem.op().reference;
   const Tasks tasks = reference.tasks ? reference.tasks(problem) : Tasks{};
   return problem.is_empty() || tasks.rows == 0 || tasks.columns == 0 ? Tasks{0, 0} : tasks;
 }
@@ -97,13 +55,12 @@ Tasks tasks_of(const Problem& problem, const Call& host) {
 ExactBySlot run_tasks(const Problem& problem, const Call& host, std::span<const std::int64_t> rows,
                       const std::function<std::vector<std::int64_t>(std::size_t)>& columns_of,
                       const Filter& keeps) {
-  const TaskReference reference = reference_of(problem, host);
   std::mutex mutex;
   std::map<std::int64_t, ExactBySlot> parts;
   cpu::parallel_for(std::ssize(rows), 1, [&](std::int64_t begin, std::int64_t end, int /*worker*/) {
     Collector collector(host, keeps);
     for (auto i = static_cast<std::size_t>(begin); i < static_cast<std::size_t>(end); ++i) {
-      reference.run(problem, host, rows[i], columns_of(i), collector);
+      problem.op().reference.run(problem, host, rows[i], columns_of(i), collector);
     }
     const std::scoped_lock lock(mutex);
     parts[begin] = std::move(collector.elements);
@@ -134,10 +91,10 @@ ExactBySlot run_sample(const Problem& problem, const Call& host, Tasks all, Task
 
 ExactBySlot run_reference(const Problem& problem, const Call& host, std::uint64_t seed) {
   const Op& op = problem.op();
-  if (!reference_of(problem, host).run) {
+  if (!op.reference.run) {
     fail(ErrorCode::unsupported, "[{}] has no reference to check it by", op.name);
   }
-  const Tasks all = tasks_of(problem, host);
+  const Tasks all = tasks_of(problem);
   // Only all the tasks together tell which elements of a mutated tensor must keep their bits.
   const bool mutates = std::ranges::any_of(op.parameters, &Parameter::mutated);
   if (!mutates && all.rows * all.columns > 1) {
@@ -161,7 +118,7 @@ ExactBySlot run_reference(const Problem& problem, const Call& host, std::uint64_
 
 ExactElements exact_elements(const Problem& problem, const Call& host, Slot slot,
                              std::span<const std::int64_t> indices) {
-  const Tasks all = tasks_of(problem, host);
+  const Tasks all = tasks_of(problem);
   if (all.rows == 0) return {};
   const Filter keeps = [&](Slot written, std::int64_t index) {
     return written == slot && std::ranges::binary_search(indices, index);

@@ -83,7 +83,7 @@ SharedReference reference_of(const Op& op) {
 }
 
 /// A program's own reference goes before the formula, since it shares none of its bugs.
-TaskReference with_own_reference(const TaskReference& of_formula) {
+Reference with_own_reference(const Reference& of_formula) {
   const auto tasks = [=](const Problem& problem) {
     return of_formula.run && !reference_of(problem.op()) ? of_formula.tasks(problem) : Tasks{};
   };
@@ -132,7 +132,7 @@ const Op& install(std::string json, SharedReference& reference) {
   const bool has_formula = !parts.formula.source.name.empty();
   const formula::Code code = has_formula ? formula::compiled_on_demand(parts) : formula::Code();
   formula::give_reference(declared, code);
-  declared.exact = with_own_reference(declared.exact);
+  declared.reference = with_own_reference(declared.reference);
   std::vector<KernelProvider> providers{has_formula ? formula::general_kernels(declared, code)
                                                     : provide_reference_kernel};
   std::set<std::string> names;

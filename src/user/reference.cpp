@@ -92,7 +92,7 @@ class ReferenceKernel final : public CpuKernel {
     }
     Rounder rounder(host);
     const std::int64_t only_task = 0;
-    problem.op().exact.run(problem, host, 0, {&only_task, 1}, rounder);
+    problem.op().reference.run(problem, host, 0, {&only_task, 1}, rounder);
   }
 };
 

@@ -26,6 +26,8 @@ USES = {
     "harness": ["runtime"],
     "capi": ["program", "harness"],
 }
+# The families whose host code a family may include.
+FAMILY_USES = {"int4": {"matmul"}, "moe": {"matmul"}, "norm": {"quantize"}}
 # The layer of each header in include/.
 HEADERS = {
     "core": "call cuda_kernel doctor dtype error export inline_vector interruption kernel "
@@ -79,6 +81,33 @@ def test_device_code_includes_only_device_code():
     for path in sources("src", "ops", "tile"):
         if path.suffix == ".cuh":
             assert {each.suffix for each in includes(path)} <= {".cuh"}, path
+
+
+def test_a_family_includes_only_the_host_code_of_those_that_it_builds_on():
+    uses = {}
+    for path in sources("ops"):
+        # Generated sources and hooks name device headers in text, so look past the includes.
+        for family, suffix in re.findall(r"\bops/(\w+)/[\w/-]+(\.\w+)", (ROOT / path).read_text()):
+            if family != path.parts[1]:
+                assert suffix == ".hpp", f"{path} uses device code of {family}: move it to tile/"
+                uses.setdefault(path.parts[1], set()).add(family)
+    assert uses == FAMILY_USES
+
+
+def test_no_op_numbers_its_own_slots():
+    numbered = re.compile(
+        r"(\b(tensor|number|result_slot|axis)\(|\b(arguments|outputs|axes)\[)\d"
+        r"|constexpr Slot \w+ = \d|enum\b[^{;]*: Slot\b"
+    )
+    assert [
+        str(path) for path in sources("ops") if numbered.search((ROOT / path).read_text())
+    ] == []
+
+
+def test_every_op_is_declared_in_an_op_file():
+    texts = [path.read_text() for path in ROOT.glob("ops/*/*.op")]
+    declared = [name for text in texts for name in re.findall(r"^op (\w+)\(", text, re.MULTILINE)]
+    assert sorted(declared) == sorted(BUILT_IN_OPS)
 
 
 def test_installed_headers_and_examples_need_no_others():

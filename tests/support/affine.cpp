@@ -35,8 +35,8 @@ Op declaration(std::string name) {
           [](const Problem& problem) {
             return Cost{.flops = 2.0 * static_cast<double>(problem.tensor(x).numel())};
           },
-      .exact = {[](const Problem& problem) { return Tasks{problem.axis(0), problem.axis(1)}; },
-                reference},
+      .reference = {[](const Problem& problem) { return Tasks{problem.axis(0), problem.axis(1)}; },
+                    reference},
   };
 }
 

@@ -178,7 +178,7 @@ void add_family(const fs::path& file, const fs::path& output, Library& library) 
             banner, family, call_view(ops.front().members), declarations));
   library.includes += fmt::format("#include \"ops/{}/declared.hpp\"\n", family);
   library.families +=
-      fmt::format("builtin::add_family(registry, \"{}\", {{\n{}}});\n", file.string(), entries);
+      fmt::format("add_family(registry, \"{}\", {{\n{}}});\n", file.string(), entries);
 }
 
 }  // namespace
@@ -189,8 +189,8 @@ int main(int count, char** words) try {
   for (const char* file : std::span(words + 2, words + count)) add_family(file, output, library);
   write(output / "formulas.cpp", std::string(banner) + library.formulas);
   write(output / "families.cpp",
-        fmt::format("{}#include \"builtin/family.hpp\"\n{}\nnamespace opkiln {{\n"
-                    "void add_families(Registry& registry) {{\n{}}}\n}}\n",
+        fmt::format("{}#include \"builtin/family.hpp\"\n{}\n"
+                    "void opkiln::builtin::add_families(Registry& registry) {{\n{}}}\n",
                     banner, library.includes, library.families));
   return 0;
 } catch (const std::exception& error) {

@@ -232,7 +232,7 @@ class ValueWarpgroup {
     const auto add_stage = [&](const tile::PromotedSums<width / 2>& promoted, auto then) {
       // Here the load delays no product. The score warpgroup has already scheduled what it reads.
       loader_.look_up();
-      shared_.weights_ready[at_.stage].wait(at_.lap);
+      shared_.weights_ready[at_.stage].wait(at_.phase);
       if (i > 0 && (!loader_.has_own_values || i % 2 == 0)) add(sums, promoted);
       then();
       refill();
@@ -287,7 +287,7 @@ class ValueWarpgroup {
     } else {
       shared_.ring.release(at_.stage);
     }
-    shared_.ring.wait_until_free({at_.stage, at_.lap ^ 1});
+    shared_.ring.wait_until_free({at_.stage, at_.phase ^ 1});
     loader_.load(at_.stage);
   }
 

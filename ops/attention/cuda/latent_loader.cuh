@@ -47,7 +47,7 @@ struct LatentShared {
   }
   /// Waits until a stage is loaded and, with an fp8 cache, widened.
   TILE_DEVICE void wait_until_ready(const tile::Cursor<latent_stages>& at) {
-    config.has_float8_cache ? widened[at.stage].wait(at.lap) : ring.wait(at);
+    config.has_float8_cache ? widened[at.stage].wait(at.phase) : ring.wait(at);
   }
   TILE_DEVICE Work& work(u32 index) { return works[index % work_slots]; }
 

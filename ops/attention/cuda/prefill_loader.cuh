@@ -107,7 +107,7 @@ TILE_DEVICE void load_kv(const WgmmaParameters& p, WgmmaShared<T, config, tiling
     // Rebuilt from shared memory after each wait, as these warps have few registers.
     const auto source_of = [&] { return KvLocator<T, config>(batch, work.sequence, work.kv_head); };
 #pragma unroll 1
-    for (; block < work.blocks; block += tiling.stages, at.lap ^= 1) {
+    for (; block < work.blocks; block += tiling.stages, at.phase ^= 1) {
       const int first_key = work.last_key - block * tiling.keys;
       const bool by_boxes = box_keys > 0 && source_of().are_live(first_key, tiling.keys);
       // With TMA each of the first few lanes issues a box. Without, each lane finds one key.

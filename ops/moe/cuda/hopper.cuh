@@ -144,7 +144,7 @@ class HopperProduct {
           load(p, shared, own, warp, at);
         }
         __syncwarp();
-        at = Cursor::after(at.lap * config.stages + at.stage + steps_of(p));
+        at = Cursor::after(at.phase * config.stages + at.stage + steps_of(p));
       }
     });
     // The other block's consumers signal this one's barriers, so it must outlast them.
