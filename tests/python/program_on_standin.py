@@ -97,9 +97,9 @@ def compare_maps_over_the_workspace(folder, cuda_include):
     expected = launches_of(lambda: program(*inputs, out=out, workspace=workspace))
     in_c = launches_of(lambda: exported.run(shapes, pointers, [out.address], workspace.address))
     assert_same(expected, in_c, [])
-    # The map of its rows is the first parameter, and the stand-in starts a map with its address.
+    # So few rows come through the second map. The stand-in starts a map with its address.
     _, down = expected[-2]
-    assert 0 <= int(down[0]) - workspace.address < program.workspace_size
+    assert 0 <= int(down[16]) - workspace.address < program.workspace_size
     exported.destroy()
 
 

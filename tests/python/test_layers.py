@@ -51,7 +51,7 @@ def reach(layer):
 def sources(*folders):
     for folder in folders:
         for path in sorted((ROOT / folder).rglob("*")):
-            is_test = path.stem.endswith("_test") or "test" in path.relative_to(ROOT).parts
+            is_test = re.search(r"_test\.|\btest[_/]", str(path.relative_to(ROOT)))
             if path.suffix in (".h", ".hpp", ".cpp", ".cuh", ".py") and not is_test:
                 yield path.relative_to(ROOT)
 
