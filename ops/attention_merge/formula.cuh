@@ -6,6 +6,6 @@ TILE_PORTABLE void formula(const Arguments& p, i64 row, Team team) {
   const auto a = p.out_a.row(row);
   const auto b = p.out_b.row(row);
   const auto output = p.output.row(row);
-  team.each(p.dv, [&](i64 i) { output.set(shares.mix(a.get(i), b.get(i)), i); });
+  team.each(p.dv, [&](i64 i) { output.set(shares.mix(a[i], b[i]), i); });
   team.once([&] { p.lse.set(shares.lse, row); });
 }

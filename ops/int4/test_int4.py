@@ -110,6 +110,36 @@ def test_ragged_shapes_in_each_group_and_dtype(n, k, group, dtype, scale_dtype):
     assert_near(opkiln.int4_linear(x, *weight.tensors), weight.times(x), slack=2)
 
 
+@pytest.mark.parametrize("gated", [False, True])
+def test_batch_invariant_kernels_give_a_row_the_same_bits_in_any_batch(gated):
+    x, weight = normal(300, K), Weight(2 * N, whole_zeros=False).tensors
+    with opkiln.options(batch_invariant=True):
+        whole = opkiln.int4_linear(x, *weight, gated=gated)
+        for rows in (slice(77, 78), slice(5, 40), slice(100, 300)):
+            assert_same_bits(opkiln.int4_linear(x[rows], *weight, gated=gated), whole[rows])
+            for kernel in compiled_kernels(opkiln.int4_linear, x[rows], *weight, gated=gated):
+                if (name := kernel.metadata.name) != "cuda_general":
+                    assert_same_bits(kernel.run(x[rows], *weight, gated=gated), whole[rows], name)
+
+
+def test_the_kernel_that_is_batch_invariant_off_hopper_is_so_here_too(gpu):
+    x, weight = normal(300, K), Weight(6000).tensors
+    kernels = opkiln.int4_linear.kernels(x, *weight)
+    (kernel,) = (each for each in kernels if each.metadata.name == "rows_16")
+    whole = kernel.run(x, *weight)
+    for rows in (slice(77, 78), slice(5, 40), slice(100, 300)):
+        assert_same_bits(kernel.run(x[rows], *weight), whole[rows])
+
+
+@pytest.mark.parametrize(("target", "family"), [("sm_80", "rows_16"), ("sm_90", "tiles_")])
+@pytest.mark.parametrize("m", [1, 9, 5000])
+def test_batch_invariance_keeps_the_tensor_cores(target, family, m):
+    call = opkiln.int4_linear._example("llama-8b-down-decode", {"rows": m}, None)
+    with opkiln.options(batch_invariant=True):
+        chosen = opkiln.int4_linear.kernels(**call, target=target)[0]
+    assert chosen.metadata.name.startswith(family)
+
+
 def test_several_passes_for_each_processor():
     weight = Weight(40008)
     assert_every_kernel_passes(normal(11, K), *weight.tensors)

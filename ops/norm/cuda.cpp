@@ -116,13 +116,15 @@ class RowsKernel final : public CudaKernel {
     bind(p.bias, op_.bias);
     bind(p.y, op_.y);
     bind(p.sum, op_.sum);
-    bind(p.scales, op_.scales);
     launch.bind_number(p.eps, op_.eps.slot);
     if (op_.has_weight_offset) launch.bind_number(p.weight_offset, op_.weight_offset.slot);
     p.rows = static_cast<tile::u32>(rows);
     p.releases_at_once = rows * split.chunks * chunk_bytes <= tiny_bytes;
     p.axes = row_axes_of<tile::u32, quantizes>(problem, op_);
-    if (quantizes) p.scale_stride = problem.tensor(op_.scales.slot).stride(-1);
+    if constexpr (quantizes) {
+      bind(p.scales, op_.scales);
+      p.scale_stride = problem.tensor(op_.scales.slot).stride(-1);
+    }
   }
 
   Status accepts(const Problem& problem, const Target& target) const override {

@@ -42,7 +42,7 @@ TILE_PORTABLE void formula(const Arguments& p, i64 row, Team team) {
   const auto y = p.y.row(row);
   const auto sum = p.sum.row(row);
   const auto input = [&](i64 i) -> Real {
-    return p.has_residual ? p.x.rounded(x.get(i) + residual.get(i)) : x.get(i);
+    return p.has_residual ? p.x.rounded(x[i] + residual[i]) : x[i];
   };
   const auto row_sum = [&](auto add) { return ordered_sum(team, p.x.elements, p.n, add); };
 

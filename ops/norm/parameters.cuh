@@ -11,9 +11,18 @@ enum RowTensor : tile::u8 { of_x, of_residual, of_y, of_sum, of_scales };
 template <class Index, bool with_scales>
 using RowAxes = tile::StridedAxes<Index, with_scales ? 5 : 4, 6>;
 
-/// They are copied at every launch, so only an op that quantises has the strides of scales.
 template <bool quantizes>
-struct Parameters {
+struct ScaleParameters {};
+/// These come first, in a line of the constant cache that the kernel reads before its wait.
+template <>
+struct ScaleParameters<true> {
+  float* scales;
+  tile::i64 scale_stride;
+};
+
+/// They are copied at every launch, so only an op that quantises has those of scales.
+template <bool quantizes>
+struct Parameters : ScaleParameters<quantizes> {
   const void* x;
   const void* residual;
   const void* weight;
@@ -27,8 +36,6 @@ struct Parameters {
   /// larger ones crowd onto the same SMs.
   bool releases_at_once;
   RowAxes<tile::u32, quantizes> axes;
-  float* scales;
-  tile::i64 scale_stride;
 };
 
 }  // namespace opkiln::norm

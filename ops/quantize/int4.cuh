@@ -13,7 +13,7 @@ TILE_PORTABLE void formula(const Arguments& p, i64 row, i64 group, Team team) {
     float poison;  ///< NaN if a value is not finite, and otherwise 0.
   };
   const auto range_of = [&](i64 i) {
-    const float value = x.get(first + i);
+    const float value = x[first + i];
     return Range{value, value, value * 0};
   };
   const Range range = team.reduce(p.group_size, Range{}, range_of, [](Range a, Range b) {
@@ -28,7 +28,7 @@ TILE_PORTABLE void formula(const Arguments& p, i64 row, i64 group, Team team) {
     return code > 0 ? tile::min(code, largest_code) : 0;
   };
   const float zero = code_of(-range.low, 0);
-  team.each(p.group_size, [&](i64 i) { codes.set(code_of(x.get(first + i), zero), first + i); });
+  team.each(p.group_size, [&](i64 i) { codes.set(code_of(x[first + i], zero), first + i); });
   team.once([&] {
     p.scales.set(scale, row, group);
     p.zeros.set(zero, row, group);

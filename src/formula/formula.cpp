@@ -41,7 +41,9 @@ class TaskRules {
   }
   [[nodiscard]] int team(const Problem& problem) const {
     const Facts known = facts_of(problem);
-    if (team_.value(known) == 1) return 1;
+    for (int lanes = 1; lanes < tile::warp_size; lanes *= 2) {
+      if (team_.value(known) == lanes) return lanes;
+    }
     return static_cast<int>(team_.whole(known, {tile::warp_size, 1024, tile::warp_size}));
   }
   [[nodiscard]] std::int64_t state(const Problem& problem) const {

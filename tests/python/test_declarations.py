@@ -69,7 +69,7 @@ def compiled(op, *args, target="sm_90"):
     return [each.compile(*args, target=target) for each in op.kernels(*args, target=target)]
 
 
-@pytest.mark.parametrize("team", [1, 32, 96])
+@pytest.mark.parametrize("team", [1, 4, 32, 96])
 def test_a_formula_takes_every_kind_of_argument(team, dtype):
     op = shift(team)
     x = relaid(normal(3, 5, 2, 77, dtype=dtype), order=[2, 0, 3, 1], gaps=[1, 2, 3, 1], offset=1)
@@ -114,7 +114,7 @@ def test_a_task_may_be_a_sequence_that_updates_a_state():
     assert_near(states, expected)
 
 
-@pytest.mark.parametrize("team", [32, 64])
+@pytest.mark.parametrize("team", [8, 32, 64])
 def test_a_team_agrees_on_a_reduction_and_copies_between_dtypes(team):
     formula = f"""{HEAD}i64 row, Team team) {{
       const auto x = p.x.row(row);

@@ -9,7 +9,7 @@
 
 namespace tile {
 
-/// One thread on the host. On a GPU: one thread, a warp, or the whole block.
+/// One thread on the host. On a GPU: neighbouring lanes of a warp, or the whole block.
 template <class Real, int threads>
 struct Team {
   /// Calls `visit(i)` for each `i` below `count`, in any order.
@@ -54,7 +54,7 @@ struct Team {
   TILE_PORTABLE T broadcast(T value, [[maybe_unused]] int from) const {
     static_assert(threads <= warp_size, "broadcast() needs a team of at most one warp");
 #ifdef __CUDACC__
-    if constexpr (threads > 1) value = __shfl_sync(all_lanes, value, from);
+    if constexpr (threads > 1) value = __shfl_sync(lanes(), value, from, threads);
 #endif
     return value;
   }
@@ -64,8 +64,7 @@ struct Team {
   TILE_PORTABLE void copy(const Row<To>& to, const Row<From>& from) const {
     static_assert(To::is_written, "copy() takes the row to write first");
 #ifdef __CUDACC__
-    each(to.size,
-         [&](i64 i) { copy_element(to, from, i, to.tensor->elements, from.tensor->elements); });
+    copy_elements(to, from, to.tensor->elements, from.tensor->elements);
 #else
     const HostElements& elements = to.tensor->elements;
     const i64 bytes = elements.bytes;
@@ -96,19 +95,43 @@ struct Team {
  private:
 #ifdef __CUDACC__
   template <class To, class From, class T, class Source>
-  static TILE_DEVICE void copy_element(const To& to, const From& from, i64 i, Elements<T>,
-                                       Elements<Source>) {
+  TILE_DEVICE void copy_elements(const To& to, const From& from, Elements<T>,
+                                 Elements<Source>) const {
     if constexpr (is_same<T, Source>) {
-      const auto* source = static_cast<const T*>(from.tensor->data);
-      static_cast<T*>(to.tensor->data)[to.offset_of(i)] =
-          from.holds(i) ? source[from.offset_of(i)] : T{};
+      // A thread puts this many loads in flight before its first store.
+      constexpr int batch = 8;
+      sync();
+#pragma unroll 1
+      for (i64 first = member; first < to.size; first += batch * threads) {
+        T values[batch] = {};
+#pragma unroll
+        for (int n = 0; n < batch; ++n) {
+          const i64 i = first + n * threads;
+          if (from.holds(i))
+            values[n] = static_cast<const T*>(from.tensor->data)[from.offset_of(i)];
+        }
+#pragma unroll
+        for (int n = 0; n < batch; ++n) {
+          const i64 i = first + n * threads;
+          if (to.holds(i)) static_cast<T*>(to.tensor->data)[to.offset_of(i)] = values[n];
+        }
+      }
+      sync();
     } else {
-      to.set(from.get(i), i);
+      each(to.size, [&](i64 i) { to.set(from.get(i), i); });
     }
   }
 
+  /// The team's lanes in this warp.
+  static TILE_DEVICE u32 lanes() {
+    if constexpr (threads >= warp_size) {
+      return all_lanes;
+    } else {
+      return ((1U << threads) - 1) << (threadIdx.x % warp_size / threads * threads);
+    }
+  }
   TILE_DEVICE void sync() const {
-    if constexpr (threads == warp_size) __syncwarp();
+    if constexpr (threads > 1 && threads <= warp_size) __syncwarp(lanes());
     if constexpr (threads > warp_size) __syncthreads();
   }
 
@@ -122,9 +145,9 @@ struct Team {
       struct Words {
         u32 of[sizeof(Padded) / 4];
       };
-      for (int distance = 1; distance < warp_size; distance *= 2) {
+      for (int distance = 1; distance < min(threads, warp_size); distance *= 2) {
         Words words = bit_cast<Words>(Padded{value});
-        for (u32& word : words.of) word = __shfl_xor_sync(all_lanes, word, distance);
+        for (u32& word : words.of) word = __shfl_xor_sync(lanes(), word, distance);
         const T other = bit_cast<Padded>(words).value;
         // Both lanes combine in one order, or a tie such as that of 0 and -0 would part them.
         const bool is_upper = (member & distance) != 0;

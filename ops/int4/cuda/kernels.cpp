@@ -24,18 +24,18 @@ double reading_microseconds(const Product& product) {
 class TensorCoreKernel : public CudaKernel {
  public:
   TensorCoreKernel(const Op& op, std::string name, TargetRange targets,
-                   std::vector<std::pair<std::string, std::int64_t>> design)
+                   std::vector<std::pair<std::string, std::int64_t>> design, bool batch_invariant)
       : CudaKernel(
             {.name = std::move(name),
              .op = op.name,
              .targets = targets,
              .design = std::move(design),
-             .needs = {
-                 {.slot = CallView(op).a.slot,
-                  .dtypes = half_dtypes,
-                  .contiguous_rows = true,
-                  .row_alignment = 16},
-                 {.slot = CallView(op).b.slot, .contiguous_rows = true, .row_alignment = 16}}}) {}
+             .needs = {{.slot = CallView(op).a.slot,
+                        .dtypes = half_dtypes,
+                        .contiguous_rows = true,
+                        .row_alignment = 16},
+                       {.slot = CallView(op).b.slot, .contiguous_rows = true, .row_alignment = 16}},
+             .batch_invariant = batch_invariant}) {}
 
  protected:
   Status accepts(const Problem& problem, const Target& /*target*/) const override {
@@ -59,9 +59,9 @@ class TensorCoreKernel : public CudaKernel {
 
 class FewRowsKernel final : public TensorCoreKernel {
  public:
-  FewRowsKernel(const Op& op, const FewRowsConfig& config)
+  FewRowsKernel(const Op& op, const FewRowsConfig& config, bool batch_invariant)
       : TensorCoreKernel(op, fmt::format("rows_{}", config.rows), matmul::every_gpu,
-                         {{"tile_m", config.rows}, {"warps", config.warps}}),
+                         {{"tile_m", config.rows}, {"warps", config.warps}}, batch_invariant),
         config_(config) {}
 
   [[nodiscard]] double estimate(const Problem& problem, const Target& target) const override {
@@ -169,7 +169,8 @@ class TileKernel final : public TensorCoreKernel {
                           {"tile_n", tile_n},
                           {"tile_k", depth},
                           {"stages", stages},
-                          {"cluster_k", split}}),
+                          {"cluster_k", split}},
+                         split == 1),
         config_{.tile_m = tile_m,
                 .tile_n = tile_n,
                 .stages = stages,
@@ -237,9 +238,12 @@ constexpr TileConfig tile_configs[] = {
 
 }  // namespace
 
-void provide_cuda_kernels(const Op& op, const Target& /*target*/, KernelList& kernels) {
+void provide_cuda_kernels(const Op& op, const Target& target, KernelList& kernels) {
+  // The kernels for few rows each sum in their own order. So one of them is batch-invariant, and
+  // only where the tiled ones cannot run.
+  const bool has_tiles = matmul::hopper.contains(target);
   for (const FewRowsConfig& config : few_rows_configs) {
-    kernels.push_back(std::make_unique<FewRowsKernel>(op, config));
+    kernels.push_back(std::make_unique<FewRowsKernel>(op, config, !has_tiles && config.rows == 16));
   }
   for (const TileConfig& config : tile_configs) {
     for (const int split : {1, 2, 3, 4}) {
