@@ -41,8 +41,6 @@ class ScaleLoader {
         part_rows_(part_rows),
         last_block_((k - 1) / scale_block),
         lane_(lane_index()) {
-    // Otherwise the compiler adds the batch's offset anew to each address, and may spill.
-    asm("" : "+l"(data_));
     if constexpr (Staged::each_step) {
 #pragma unroll
       for (int i = 0; i < count; ++i) offsets_[i] = offset_of(lane_ + i * warp_size);
