@@ -170,7 +170,8 @@ struct Global {
                   "with any_layout, a '...' axis runs along a tile's rows");
     const GroupAxes* axes = nullptr;
     if constexpr (viewed.group_axis >= 0) axes = &fields.group;
-    const Place place = locate(indices...);
+    Place place{fields.data, access.present};
+    if constexpr (kept < rank) place = locate(indices...);
     const int length = place.is_inside ? size(first) : 0;
     if constexpr (kept == 1) {
       return Line<T, viewed>{place.address, length, stride(first), axes};

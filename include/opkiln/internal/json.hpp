@@ -67,11 +67,7 @@ class OPKILN_API Json {
     return json;
   }
   template <class Pairs>
-  static Json object(const Pairs& pairs) {
-    Json json = Object();
-    for (const auto& [key, value] : pairs) json[key] = value;
-    return json;
-  }
+  static Json object(const Pairs& pairs);
 
   /// These two make null an object or a list first. A missing key is added, with null.
   Json& operator[](std::string_view key);
@@ -108,6 +104,13 @@ struct Json::Member {
   std::string key;
   Json value;
 };
+
+template <class Pairs>
+Json Json::object(const Pairs& pairs) {
+  Json json = Object();
+  for (const auto& [key, value] : pairs) json[key] = value;
+  return json;
+}
 
 /// Reads a value as the type that a format expects. Anything else is an Error(invalid_argument)
 /// that says where: "arguments.x.shape[0] is 4.5, expected a whole number". It borrows the value.
