@@ -13,11 +13,11 @@ TILE_DEVICE void scale_rows(float (&values)[count], const float (&factors)[2]) {
   for (int i = 0; i < count; ++i) values[i] *= factors[i / 2 % 2];
 }
 
-/// Which columns a lane holds: two neighbours in each 8, as usual, or four in each 16, as a product
-/// leaves them whose right operand was widened from bytes in registers.
+/// Which columns a lane holds: two adjacent ones in each 8 (the usual mma layout), or four in each
+/// 16 (after a product whose right operand was widened from fp8 in registers).
 enum class ColumnOrder { pairs, fours };
 
-/// Element i of this lane's neighbours among the 8 or 16 columns from `column` on, in its row h.
+/// The i-th of this lane's adjacent sums in row h, within the 8 or 16 columns from `column` on.
 template <ColumnOrder order, class Float, int count>
 TILE_DEVICE Float& sum_at(Float (&sums)[count], int h, int column, int i) {
   return sums[column / 2 + 2 * h + (order == ColumnOrder::pairs ? i : i % 2 * 4 + i / 2)];

@@ -13,7 +13,7 @@ class Barrier {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals)
                  : "memory");
   }
-  /// Arrives, and makes the phase wait for this many bytes from the copy engine as well.
+  /// Arrives, and makes the phase also wait for this many bytes from TMA.
   TILE_DEVICE void arrive_expecting(u32 bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
                  "r"(bytes)
@@ -22,12 +22,12 @@ class Barrier {
   TILE_DEVICE void arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
-  /// For this many threads. Needs sm_90.
+  /// Arrives on behalf of `count` threads. Needs sm_90.
   TILE_DEVICE void arrive(u32 count) {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(count)
                  : "memory");
   }
-  /// Makes the phase wait for the copy_async that this thread has started. It is no arrival.
+  /// Makes the phase wait for this thread's pending copy_async. It does not count as an arrival.
   TILE_DEVICE void await_copies() {
     asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
   }
@@ -36,7 +36,7 @@ class Barrier {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
                  : "memory");
   }
-  /// At this barrier's twin in another block of the cluster.
+  /// Arrives at the same barrier in block `rank` of the cluster.
   TILE_DEVICE void arrive_in_block(u32 rank) {
     asm volatile(
         "mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in_block(address(), rank))
@@ -48,7 +48,7 @@ class Barrier {
         "r"(count)
         : "memory");
   }
-  /// Until the phase of this parity has ended. A new barrier counts parity 1 as ended.
+  /// Waits until the phase of this parity has ended. A new barrier counts parity 1 as ended.
   TILE_DEVICE void wait(u32 parity) {
     asm volatile(
         "{ .reg .pred ended;\n"
@@ -67,7 +67,7 @@ class Barrier {
   u64 state_;
 };
 
-/// After initialising barriers and before the block or cluster synchronises.
+/// Call it after initialising barriers and before the block or cluster synchronises.
 TILE_DEVICE void publish_barriers() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
@@ -80,8 +80,8 @@ TILE_DEVICE void sync_threads() {
   asm volatile("bar.sync 1, %0;" ::"n"(threads) : "memory");
 }
 
-/// The block's numbered barriers, from 2 to 15. One opens when `threads` have come to it, whether
-/// to wait or only to signal.
+/// Named barriers 2 to 15. Each completes once `threads` threads have arrived: wait_at() blocks
+/// until then, and signal_at() does not.
 template <int threads>
 TILE_DEVICE void wait_at(int barrier) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(threads) : "memory");

@@ -17,7 +17,7 @@ inline constexpr int producer_warps = warpgroup_size / warp_size;
 /// The most bytes of shared memory that a block can have.
 inline constexpr int shared_limit = TILE_SHARED_LIMIT;
 
-/// Among the threads that run `kernel`.
+/// Synchronises the threads that run `kernel`, without the producer warps.
 TILE_DEVICE void sync_block() { sync_threads<block_threads>(); }
 
 /// The blocks of a cluster, which are neighbours along the grid's first axis.
@@ -25,12 +25,12 @@ inline constexpr int cluster_blocks = TILE_CLUSTER;
 static_assert(cluster_blocks == 1 || __CUDA_ARCH__ >= 900,
               "a cluster needs sm_90: make the rule for 'cluster' give 1 for older architectures");
 
-/// This block's place in its cluster, and the cluster's place among all of them.
+/// This block's rank in its cluster, the cluster's index in the grid, and the number of clusters.
 TILE_DEVICE int block_rank() { return blockIdx.x % cluster_blocks; }
 TILE_DEVICE int cluster_index() { return blockIdx.x / cluster_blocks; }
 TILE_DEVICE int cluster_count() { return gridDim.x / cluster_blocks; }
 
-/// Among the threads of the cluster. What one wrote before it, all see after it.
+/// Synchronises the cluster. Writes before it are visible to all its threads after it.
 TILE_DEVICE void sync_cluster() {
   if constexpr (cluster_blocks == 1) {
     sync_block();
@@ -39,7 +39,7 @@ TILE_DEVICE void sync_cluster() {
   }
 }
 
-/// Among the blocks of a cooperative kernel. What one wrote before it, all see after it.
+/// Synchronises the grid of a cooperative kernel. Writes before it are visible to all after it.
 template <class Arguments>
 TILE_DEVICE void sync_grid(const Arguments& p) {
   sync_block();

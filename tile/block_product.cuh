@@ -52,14 +52,14 @@ TILE_PORTABLE constexpr bool uses_wgmma() {
   return element_bytes == 2;
 }
 
-/// The first of this warp's 16 rows in a slab.
+/// The first of this warp's 16 rows in a slab, which is one m16 tile for each warp along the rows.
 template <class Sums>
 TILE_DEVICE int slab_row(int slab) {
   return (slab * Sums::Rows::warps + Sums::Rows::warp()) * 16;
 }
 
-/// Where the warp's own `column` lies among all of them. A warp that has none left repeats the
-/// last 16, into slots that lie outside the tile.
+/// Maps a warp's local `column` to the tile's. A warp that runs past the tile's edge repeats the
+/// last 16 columns, into slots that lie outside the tile.
 template <class Sums>
 TILE_DEVICE int warp_column(int column) {
   using Columns = typename Sums::Columns;
@@ -87,8 +87,8 @@ TILE_DEVICE u32 round_to_tf32(float value) {
   return bits;
 }
 
-/// For the elements that ldmatrix cannot move. The instruction's k of t and t + 4 stand for 2 t and
-/// 2 t + 1 on both sides, which is how an MmaTile has its columns.
+/// For elements that ldmatrix cannot load. Both operands put columns 2 t and 2 t + 1 where the
+/// instruction expects k = t and t + 4, which matches an MmaTile's layout without shuffles.
 template <class Sums, class Left, class Right>
 TILE_DEVICE void multiply_in_tf32(Sums& sums, const Left& left, const Right& right) {
   const int pair = threadIdx.x % 4 * 2;
@@ -120,7 +120,7 @@ TILE_DEVICE void multiply_in_tf32(Sums& sums, const Left& left, const Right& rig
   }
 }
 
-/// With mma.sync, so it is done on return.
+/// Multiplies with mma.sync, so the product is complete on return.
 template <class Sums, class Left, class Right>
 TILE_DEVICE void multiply_by_warps(Sums& sums, const Left& left, const Right& right) {
   using T = typename Right::Element;
@@ -197,8 +197,8 @@ TILE_DEVICE void start_product(Sums& sums, const Left& left, const Right& right)
   detail::start_product(sums, left, right, false);
 }
 
-/// Waits for all but the latest `pending` of the products started. Name the sums that are then
-/// done.
+/// Waits for all but the latest `pending` products. Pass the accumulators that are then complete,
+/// so that the compiler cannot read them before the wait.
 template <int pending = 0, class... Sums>
 TILE_DEVICE void finish_mma(Sums&... sums) {
   if constexpr (detail::has_wgmma) {

@@ -7,7 +7,7 @@
 namespace tile {
 namespace detail {
 
-/// Through static shared memory, a window at a time.
+/// Converts through static shared memory, one sub-tile at a time.
 template <class To, bool transposes, class From>
 TILE_DEVICE To move_through_shared(const From& from) {
   static_assert(From::Columns::blocks == 1 && To::Columns::blocks == 1,
@@ -15,7 +15,7 @@ TILE_DEVICE To move_through_shared(const From& from) {
   constexpr int most_floats = 4096;
   constexpr int rows = min(From::rows, From::columns == 1 ? most_floats : 64);
   constexpr int columns = min(From::columns, most_floats / ceil_power_of_two(rows));
-  // The padding keeps a walk down a column off one bank.
+  // The padding avoids bank conflicts along a column.
   constexpr int pitch = columns == 1 ? 1 : ceil_div(columns, 8) * 8 + 4;
   float* const window = scratch_floats<rows * pitch>();
   To to(0);
@@ -64,7 +64,7 @@ TILE_PORTABLE constexpr bool transposes_within_warps() {
   return false;
 }
 
-/// The low and the high halves of the floats move apart.
+/// movmatrix moves 16-bit elements, so the floats' low and high halves are transposed separately.
 template <class To, class From>
 TILE_DEVICE To transpose_within_warps(const From& from) {
   constexpr u32 low_halves = 0x5410;
@@ -96,7 +96,7 @@ TILE_DEVICE To convert(const From& from) {
   }
 }
 
-/// With rows and columns exchanged. So it also makes a PerColumn of a PerRow, and the reverse.
+/// Exchanges rows and columns. It also turns a PerRow into a PerColumn, and the reverse.
 template <class To, class From>
 TILE_DEVICE To transpose(const From& from) {
   static_assert(To::rows == From::columns && To::columns == From::rows,

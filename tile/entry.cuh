@@ -1,12 +1,12 @@
-// What runs around a user's kernel: the set-up of shared memory, the order with the kernels before
-// and after, and the split into producer and consumer warps.
+// The entry point around a user's kernel: it sets up shared memory, handles programmatic dependent
+// launch (PDL), and splits the block into producer and consumer warps.
 #pragma once
 
 #include "tile/language.cuh"
 
 #undef __syncthreads
 
-/// Its mangled name tells the host what only the compiler knows.
+/// Never launched: the host reads the block size and shared memory size from its mangled name.
 template <int threads, int shared_bytes, int entry>
 __global__ void opkiln_block_shape() {}
 
@@ -103,7 +103,7 @@ struct EntryWith<Arguments, kernel, Shared*> {
     }
   }
 
-  // With two or more warpgroups of consumers, they need the registers that the producers do not.
+  // Two or more consumer warpgroups need the producers' spare registers (setmaxnreg).
   static constexpr bool trades_registers =
       is_hopper && block_threads % warpgroup_size == 0 && block_threads > warpgroup_size;
   static constexpr int first_registers = 65536 / threads / 8 * 8;

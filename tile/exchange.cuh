@@ -6,15 +6,15 @@
 namespace tile {
 namespace detail {
 
-/// Static shared memory for a step that starts with a barrier. Steps of one size share it.
+/// Static shared scratch. All callers with the same `count` share it, so sync before writing it.
 template <int count>
 TILE_DEVICE float* scratch_floats() {
   alignas(16) __shared__ float floats[count];
   return floats;
 }
 
-/// Each thread gives `own(i)` for each i below `count`. Then `visit(i, of)` is called, in order,
-/// where `of(warp)` is what was given by that warp along the axis, in this thread's line.
+/// Each thread gives `own(i)` for each i below `count`. Then `visit(i, of)` is called in order of
+/// i, where `of(warp)` is that warp's value for this thread's line (see layouts.cuh).
 template <class Axis, int count, class Own, class Visit>
 TILE_DEVICE void across_warps(Own own, Visit visit) {
   // Many values take several passes, since static shared memory is scarce.
@@ -39,8 +39,8 @@ TILE_DEVICE void across_warps(Own own, Visit visit) {
   }
 }
 
-// Exchanges take turns with two buffers, and so need no barrier to protect them: a warp writes for
-// turn t + 2 only once it has heard from every warp in turn t + 1, when all have read turn t.
+// Exchanges are double-buffered, and so need no barrier before a write: a warp writes for turn t +
+// 2 only after it has every warp's message of turn t + 1, by when all have read turn t.
 //
 // The turns are counted in PTX registers that the kernel's entry declares, since C++ has no
 // variable that every function sees and each thread owns. Outside loops, ptxas turns them into
@@ -51,7 +51,7 @@ TILE_DEVICE Barrier& cluster_barrier(u32 turn) {
   return barriers[turn % 2];
 }
 
-/// By every thread, first in the kernel. In a cluster, cluster_wait() must follow.
+/// Every thread calls it at the start of the kernel. In a cluster, cluster_wait() must follow.
 TILE_DEVICE void start_exchanges() {
   asm volatile(
       ".reg .u32 tile_block_turn, tile_cluster_turn;\n"
@@ -77,10 +77,10 @@ TILE_DEVICE u32 take_turn() {
   return turn;
 }
 
-/// What one warp says of one row.
+/// One warp's partial results for one row.
 template <int count>
 struct alignas(4 * count) Message {
-  /// Writes it to the twin of `to` in a block of the cluster, whose barrier counts the bytes.
+  /// Writes it to `to` in the shared memory of `block`, and counts the bytes on that one's barrier.
   TILE_DEVICE void send(Message& to, const Barrier& barrier, u32 block) const {
     const u32 address = address_in_block(shared_address(&to), block);
     const u32 counter = address_in_block(barrier.address(), block);
@@ -101,7 +101,7 @@ struct alignas(4 * count) Message {
   float values[count];
 };
 
-/// Gives each warp the messages of all the warps of its rows, by row slot, line and warp.
+/// All-gathers the messages of the warps that share a row. The result is [row slot][line][part].
 template <class Columns, int rows, int count>
 TILE_DEVICE const auto& exchange(const Message<count> (&own)[rows]) {
   __shared__ Message<count> buffers[2][rows][Columns::lines][Columns::blocks * Columns::warps];
@@ -115,7 +115,7 @@ TILE_DEVICE const auto& exchange(const Message<count> (&own)[rows]) {
     sync_block();
   } else {
     Barrier& barrier = cluster_barrier(turn);
-    // Unlike block_rank(), this is read here, and holds no register until then.
+    // Unlike block_rank(), cluster_rank() is read at its use, so it holds no register earlier.
     const int part = cluster_rank() * Columns::warps + Columns::warp();
     if (threadIdx.x == 0) barrier.arrive_expecting(sizeof(buffer));
 #pragma unroll
@@ -123,7 +123,7 @@ TILE_DEVICE const auto& exchange(const Message<count> (&own)[rows]) {
       if (lane_index() >= Columns::blocks) continue;
       own[row].send(buffer[row][Columns::line()][part], barrier, lane_index());
     }
-    // No block exits before all that is sent to it has come, so none needs a closing barrier.
+    // Each block waits here for all its incoming messages, so no barrier is needed before exit.
     barrier.wait(turn / 2 % 2);
   }
   return buffer;
@@ -137,12 +137,12 @@ struct TilePair {
 
 }  // namespace detail
 
-/// A part is the columns of a row that one warp holds. This many make a row of `Tile`.
+/// The number of parts in a row of `Tile`. A part is the columns of a row that one warp holds.
 template <class Tile>
 inline constexpr int parts_of = Tile::Columns::warps * Tile::Columns::blocks;
 
-/// Takes one or two PerRow that have a value for each part, and gives as many tiles with a column
-/// for each part. That takes one barrier, and reductions of those tiles need none.
+/// All-gathers one or two PerRow of per-part values, each into a tile with a column for each part.
+/// It costs one barrier, and reducing those tiles needs no more.
 template <class Tile, class... PerRow>
 TILE_DEVICE auto gather_parts(const PerRow&... values) {
   constexpr int count = sizeof...(PerRow);

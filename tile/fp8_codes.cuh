@@ -10,7 +10,7 @@
 
 namespace tile::fp8 {
 
-/// The larger of `peak` and the size of `value`, if that is finite.
+/// Folds |value| into `peak`, the block's running amax. Infinities and NaN are skipped.
 TILE_DEVICE float fold_peak(float peak, float value) {
   // Zero times infinity is NaN, which fmaxf passes over.
   return fmaxf(peak, fmaf(value, 0, fabsf(value)));
@@ -23,7 +23,7 @@ TILE_DEVICE float fold_peak(float peak, const Vector<T, count>& values) {
   return peak;
 }
 
-/// Over each `lanes` neighbouring lanes, a power of two. The whole warp calls it.
+/// The maximum over each `lanes` adjacent lanes, a power of two. The whole warp calls it.
 template <int lanes>
 TILE_DEVICE float peak_among(float peak) {
   if constexpr (lanes == warp_size) {
@@ -83,7 +83,7 @@ struct BlockScale {
  private:
   TILE_DEVICE BlockScale(float scale, float its_inverse) : value(scale), inverse(its_inverse) {}
 
-  /// Rounded as the CPU's division is. No scale is near the ends of the range, so one step does.
+  /// 1 / scale, rounded as on the CPU. No scale is extreme, so one Newton step is enough.
   static TILE_DEVICE float invert(float scale) {
     const float rough = fn::quick_reciprocal(scale);
     return fmaf(rough, fmaf(-scale, rough, 1), rough);

@@ -28,7 +28,7 @@ TILE_PORTABLE constexpr float scale_for(float peak) {
   return max(peak, least_peak) * (1 / largest_code);
 }
 
-/// Before it is rounded. NaN stays NaN.
+/// The scaled and clamped value, not yet rounded to fp8. NaN stays NaN.
 TILE_PORTABLE constexpr float code_for(float value, float scale) {
   return clamp(value * (1 / scale), -largest_code, largest_code);
 }

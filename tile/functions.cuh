@@ -72,7 +72,7 @@ TILE_DEVICE float divide(float a, float b) {
   const float inverse = quick_reciprocal(b);
   const float rough = a * inverse;
   const float refined = fmaf(fmaf(-b, rough, a), inverse, rough);
-  return where(abs(refined) > 0, refined, rough);  // The step loses infinity and a zero's sign.
+  return where(abs(refined) > 0, refined, rough);  // The step would lose inf and -0.
 }
 
 /// Exact for perfect squares.
@@ -89,7 +89,7 @@ TILE_DEVICE float exp4(float x) {
   return root * root;
 }
 
-/// Near 1, the instruction bounds only its absolute error.
+/// Uses a polynomial near 1, where lg2.approx bounds only its absolute error.
 TILE_DEVICE float log2(float x) {
   const float rough = quick_log2(x);
   const float s = (x - 1) * quick_reciprocal(x + 1);
@@ -147,8 +147,8 @@ TILE_DEVICE float gelu(float x) {
 /// |x| in units of 2^-64 turns, less whole turns (Payne and Hanek). Only 96 bits of 1 / pi matter:
 /// earlier ones give whole turns, and later ones fall below the unit.
 TILE_DEVICE u64 phase_of(float x) {
-  // The binary point is after the second word. As a __constant__, it would give every module that
-  // includes this file one more bank to bind at each launch.
+  // The binary point is after the second word. As a __constant__, the table would give every module
+  // that includes this file one more constant bank to bind at each launch.
   static const u32 inverse_pi[] = {0,          0,          0x517cc1b7, 0x27220a94, 0xfe13abe8,
                                    0xfa9a6ee0, 0x6db14acc, 0x9e21c820, 0xff28b1d5};
   constexpr u32 least_exponent = 87;

@@ -1,5 +1,5 @@
-// Tensors in global memory. Every access is checked against the bounds: outside them a read gives
-// a filler and a write does nothing.
+// Tensors in global memory. Every access is bounds-checked: out of bounds, a read gives a fill
+// value and a write does nothing.
 #pragma once
 
 #include "tile/strided_axes.cuh"
@@ -17,13 +17,13 @@ inline constexpr Whole whole;
 /// What was known of a tensor when the kernel was compiled.
 struct Access {
   bool present = true;
-  bool contiguous = false;    ///< Along the last axis.
+  bool contiguous = false;    ///< The last axis has stride 1.
   bool aligned = false;       ///< It is contiguous, and every row starts on 16 bytes.
   bool whole_chunks = false;  ///< The last extent is a multiple of 8.
-  int tiled_axis = -1;        ///< Along which the rows of its shared tiles run.
+  int tiled_axis = -1;        ///< The axis that the rows of its shared tiles run along.
   bool mapped = false;        ///< It has a TMA descriptor.
-  int alignment = 1;    ///< Above 1: bytes that divide each contiguous row's start and length.
-  int group_axis = -1;  ///< The one that stands for several axes with strides of their own.
+  int alignment = 1;          ///< If above 1, it divides each row's start and length, in bytes.
+  int group_axis = -1;        ///< The "..." axis, if its own axes do not merge into one stride.
 };
 
 /// Two axes of a tensor. `access` describes the view, and its `tiled_axis` counts from the right.
@@ -38,7 +38,7 @@ struct Matrix {
     return static_cast<u32>(row) < static_cast<u32>(rows) &&
            static_cast<u32>(column) < static_cast<u32>(columns);
   }
-  /// Call it once for each row: where the rows are several axes, it divides.
+  /// Call it only once for each row: it divides if the row index spans several axes.
   TILE_DEVICE T* row_address(int row) const {
     if constexpr (access.group_axis >= 0) return data + row_axes->locate(row)[0];
     return data + row * row_stride;
@@ -101,7 +101,7 @@ struct GlobalFields<T, rank, true, false> {
   i64 extents[rank];
 };
 
-/// The place of the nth `whole` among the indices.
+/// The position of the nth `whole` among the indices.
 template <class... Indices>
 TILE_PORTABLE constexpr int kept_axis(int nth) {
   int axis = 0;
@@ -222,7 +222,7 @@ inline constexpr bool is_global = false;
 template <class T, Access access, int... extents>
 inline constexpr bool is_global<Global<T, access, extents...>> = true;
 
-/// A tensor of `rank` axes stands for the view of all of it.
+/// Passes a view through, and turns a tensor of `rank` axes into a view of all of it.
 template <int rank, class View>
 TILE_DEVICE auto view_of(const View& view) {
   static_assert(rank != 2 || View::rank == 2,

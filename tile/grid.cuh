@@ -12,15 +12,15 @@ inline constexpr bool is_hopper = true;
 inline constexpr bool is_hopper = false;
 #endif
 
-/// Returns once the previous kernel has finished and its writes are visible. Every kernel calls it,
-/// even with nothing to do, or the one after could overtake the one before.
+/// The PDL wait: returns once the previous kernel has finished and its writes are visible. Every
+/// kernel calls it, even with no work, or the next kernel could overtake the previous one.
 TILE_DEVICE void wait_for_predecessor() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
-/// Lets the next kernel start, as far as its own wait, once every block has said so.
+/// Once every block has called this, the next kernel may launch and run up to its own PDL wait.
 TILE_DEVICE void release_successor() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
@@ -34,15 +34,15 @@ TILE_DEVICE int uniform(int value) { return __shfl_sync(all_lanes, value, 0); }
 TILE_DEVICE int warp_index() { return uniform(threadIdx.x / warp_size); }
 TILE_DEVICE int lane_index() { return threadIdx.x % warp_size; }
 
-/// Read anew at each use. ptxas would work out what follows from threadIdx before the warpgroups
-/// part, and then spill it.
+/// Reads the lane index again at each use. ptxas would hoist anything derived from threadIdx above
+/// the producer/consumer branch, and then spill it.
 TILE_DEVICE u32 fresh_lane_index() {
   u32 lane;
   asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
   return lane;
 }
 
-/// By a whole warp: combines each lane's value with those of the lanes before it.
+/// An inclusive scan across the lanes of a whole warp.
 template <class Value, class Combine>
 TILE_DEVICE Value scan_lanes(Value value, Combine combine, int lane = fresh_lane_index()) {
 #pragma unroll
@@ -82,15 +82,15 @@ TILE_DEVICE void cluster_sync_shared() {
   cluster_wait();
 }
 
-/// The same place in the shared memory of another block of the cluster.
+/// Maps a shared memory address to the same address in block `rank` of the cluster.
 TILE_DEVICE u32 address_in_block(u32 shared, u32 rank) {
   u32 address;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared), "r"(rank));
   return address;
 }
 
-/// Four floats from `shared[index]` on, at a 16-byte boundary. That block must have started, and
-/// must not have exited.
+/// Loads four floats from `shared + index` in block `rank`, aligned to 16 bytes. That block must
+/// have started, and must not have exited.
 TILE_DEVICE Vector<float, 4> load_from_block(const float* shared, u32 rank, u32 index = 0) {
   Vector<float, 4> vector;
   u32* w = vector.words;
@@ -101,7 +101,7 @@ TILE_DEVICE Vector<float, 4> load_from_block(const float* shared, u32 rank, u32 
   return vector;
 }
 
-/// That block must have started, and must not have exited.
+/// Stores to the shared memory of block `rank`, which must have started and not yet exited.
 TILE_DEVICE void store_in_block(float* shared, u32 rank, float value) {
   const u32 address = address_in_block(shared_address(shared), rank);
   asm volatile("st.shared::cluster.f32 [%0], %1;" ::"r"(address), "f"(value) : "memory");

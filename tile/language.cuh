@@ -12,7 +12,7 @@
 
 namespace tile {
 
-/// Bytes of an input that the blocks bring to L2, `share` each, while the previous kernel finishes.
+/// An input to prefetch to L2 before the PDL wait: `share` bytes for each block, `total` in all.
 struct Prefetch {
   const void* data;
   u32 share;
@@ -25,10 +25,10 @@ TILE_PORTABLE constexpr bool same_text(const char* a, const char* b) {
   return *a == *b;
 }
 
-/// A kernel that takes one as its second argument starts while the previous kernel is at work.
+/// A kernel that takes this as its second argument starts early and does the PDL wait itself.
 class Predecessor {
  public:
-  /// Until then, it may locate and prefetch, but not read or write.
+  /// Before this call, the kernel may compute addresses and prefetch, but not read or write.
   TILE_DEVICE void wait() {
     // A block may send to another only once that one has set up its barriers.
     if constexpr (cluster_blocks > 1) cluster_wait();
@@ -44,5 +44,5 @@ class Predecessor {
 
 }  // namespace tile
 
-// The threads that run `produce` would never come to the real one.
+// Producer warps never reach a __syncthreads() in `kernel`, so the real one would deadlock.
 #define __syncthreads() ::tile::sync_block()

@@ -5,8 +5,8 @@
 //   size                  Its length.
 //   slots, at(), holds()  How many of its indices a thread has, the index in each slot, and whether
 //                         that is below `size`.
-//   run, span             Slots that are neighbours in one thread, and in one warp.
-//   lanes, warps, blocks  How many of each have different indices.
+//   run, span             How many consecutive slots form one stretch: in a thread, in a warp.
+//   lanes, warps, blocks  How many lanes, warps and blocks the axis is spread over.
 #pragma once
 
 #include "tile/block.cuh"
@@ -68,7 +68,7 @@ struct RowAxis {
   }
 };
 
-/// Each group of `threads` takes a row in turn.
+/// Rows are dealt round-robin to groups of `threads`.
 template <int size_, int threads>
 struct CyclicRows : RowAxis<min(threads, warp_size), ceil_div(threads, warp_size)> {
   static_assert(block_threads % threads == 0 &&
@@ -85,7 +85,7 @@ struct CyclicRows : RowAxis<min(threads, warp_size), ceil_div(threads, warp_size
   static TILE_DEVICE bool holds(int slot) { return (slot + 1) * groups <= size || at(slot) < size; }
 };
 
-/// Each of `threads`, in each of `blocks`, takes `run` contiguous columns in turn.
+/// Runs of `run` contiguous columns are dealt round-robin to `threads` threads in each of `blocks`.
 template <int size_, int threads, int run_, int blocks>
 struct CyclicColumns : ColumnAxis<min(threads, warp_size), ceil_div(threads, warp_size), blocks> {
   static_assert(run_ > 0 && 8 % run_ == 0, "a run is 1, 2, 4 or 8 columns");
@@ -107,7 +107,7 @@ struct CyclicColumns : ColumnAxis<min(threads, warp_size), ceil_div(threads, war
   }
 };
 
-/// As wgmma and mma.sync leave them. The warps take 16 rows in turn, or all have every row.
+/// Rows in the accumulator layout. Warps take 16 rows round-robin, or every warp has every row.
 template <int size_, int row_warps>
 struct MmaRows : RowAxis<4, row_warps> {
   static_assert(size_ > 0 && size_ % 16 == 0, "the rows of an MmaTile are a multiple of 16");
@@ -123,7 +123,7 @@ struct MmaRows : RowAxis<4, row_warps> {
   static TILE_DEVICE bool holds(int) { return true; }
 };
 
-/// Four lanes have two of every 8 columns each. Warps that share their rows take 16 in turn.
+/// A quad's lanes hold two of every 8 columns each. Warps that share rows alternate by 16 columns.
 template <int size_, int warps>
 struct MmaColumns : ColumnAxis<4, warps> {
   static constexpr int size = size_;
@@ -141,7 +141,7 @@ struct MmaColumns : ColumnAxis<4, warps> {
   }
 };
 
-/// A column for each warp that has some of `Columns`. Every warp holds all of these.
+/// One column for each warp that holds part of `Columns`. Every warp holds all these columns.
 template <class Columns, int size_ = Columns::warps * Columns::blocks>
 struct PartColumns : ColumnAxis<min(ceil_power_of_two(size_), Columns::lanes), 1> {
   static constexpr int size = size_;
@@ -156,7 +156,7 @@ struct PartColumns : ColumnAxis<min(ceil_power_of_two(size_), Columns::lanes), 1
   static TILE_DEVICE bool holds(int slot) { return (slot + 1) * round <= size || at(slot) < size; }
 };
 
-/// As many as there are for a row, but enough to read 128 contiguous bytes.
+/// The default threads for a row: an even share of the block, but enough to read 128 bytes at once.
 TILE_PORTABLE constexpr int threads_for_a_row(int rows, int columns) {
   const int share = block_threads / rows;
   if (share >= warp_size && share % warp_size == 0 && share * rows == block_threads) return share;

@@ -50,7 +50,7 @@ TILE_DEVICE void store_vector(T* address, const Vector<T, count>& vector) {
   }
 }
 
-/// Of 16 bytes, with no branch.
+/// A predicated 16-byte store, with no branch.
 template <class T, int count>
 TILE_DEVICE void store_vector_if(bool stores, T* address, const Vector<T, count>& vector) {
   static_assert(sizeof(vector) == 16);
@@ -67,8 +67,8 @@ TILE_DEVICE void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-/// For data that one SM reads once: it makes way in L2 before anything else. Any cache hint keeps
-/// neighbouring SMs from sharing a request, so never give one for what several of them read.
+/// The evict-first L2 policy, for data that one SM reads once. Any cache hint keeps neighbouring
+/// SMs from sharing a request, so never give one for data that several of them read.
 TILE_DEVICE u64 read_once_policy() {
   u64 policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));

@@ -5,8 +5,8 @@
 
 namespace tile {
 
-/// The operand of mma that a Fragment is for. It decides the order of the blocks, which have to be
-/// in neighbouring registers: on the left the row changes first, and on the right k does.
+/// Which mma operand a Fragment is, A or B. It sets the register order of the 8 x 8 blocks: on the
+/// left the row varies fastest, and on the right k does.
 enum class Side { left, right };
 
 /// 16 rows by 16 of k, as four 8 x 8 blocks.
@@ -14,7 +14,7 @@ struct Fragment {
   u32 blocks[4];
 };
 
-/// Lane l gives the address of line l % 8 of block l / 8. `flipped` blocks are stored transposed.
+/// ldmatrix.x4. Lane l gives the address of row l % 8 of block l / 8. `flipped` adds .trans.
 template <bool flipped>
 TILE_DEVICE Fragment load_fragment(u32 address) {
   Fragment fragment;
@@ -66,7 +66,7 @@ TILE_DEVICE void store_flipped_fragment(u32 address, const Fragment& fragment) {
       : "memory");
 }
 
-/// d[16, 8] += left · rightᵀ, where the right is two blocks.
+/// d[16, 8] += left · rightᵀ, where `first` and `second` are the right operand's two 8 x 8 blocks.
 template <class T>
 TILE_DEVICE void mma_eight_columns(float* d, const Fragment& left, u32 first, u32 second) {
   const u32* a = left.blocks;
@@ -93,13 +93,13 @@ TILE_DEVICE void mma(float* sums, const Fragment& left, const Fragment& right) {
   }
 }
 
-/// Over the four lanes of a row.
+/// The maximum over a quad: the four lanes that share an accumulator row.
 TILE_DEVICE float quad_max(float value) {
   value = fmaxf(value, __shfl_xor_sync(all_lanes, value, 1));
   return fmaxf(value, __shfl_xor_sync(all_lanes, value, 2));
 }
 
-/// Among the four lanes of a row: lane i ends with word i of each, in their order.
+/// A 4 x 4 transpose within a quad: lane i ends with word i of each lane, in lane order.
 TILE_DEVICE void transpose_in_quad(u32 (&words)[4]) {
 #pragma unroll
   for (int bit = 1; bit <= 2; bit *= 2) {
@@ -141,7 +141,7 @@ TILE_DEVICE void copy_pieces_async(u32 to, const void* from, int bytes) {
                  : "memory");
   }
 }
-/// Of a T of 4, 8 or 16 bytes.
+/// Starts copying one T, of 4, 8 or 16 bytes, to shared memory.
 template <class T>
 TILE_DEVICE void copy_word_async(T* to, const T* from) {
   if constexpr (sizeof(T) == 16) {
@@ -154,7 +154,7 @@ TILE_DEVICE void copy_word_async(T* to, const T* from) {
 }
 TILE_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
-/// Until at most `pending` of this thread's committed groups are unfinished.
+/// Waits until at most `pending` of this thread's committed cp.async groups are unfinished.
 template <int pending>
 TILE_DEVICE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(pending) : "memory");

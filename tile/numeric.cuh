@@ -22,7 +22,7 @@ struct float8_e8m0fnu {
   u8 bits;
 };
 
-// The one spelling that every NVRTC takes as a constant.
+// Only this spelling of infinity is a constant in every NVRTC version.
 #pragma nv_diag_suppress 39, 222
 inline constexpr float infinity = 1.0F / 0.0F;
 #pragma nv_diag_default 39, 222
@@ -81,7 +81,7 @@ TILE_DEVICE float to_float(float8_e5m2 value) {
   return to_float(float16{static_cast<u16>(value.bits << 8)});
 }
 TILE_DEVICE float to_float(float8_e8m0fnu value) {
-  // The lowest code is the subnormal 2^-127, and the highest is NaN. Both set the same bit.
+  // Code 0 is the subnormal 2^-127, and code 255 is NaN. Both set the top mantissa bit.
   const bool is_extreme = value.bits == 0 || value.bits == 0xff;
   return __uint_as_float(u32{value.bits} << 23 | (is_extreme ? 0x400000U : 0));
 }
@@ -129,7 +129,7 @@ TILE_DEVICE u32 widen_float8_pair(u16 pair) {
 #else
   const u32 spread = __byte_perm(pair, 0, 0x1404);
   const u32 magnitudes = spread >> 1 & 0x3f803f80U;
-  // Only a NaN carries into the exponent's top bit, which makes it one of float16's.
+  // Only a NaN carries into the exponent's top bit, which turns it into a float16 NaN.
   u32 word = (spread & 0x80008000U) | magnitudes | ((magnitudes + 0x00800080U) & 0x40004000U);
   asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(word) : "r"(0x5c005c00U));  // By 2^8, for the bias.
 #endif

@@ -27,12 +27,12 @@ struct alignas(8) SoftmaxState {
   float sum;
 };
 
-/// Rescales lazily: a row's `max` need only be near enough to its highest score that no weight
-/// overflows. So most blocks skip both the search for a maximum and the correction of the sums.
-/// A row's bits depend on that row alone.
+/// Rescales lazily: a row's `max` need only be near enough to its highest score that no weight (an
+/// element of P) overflows. So most blocks skip both the row max and the rescaling of the sums. A
+/// row's bits do not depend on the other rows.
 ///
-/// The usual path scales a score and subtracts the max in one fused step. A max is a rounded
-/// product, though, so a row whose max moves has its scores scaled and rounded first.
+/// The fast path scales a score and subtracts the max in one FMA. But a max is a rounded product,
+/// so a row whose max changes has its scores scaled and rounded first, to cancel exactly.
 class OnlineSoftmax {
  public:
   OnlineSoftmax() = default;
@@ -124,8 +124,8 @@ class OnlineSoftmax {
   /// The most that a lane's weights of one block may add up to, so that each fits float16.
   static constexpr float weight_limit = 0x1P14F;
 
-  /// With a max this large, fusing changes a weight by more than float16 would hide, and may even
-  /// overflow it. Such a row never takes the fused path.
+  /// With a max this large, the FMA's different rounding changes a weight by more than float16's
+  /// precision, and may even overflow it. Such a row never takes the fast path.
   TILE_DEVICE bool is_huge(int h) const {
     return fabsf(states_[h].max) > 0x1P15F && states_[h].max != lowest_max;
   }

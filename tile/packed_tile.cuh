@@ -1,5 +1,5 @@
-// A tile in registers whose elements stay as they are in memory. It takes half the registers of
-// floats if they have 16 bits, and a copy through it keeps every bit.
+// A register tile that keeps its elements in their memory type. 16-bit elements take half the
+// registers of floats, and a copy through it keeps every bit.
 #pragma once
 
 #include "tile/register_tile.cuh"
@@ -27,7 +27,7 @@ struct Packed {
 
   TILE_DEVICE explicit Packed(float value) {
     Run filled = Run::generate([&](int) { return value; });
-    // The compiler does not work out the rounding of a constant, and the usual ones need none.
+    // The compiler does not fold the rounding of a constant, and the usual fill values need none.
     const u32 bits = __float_as_uint(value);
     if (bits == 0 || (is_same<T, bfloat16> && bits << 16 == 0)) {
 #pragma unroll
@@ -102,8 +102,8 @@ TILE_DEVICE auto unpack(const Tile& tile) {
   return map([](float x) { return x; }, tile);
 }
 
-/// The same elements, which the compiler takes for new ones that arrive with `after`. So it works
-/// out again what follows from them, where it would keep earlier results in registers.
+/// Returns `tile` with a fake dependency on `after`. The compiler then recomputes whatever derives
+/// from the tile, instead of keeping earlier results in registers.
 template <class T, class Tile>
 TILE_DEVICE Packed<T, Tile> anew(Packed<T, Tile> tile, const typename Tile::PerRow& after) {
 #pragma unroll

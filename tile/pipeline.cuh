@@ -10,7 +10,7 @@
 namespace tile {
 namespace detail {
 
-/// The copy engine moves this many rows of a panel at a time.
+/// The rows of one TMA box.
 inline constexpr int box_rows = 64;
 
 template <class Tile, class View>
@@ -21,7 +21,7 @@ TILE_DEVICE void check_copy() {
                 "a copied tile's rows are a multiple of 16 bytes long");
 }
 
-/// One thread's share of the 16-byte chunks, with zeros past the edges.
+/// Starts this thread's share of a tile's 16-byte cp.async copies, with zeros past the edges.
 template <int threads, class Tile, class View>
 TILE_DEVICE void copy_chunks(Tile& tile, const View& matrix, int first_row, int first_column,
                              int thread) {
@@ -47,7 +47,7 @@ TILE_DEVICE void copy_chunks(Tile& tile, const View& matrix, int first_row, int 
   }
 }
 
-/// Of this thread, so that products see them after the next barrier.
+/// Waits for this thread's copy_chunks(), so that mma and wgmma see them after the next barrier.
 TILE_DEVICE void finish_chunks() {
   commit_copies();
   wait_for_copies<0>();
@@ -56,7 +56,7 @@ TILE_DEVICE void finish_chunks() {
 
 }  // namespace detail
 
-/// By the whole block, which waits for it. A Pipeline hides that wait.
+/// A blocking copy by the whole block. Use a Pipeline to overlap copies with compute.
 template <class T, int rows, int columns, class View>
 TILE_DEVICE void copy(SharedTile<T, rows, columns>& tile, const View& view, int row, int column) {
   const auto matrix = view_of<2>(view);
@@ -106,7 +106,7 @@ class Copier {
     } else if constexpr (Matrix::access.mapped) {
 #pragma unroll
       for (int i = 0; i < Tile::rows / box * Tile::panel_count; ++i) {
-        // One thread could not issue all the boxes as fast as they are used.
+        // The producer warps take turns: one thread cannot issue boxes as fast as they are used.
         if (next_box_++ % producer_warps != warp_) continue;
         const int down = i % (Tile::rows / box) * box;
         const int panel = i / (Tile::rows / box);
@@ -140,7 +140,7 @@ class Copier {
   bool has_chunks_ = false;
 };
 
-/// The end of a Pipeline that `produce` holds. Make one, and keep it for the whole function.
+/// The producer side of a Pipeline. Make one in `produce`, and keep it for the whole function.
 template <class Stage, int stages>
 class Producer {
  public:
@@ -168,7 +168,7 @@ class Producer {
   Cursor<stages> at_;
 };
 
-/// The end that `kernel` holds. Each push is met by one wait and one release, in order.
+/// The consumer side, for `kernel`. Each push needs one wait and one release, in order.
 template <class Stage, int stages>
 class Consumer {
  public:
@@ -181,7 +181,7 @@ class Consumer {
     next_.advance();
     return stage;
   }
-  /// Hands back the oldest stage that is still held.
+  /// Releases the oldest stage that is still held.
   TILE_DEVICE void release() {
     __syncwarp();
     pipeline_.barriers.release(oldest_.stage);

@@ -1,5 +1,5 @@
-// Where a tile lies in global memory. A kernel can find its places before it waits for the previous
-// kernel, so that loads and stores have their addresses ready.
+// A Place holds the addresses and bounds of a tile in global memory. A kernel can compute its
+// places before the PDL wait, so that loads and stores have their addresses ready.
 #pragma once
 
 #include "tile/global_view.cuh"
@@ -16,7 +16,7 @@ struct Place {
   using Element = typename View::Element;
   using Pointer = decltype(View::data);
 
-  /// `row_of(slot)` gives the matrix's row for each of the thread's.
+  /// `row_of(slot)` gives the matrix row for each of this thread's row slots.
   template <class RowOf>
   TILE_DEVICE Place(const View& matrix, RowOf row_of, int column)
       : first_column(column), columns(matrix.columns), column_stride(matrix.column_stride) {
@@ -33,7 +33,7 @@ struct Place {
   TILE_DEVICE Pointer address(int r, int distance) const {
     return starts[r] + distance * column_stride;
   }
-  /// For a column that counts within the tile.
+  /// Whether row slot `r` and `column`, counted from the tile's first, lie inside the matrix.
   TILE_DEVICE bool holds(int r, int column) const {
     return has_row[r] && static_cast<u32>(first_column + column) < static_cast<u32>(columns);
   }
@@ -41,7 +41,7 @@ struct Place {
   /// Calls `visit(row slot, column slot, address, is inside)` for every `step`-th column.
   template <int step, class Visit>
   TILE_DEVICE void for_each(Visit visit) const {
-    // The compiler does not always see for itself that the matrix's edge is then the tile's.
+    // A tile that spans whole rows needs no column check, which the compiler may not see itself.
     const bool spans_rows = !Columns::is_mma && first_column == 0 && columns == Tile::columns;
 #pragma unroll
     for (int r = 0; r < Rows::slots; ++r) {
@@ -53,7 +53,7 @@ struct Place {
     }
   }
 
-  /// Promises that no row lies outside the tensor, which saves the checks and the fillers.
+  /// Promises that no row lies outside the tensor, which saves the row checks and fill values.
   TILE_DEVICE Place with_rows_inside(bool promises = true) const {
     Place place = *this;
 #pragma unroll
@@ -93,13 +93,13 @@ TILE_DEVICE auto place_of(const View& view, int first = 0) {
 
 }  // namespace detail
 
-/// Of a whole tile in a matrix, by its first row and column, or of a PerRow or a PerColumn along
-/// one axis, by its first index.
+/// The Place of a tile in a matrix, given its first row and column; or of a PerRow or a PerColumn
+/// along one axis, given its first index.
 template <class Tile, class View, class... Indices>
 TILE_DEVICE auto locate(const View& view, Indices... first) {
   auto place = detail::place_of<Tile>(view, first...);
-  // Without this, the compiler works an address out where it is used, and holds its terms until
-  // then.
+  // Computes the addresses here. Otherwise the compiler sinks that arithmetic to the use, and keeps
+  // its inputs in registers until then.
 #pragma unroll
   for (auto& start : place.starts) {
     asm volatile("" : "+l"(start));
@@ -108,8 +108,8 @@ TILE_DEVICE auto locate(const View& view, Indices... first) {
   return place;
 }
 
-/// Of a tile whose rows are those that a tensor of integers names, for a gather or a scatter. It
-/// reads them from `indices`, the place of a PerRow.
+/// The Place of a tile whose rows are chosen by a tensor of indices, for a gather or a scatter. It
+/// reads the indices at once from `indices`, the Place of a PerRow.
 template <class Tile, class View, class Indices>
 TILE_DEVICE auto locate_rows(const View& view, const Place<typename Tile::PerRow, Indices>& indices,
                              int column) {

@@ -24,7 +24,7 @@ inline constexpr int warp_size = 32;
 inline constexpr int warpgroup_size = 128;
 inline constexpr int wgmma_rows = 64;
 inline constexpr int wgmma_depth = 16;
-/// A line of a swizzled tile, and the 16-bit elements in it.
+/// A line is one 128-byte row of a swizzled tile. It holds tile_depth 16-bit elements.
 inline constexpr int line_bytes = 128;
 inline constexpr int tile_depth = 64;
 

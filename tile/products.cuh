@@ -13,7 +13,7 @@ namespace tile {
 template <class T>
 inline constexpr int instruction_depth = wgmma_depth * 2 / sizeof(T);
 
-/// A right operand that starts at a later row of `tile`. The sums decide where it ends.
+/// A right operand that starts at row `first` of `tile`. The accumulator's width sets its end.
 template <class Tile>
 struct RowsFrom {
   using Element = typename Tile::Element;
@@ -67,7 +67,7 @@ TILE_DEVICE void multiply_by_warp(float (&sums)[slabs][count], Left left, const 
                                   IsLive is_live) {
 #pragma unroll
   for (int k = 0; k < Right::columns; k += 16) {
-    // Of dead slabs too, since ptxas does not load ahead under a condition.
+    // Loads dead slabs too, since ptxas does not hoist a conditional load.
     Fragment held[slabs];
 #pragma unroll
     for (int slab = 0; slab < slabs; ++slab) held[slab] = left(slab, k);

@@ -7,8 +7,8 @@
 
 namespace tile {
 
-/// Over this many terms, a sum of one sign loses about a quarter of the last place of a float16
-/// result, and an eighth of a bfloat16 one's.
+/// The terms between promotions. Over this many, a sum of one sign loses about 1/4 ulp of a float16
+/// result, or 1/8 ulp of a bfloat16 one.
 template <class T>
 inline constexpr int promotion_interval = is_same<T, float16> ? 1 << 15 : 1 << 17;
 

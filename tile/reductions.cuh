@@ -7,7 +7,7 @@
 namespace tile {
 namespace detail {
 
-/// Over the lanes that differ along the axis.
+/// Reduces over the lanes that the axis is spread over.
 template <class Axis, class Combine>
 TILE_DEVICE float across_lanes(float value, Combine combine) {
 #pragma unroll
@@ -17,7 +17,7 @@ TILE_DEVICE float across_lanes(float value, Combine combine) {
   return value;
 }
 
-/// Of `term(0)` to `term(count - 1)`, in four chains so that the steps overlap.
+/// Reduces `term(0)` to `term(count - 1)`, in four independent chains to hide latency.
 template <int count, class Term, class Combine>
 TILE_DEVICE float fold(Term term, Combine combine) {
   constexpr int chains = count >= 8 ? 4 : 1;
@@ -33,7 +33,7 @@ TILE_DEVICE float fold(Term term, Combine combine) {
   }
 }
 
-/// Of the elements that this thread holds in a row.
+/// Reduces the elements of a row that this thread holds.
 template <class Tile, class Combine>
 TILE_DEVICE float fold_row(const Tile& tile, int row, float identity, Combine combine) {
   static_assert(!is_per_row<Tile>, "a PerRow has no columns to reduce");
@@ -53,7 +53,7 @@ template <class T, class Tile>
   requires(sizeof(T) == 2 && has_pairs<Tile>)
 TILE_DEVICE float thread_max(const Packed<T, Tile>& tile, int row, float least) {
   constexpr int run = Tile::Columns::run;
-  const u32 none = is_same<T, bfloat16> ? 0xff80ff80U : 0xfc00fc00U;  // Twice -inf.
+  const u32 none = is_same<T, bfloat16> ? 0xff80ff80U : 0xfc00fc00U;  // Two -inf.
   Vector<T, 2> pair{none};
 #pragma unroll
   for (int column = 0; column < Tile::Columns::slots; column += 2) {
@@ -68,7 +68,7 @@ TILE_DEVICE float thread_max(const Packed<T, Tile>& tile, int row, float least) 
   return fmaxf(fmaxf(least, pair[0]), pair[1]);
 }
 
-/// In one instruction, where shuffles take five. No value is NaN.
+/// One redux instruction instead of five shuffles. No value may be NaN.
 TILE_DEVICE float warp_max(float value) {
   // Flipping the magnitude of a negative float makes it sort as an integer does.
   const auto flip = [](int bits) { return bits ^ ((bits >> 31) & 0x7fffffff); };
@@ -79,7 +79,7 @@ TILE_DEVICE float warp_max(float value) {
 
 }  // namespace detail
 
-/// One value for each part of a row, so it waits for no other warp. See gather_parts().
+/// Reduces each row within each warp, with no barrier. gather_parts() combines the warps' results.
 template <class Tile, class Combine>
 TILE_DEVICE auto reduce_parts(const Tile& tile, float identity, Combine combine) {
   typename Tile::PerRow result;
@@ -91,7 +91,7 @@ TILE_DEVICE auto reduce_parts(const Tile& tile, float identity, Combine combine)
   return result;
 }
 
-/// In one chain, which takes the fewest registers while its terms are still being worked out.
+/// Sums each row within each warp. A single chain takes the fewest registers while terms are made.
 template <class Tile>
 TILE_DEVICE auto part_sum(const Tile& tile) {
   static_assert(!detail::is_per_row<Tile>, "a PerRow has no columns to reduce");
@@ -110,7 +110,7 @@ TILE_DEVICE auto part_sum(const Tile& tile) {
   return result;
 }
 
-/// It is at least `least`, and never NaN.
+/// Each row's maximum within each warp. It is at least `least`, and never NaN.
 template <class Tile>
 TILE_DEVICE auto part_max(const Tile& tile, float least = -infinity) {
   using Columns = typename Tile::Columns;
@@ -138,8 +138,8 @@ TILE_DEVICE auto reduce_rows(const Tile& tile, float identity, Combine combine) 
     return reduce_parts(gather_parts<Tile>(reduce_parts(tile, identity, combine)), identity,
                         combine);
   } else if constexpr (Columns::warps > 1) {
-    // Within a block, each thread reads every part, which is quicker than more shuffles. The last
-    // use of that memory must be over; this early, the barrier is hidden.
+    // Within a block, each thread reads every warp's partial result, which beats more shuffles. The
+    // first barrier protects the previous use of `parts`; placed this early, its latency is hidden.
     alignas(16) __shared__ float parts[Rows::slots][Columns::lines][Columns::warps];
     sync_block();
     auto result = reduce_parts(tile, identity, combine);

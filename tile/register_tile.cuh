@@ -1,7 +1,7 @@
 // Tiles of floats that the block holds in registers, and the work on their elements.
 //
 // A thread holds the elements where a few rows cross a few columns. Neighbouring threads share
-// their rows, so a reduction along a row is shuffles, and a broadcast costs nothing.
+// their rows, so a row reduction needs only shuffles, and a broadcast costs nothing.
 #pragma once
 
 #include "tile/layouts.cuh"
@@ -21,7 +21,7 @@ struct Registers {
   using PerColumn = Registers<detail::Broadcast, Columns>;
   static constexpr int rows = Rows::size;
   static constexpr int columns = Columns::size;
-  /// A tile that is made for products has a slab for each 16 rows of a warp.
+  /// Row slots in a slab. In an MmaTile, a slab is a warp's m16 accumulator: two rows to a thread.
   static constexpr int slab_rows = Rows::is_mma && Columns::is_mma ? 2 : 1;
 
   Registers() = default;
@@ -69,7 +69,7 @@ template <int rows, int columns, int row_threads = detail::threads_for_a_row(row
 using ClusterTile = Registers<detail::CyclicRows<rows, row_threads>,
                               detail::CyclicColumns<columns, row_threads, run, cluster_blocks>>;
 
-/// Laid out for products.
+/// Laid out as the accumulators of mma and wgmma are.
 template <int rows, int columns>
 using MmaTile = Registers<detail::MmaRows<rows, detail::warps_for_an_mma_row(rows)>,
                           detail::MmaColumns<columns, detail::warps_for_an_mma_row(rows)>>;
@@ -139,8 +139,7 @@ TILE_DEVICE auto map(Function function, const Values&... values) {
   static_assert((is_registers<Values> || ...), "a map needs at least one tile in registers");
   using Tile = typename detail::Joined<Values...>::Tile;
   Tile result;
-  // Not through for_each_slot(): each layer of lambdas adds to the time that a kernel takes to
-  // compile.
+  // Avoids for_each_slot(), because each layer of lambdas adds to the compile time.
 #pragma unroll
   for (int row = 0; row < Tile::Rows::slots; ++row) {
 #pragma unroll
@@ -159,7 +158,7 @@ TILE_DEVICE auto map_at(Function function, const Values&... values) {
   Tile result;
   Tile::for_each_slot([&](int row, int column) {
     result.slot(row, column) = 0;
-    // A function that knows its place may write there, so it never sees one outside the tile.
+    // The function may use its coordinates to write memory, so skip slots outside the tile.
     if (!Tile::Rows::holds(row) || !Tile::Columns::holds(column)) return;
     result.slot(row, column) = function(Tile::Rows::at(row), Tile::Columns::at(column),
                                         detail::value_at(values, row, column)...);

@@ -7,7 +7,7 @@
 namespace tile {
 namespace detail {
 
-/// Scans one run of slots and the same run of the other lanes, after `carry`. Returns the total.
+/// Scans one run of slots across the lanes, starting from `carry`. Returns the new carry.
 template <class Axis, class At, class Combine>
 TILE_DEVICE float scan_run(At at, float carry, Combine combine) {
   constexpr int last = Axis::run - 1;
@@ -31,11 +31,11 @@ TILE_DEVICE float scan_run(At at, float carry, Combine combine) {
 }
 
 /// Scans `count` sequences in place, whose elements are `at(sequence, slot)`. Slots outside the
-/// tile come last, so what they hold reaches no other.
+/// tile come last, so their garbage affects no valid element.
 template <class Axis, int count, class At, class Combine>
 TILE_DEVICE void scan(At at, float identity, Combine combine) {
   static_assert(Axis::blocks == 1, "a scan stays within a block: use a RowTile, not a ClusterTile");
-  // Each warp scans its stretches of neighbours, and then adds what comes before each.
+  // Each warp scans its contiguous spans, and then combines each with the total before it.
   constexpr int span = Axis::warps == 1 ? Axis::slots : Axis::span;
   constexpr int rounds = Axis::slots / span;
   float totals[count * rounds];

@@ -1,6 +1,5 @@
-// Ways to share tiles out among the blocks of a grid, which may have any size along x. Loop over
-// one in `kernel` and in `produce`, and both meet the same tiles in the same order. So do the
-// blocks of a cluster.
+// Tile schedulers for a persistent grid of any size along x. Loop over one in `kernel` and in
+// `produce`, and both see the same tiles in the same order. So do all blocks of a cluster.
 #pragma once
 
 #include "tile/block.cuh"
@@ -34,7 +33,7 @@ class Jobs {
   u32 round_ = 0;
 };
 
-/// The numbers from 0 that are below `count`, which may be negative.
+/// This block's share of the indices [0, count). A negative `count` gives none.
 TILE_DEVICE auto each_index(int count) {
   return Jobs(max(count, 0), [](u32 index) { return static_cast<int>(index); });
 }
@@ -60,9 +59,9 @@ struct RowsOf {
   int row;
 };
 
-/// The tiles of `rows` in each of several problems, where later rows take longer, as under a causal
-/// mask. A block takes a long tile and then a short one, so all get the same work, and yet few
-/// problems are in L2 at a time.
+/// Row tiles for `problems` problems of `rows` each, where later rows take longer, as under a
+/// causal mask. A block takes a long tile and then a short one, which balances the load while
+/// keeping few problems in L2 at a time.
 template <int tile_rows>
 TILE_DEVICE auto each_causal_tile(int problems, int rows) {
   const u32 tiles = ceil_div<u32>(rows, tile_rows);

@@ -6,8 +6,8 @@
 
 namespace tile {
 
-/// Of the operand `offset` bytes past `address`. Where it is not k-major, each 64 of its rows lie
-/// `block_bytes` after the last. Keep `offset` constant, and a step costs one addition.
+/// The wgmma descriptor of the operand at `address + offset`. If it is not k-major, its blocks of
+/// 64 rows are `block_bytes` apart. With a constant `offset`, each k step costs one addition.
 TILE_DEVICE u64 wgmma_descriptor(u32 address, u32 offset, u32 block_bytes) {
   constexpr u64 pattern_stride = 8 * line_bytes / 16;
   constexpr u64 swizzle_128 = 1;
@@ -27,7 +27,7 @@ struct alignas(1024) SharedPanel {
   static_assert(sizeof(T) == 2 || k_major, "only a panel of 16-bit elements can be transposed");
   static_assert(rows % (k_major ? 8 : tile_depth) == 0, "a shared tile's rows are a multiple of 8");
 
-  /// Where the rows from `row` on begin. `row` starts a swizzle pattern.
+  /// The address of `row`, which must start a swizzle pattern.
   TILE_DEVICE T* from_row(int row) { return elements + row * columns; }
 
   /// The address of the 16 bytes that start at (row, k).
@@ -105,7 +105,7 @@ struct Transposed {
 
   TILE_DEVICE const Element& at(u32 row, u32 column) const { return tile.at(column, row); }
 
-  // The rest is for 16-bit elements.
+  // The members below need 16-bit elements.
   TILE_DEVICE Fragment fragment(Side side, int row, int column) const {
     const Side other = side == Side::left ? Side::right : Side::left;
     return load_fragment<true>(

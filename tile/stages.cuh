@@ -5,16 +5,16 @@
 
 namespace tile {
 
-/// A place in the ring. Each producer and consumer keeps its own.
+/// The pipeline state: a stage index and a phase. Each producer and consumer keeps its own.
 template <int stages>
 struct Cursor {
   u32 stage = 0;
-  u32 phase = 0;  ///< Its parity only.
+  u32 phase = 0;  ///< The parity of the barrier's phase.
 
   static TILE_DEVICE Cursor after(u32 steps) { return {steps % stages, steps / stages % 2}; }
 
-  /// The same tile, though the compiler cannot know it. So addresses in it are worked out at each
-  /// stage, and not held in registers throughout.
+  /// Returns `tile` with a fake dependency on the stage (stage / 4 is 0). The compiler then
+  /// recomputes addresses into it at each stage, instead of holding them in registers throughout.
   template <class Tile>
   TILE_DEVICE const Tile& anew(const Tile& tile) const {
     static_assert(stages <= 4);
@@ -29,8 +29,8 @@ struct Cursor {
   }
 };
 
-/// Lives in shared memory. When `sharers` blocks of a cluster load for each other, a stage is free
-/// only once the consumers of them all have released it.
+/// The full and free barriers of each stage, in shared memory. When `sharers` blocks of a cluster
+/// multicast to each other, a stage is free only once all their consumers have released it.
 template <int stages>
 class StageBarriers {
  public:
@@ -43,7 +43,7 @@ class StageBarriers {
     publish_barriers();
   }
 
-  /// Each producer waits for the stage and announces its bytes. Its copies then signal full().
+  /// A producer waits until the stage is free, and sets the bytes that its TMA loads will bring.
   TILE_DEVICE void acquire(const Cursor<stages>& at, u32 bytes) {
     free_[at.stage].wait(at.phase ^ 1);
     full_[at.stage].arrive_expecting(bytes);
@@ -58,11 +58,11 @@ class StageBarriers {
   }
 
   TILE_DEVICE void wait(const Cursor<stages>& at) { full_[at.stage].wait(at.phase); }
-  /// By a whole consumer warp. Working out the address in vector registers would hold up its wgmma.
+  /// By a whole consumer warp. elect_lane() keeps the address uniform, so wgmma is not held up.
   TILE_DEVICE void release(u32 stage) {
     if (elect_lane()) free_[stage].arrive();
   }
-  /// The sharers' ranks in the cluster start at `first_rank`.
+  /// Releases the stage in each of `sharers` blocks, whose cluster ranks start at `first_rank`.
   TILE_DEVICE void release(u32 stage, u32 sharers, u32 first_rank = 0) {
     const u32 lane = threadIdx.x % warp_size;
     if (lane < sharers) free_[stage].arrive_in_block(first_rank + lane);

@@ -1,4 +1,4 @@
-// Several axes that are walked by one index, as the leading axes of a tensor are by its row.
+// Several strided axes addressed by one flat index, such as a tensor's leading axes by its row.
 #pragma once
 
 #include "tile/portable.cuh"
@@ -20,14 +20,14 @@ struct DivisorOf<u32> : Divisor {
   static TILE_PORTABLE constexpr DivisorOf of(i64 divisor) { return {Divisor::of(divisor)}; }
 };
 
-/// In elements, for each tensor.
+/// An offset in elements for each tensor.
 template <int tensors>
 struct Offsets {
   i64 of[tensors];
 
   TILE_PORTABLE i64 operator[](int tensor) const { return of[tensor]; }
 
-  /// A loop would be unrolled too late in compiling, which costs the norms four registers.
+  /// Recursive, because a loop is unrolled too late and costs the norm kernels four registers.
   template <int tensor = 0>
   TILE_PORTABLE void advance(i64 steps, const Offsets& strides) {
     of[tensor] += steps * strides.of[tensor];

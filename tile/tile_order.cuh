@@ -10,7 +10,7 @@ struct TilePlace {
   u32 column;
 };
 
-/// Down `group_rows` rows of tiles before going across, so that those rows stay in L2.
+/// Grouped rasterisation: down `group_rows` rows of tiles, then across, so those rows stay in L2.
 TILE_PORTABLE constexpr TilePlace grouped_place(u32 index, u32 rows, u32 columns, u32 group_rows) {
   const u32 group = index / (group_rows * columns);
   index -= group * group_rows * columns;

@@ -6,12 +6,12 @@
 
 namespace tile {
 
-/// Of a box's first element, from the contiguous axis outward.
+/// The coordinates of a box's first element, from the contiguous axis outward.
 struct Coordinates {
   int x, y, z, w;
 };
 
-/// Name the map outright: NVRTC 12.4 loses the address of one that is chosen at run time.
+/// Pass a map that is fixed at compile time: NVRTC 12.4 loses the address of a run-time choice.
 TILE_DEVICE void prefetch_descriptor(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
@@ -33,7 +33,7 @@ TILE_DEVICE void load_box(void* to, const TensorMap& map, Coordinates at, Barrie
       : "memory");
 }
 
-/// Contiguous bytes, which need no map. Both ends and the size are multiples of 16.
+/// A bulk copy of contiguous bytes, with no map. Both addresses and the size are multiples of 16.
 TILE_DEVICE void load_bytes_once(void* to, const void* from, u32 bytes, Barrier& barrier) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
@@ -42,7 +42,7 @@ TILE_DEVICE void load_bytes_once(void* to, const void* from, u32 bytes, Barrier&
       : "memory");
 }
 
-/// To the same place, signalling the same barrier, in each block of the mask.
+/// Loads the box to the same address, and signals the same barrier, in each block of the mask.
 TILE_DEVICE void multicast_box(void* to, const TensorMap& map, Coordinates at, Barrier& barrier,
                                u16 blocks) {
   asm volatile(
@@ -63,8 +63,8 @@ TILE_DEVICE void multicast_box_once(void* to, const TensorMap& map, Coordinates 
       : "memory");
 }
 
-/// Into L2, which is safe before wait_for_predecessor(). Before NVRTC 12.8 it does nothing, as a
-/// loop of them can fault.
+/// Prefetches to L2, which is safe before wait_for_predecessor(). Before NVRTC 12.8 it does
+/// nothing, as a loop of these prefetches can fault.
 TILE_DEVICE void prefetch_box(const TensorMap& map, Coordinates at) {
   if constexpr (TILE_COMPILER_VERSION < 1208) return;
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
@@ -76,7 +76,7 @@ TILE_DEVICE void prefetch_bytes(const void* address, u32 bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
 }
 
-/// In each thread that wrote shared memory, before the barrier that hands it to the copy engine.
+/// The async proxy fence. Call it after writing shared memory that TMA or wgmma will read.
 TILE_DEVICE void publish_to_copy_engine() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
@@ -89,7 +89,7 @@ TILE_DEVICE void store_box(const TensorMap& map, Coordinates at, const void* fro
       : "memory");
 }
 
-/// Until at most `pending` of this thread's stores are still reading shared memory.
+/// Waits until at most `pending` of this thread's TMA stores are still reading shared memory.
 template <int pending>
 TILE_DEVICE void wait_for_stores() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(pending) : "memory");

@@ -1,4 +1,4 @@
-// Between registers and global or shared memory. Vectors are used wherever the layout allows.
+// Loads and stores between registers and global or shared memory, vectorised where possible.
 #pragma once
 
 #include "tile/packed_tile.cuh"
@@ -19,7 +19,7 @@ TILE_PORTABLE constexpr bool moves_runs() {
          ((access.aligned && access.whole_chunks) || access.alignment >= bytes);
 }
 
-/// The four lanes of a row trade their pairs, so that each stores 16 bytes.
+/// Transposes within each quad first, so that each lane stores 16 contiguous bytes.
 template <class Tile, class View, class Values>
 TILE_DEVICE void store_traded(const Place<Tile, View>& place, const Values& tile) {
   using T = typename View::Element;
@@ -27,7 +27,7 @@ TILE_DEVICE void store_traded(const Place<Tile, View>& place, const Values& tile
 #pragma unroll
   for (int r = 0; r < Tile::Rows::slots; ++r) {
     T* start = place.address(r, first - Tile::Columns::at(0));
-    // Or the compiler would work each address out from the row's, and not as a constant from this.
+    // Makes each store a constant offset from `start`. Otherwise each address is recomputed.
     asm("" : "+l"(start));
 #pragma unroll
     for (int c = 0; c < Tile::Columns::slots; c += 8) {
@@ -87,7 +87,7 @@ TILE_DEVICE auto load_packed(const Place<Tile, View>& place, float filler = 0) {
   return tile;
 }
 
-/// The same as floats.
+/// Like load_packed(), but converts the elements to floats.
 template <class Tile, class View>
 TILE_DEVICE Tile load(const Place<Tile, View>& place, float filler = 0) {
   using T = typename View::Element;
@@ -103,8 +103,8 @@ TILE_DEVICE Tile load(const Place<Tile, View>& place, float filler = 0) {
   return tile;
 }
 
-/// Rounds to the tensor's dtype, unless the values are packed as that. What lies past the edges is
-/// dropped. Every thread that holds a value of a PerRow or a PerColumn writes it.
+/// Rounds to the tensor's dtype, unless the values are already packed in it. What lies past the
+/// edges is dropped. Every thread that holds a value of a PerRow or a PerColumn writes it.
 template <class Tile, class View, class Values>
 TILE_DEVICE void store(const Place<Tile, View>& place, const Values& tile) {
   static_assert(View::is_writable,
@@ -165,8 +165,8 @@ TILE_DEVICE void store_map(const Place<Tile, View>& place, Function function,
 template <class Tile, class View>
 TILE_DEVICE void prefetch_tile(const Place<Tile, View>& place) {
   using Columns = typename Tile::Columns;
-  // A request for every 16 bytes is enough. Where runs are shorter, the threads spread out and
-  // cover several rounds at once.
+  // One request for every 16 bytes is enough. If runs are shorter, the threads spread out, so that
+  // each request covers several runs.
   constexpr int run_bytes = Columns::run * sizeof(typename View::Element);
   constexpr bool is_dense = View::access.aligned || View::access.alignment > 1;
   constexpr int spread = is_dense && !Columns::is_mma ? max(16 / run_bytes, 1) : 1;
@@ -181,7 +181,7 @@ TILE_DEVICE void prefetch_tile(const Place<Tile, View>& place) {
   });
 }
 
-// Each of those also takes the arguments of locate(), and finds the place itself.
+// Overloads that take the arguments of locate() instead of a Place.
 
 template <class Tile, class View>
   requires(detail::is_full<Tile> && !is_shared<View>)
@@ -215,7 +215,7 @@ TILE_DEVICE void store(const View& view, const Tile& tile, int first, Indices...
 
 // ---- Shared memory ----
 
-/// The part of a shared tile, or of transposed() of one, from (row, column). `column` is even.
+/// Loads from a shared tile, or transposed() of one, starting at (row, column). `column` is even.
 template <class Tile, class Shared>
   requires is_shared<Shared>
 TILE_DEVICE Tile load(const Shared& shared, int row, int column) {
@@ -242,7 +242,7 @@ TILE_DEVICE Tile load(const Shared& shared) {
   return load<Tile>(shared, 0, 0);
 }
 
-/// Waits for the block before and after, so that the tile can be used at once. `column` is even.
+/// Syncs the block before and after, so that the tile can be used at once. `column` is even.
 template <class T, int rows, int columns, class Tile>
 TILE_DEVICE void store(SharedTile<T, rows, columns>& shared, const Tile& tile, int row,
                        int column) {

@@ -13,7 +13,7 @@ namespace tile {
 TILE_DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 TILE_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-/// Until at most `pending` committed groups are unfinished.
+/// Waits until at most `pending` committed groups are unfinished.
 template <int pending>
 TILE_DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(pending) : "memory");
@@ -31,8 +31,8 @@ TILE_DEVICE void pin_registers(Fragment& fragment) {
   for (u32& block : fragment.blocks) asm volatile("" : "+r"(block)::"memory");
 }
 
-/// For operands whose first values go unused, as when the first product replaces the sums. Before
-/// 12.9, ptxas serialises the wgmma of registers that may have no value yet.
+/// Zeroes operands whose first values go unused, as when the first product replaces the sums.
+/// Before 12.9, ptxas serialises any wgmma whose registers may be uninitialised.
 template <class T, int count>
 TILE_DEVICE void define_registers([[maybe_unused]] T (&operands)[count]) {
 #if TILE_COMPILER_VERSION < 1209
@@ -56,7 +56,7 @@ TILE_DEVICE void grow_registers_to() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(count));
 }
 
-// The instruction names each register, so every n is its own text. Each list extends the last.
+// The asm names every accumulator register, so each n has its own list, which extends the last.
 #define TILE_EIGHT(i)                                                                         \
   "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), \
       "+f"(d[i + 6]), "+f"(d[i + 7])
@@ -120,7 +120,7 @@ TILE_DEVICE void grow_registers_to() {
                : __VA_ARGS__, "l"(right), "r"(int{adds}))
 
 /// An operand in shared memory is a descriptor; in registers, each warp holds its 16 rows. Without
-/// `adds`, the product replaces the sums. The numbers are those of the operands after the sums.
+/// `adds`, the product replaces the sums. i0 to i6 number the asm operands that follow the sums.
 #define TILE_DEFINE_WGMMA(n, i0, i1, i2, i3, i4, i5, i6)                                 \
   template <class T, bool left_k_major, bool right_k_major>                              \
   TILE_DEVICE void wgmma(float(&d)[n / 2], u64 left, u64 right, bool adds) {             \

@@ -1,5 +1,5 @@
-// What a formula's arguments are made of, on the host and on a GPU alike. The library writes their
-// bytes, so every member here takes a multiple of 8.
+// The argument types of a formula (an op's portable definition), for the host and the GPU. The
+// library fills them in as raw bytes, so every member's size is a multiple of 8.
 #pragma once
 
 #include "tile/strided_axes.cuh"
@@ -75,7 +75,7 @@ struct HostElements {
   u8 slot;
   double (*load_any)(const void* address, u8 dtype);
   void (*store_any)(void* address, u8 dtype, double value);
-  /// In a reference, what is stored goes here instead.
+  /// When the formula runs as the reference, stores go unrounded to `report(exact, ...)` instead.
   void* exact;
   void (*report)(void* exact, u8 slot, u8 dtype, i64 index, double value);
 };
@@ -96,15 +96,15 @@ struct StridedPointer {
 /// The last axis of a tensor. It is empty if one of the other indices was outside.
 template <class Tensor>
 struct Row {
-  /// Outside the row, 0.
+  /// Reads element i, or 0 outside the row.
   [[nodiscard]] TILE_PORTABLE auto get(i64 i) const {
     return holds(i) ? (*this)[i] : static_cast<typename Tensor::Value>(tensor->number);
   }
-  /// With no check, for an inner loop.
+  /// Reads element i with no bounds check, for an inner loop.
   TILE_PORTABLE auto operator[](i64 i) const {
     return tensor->elements.template load<typename Tensor::Value>(tensor->data, offset_of(i));
   }
-  /// Outside the row, nothing happens.
+  /// Writes element i. Outside the row it does nothing.
   template <class Value>
   TILE_PORTABLE void set(Value value, i64 i) const {
     static_assert(Tensor::is_written,
@@ -122,7 +122,7 @@ struct Row {
       return start + (i * stride());
     }
   }
-  /// For a kernel that knows the dtype. The axis must be no "name...".
+  /// A raw pointer, for a kernel that knows the dtype. The axis must not be a "name..." group.
   template <class T>
   [[nodiscard]] TILE_PORTABLE StridedPointer<T> pointer() const {
     return {static_cast<T*>(tensor->data) + start, stride()};
@@ -131,7 +131,7 @@ struct Row {
 
   const Tensor* tensor;
   i64 start;
-  i64 first_index;  ///< In row-major order.
+  i64 first_index;  ///< The row-major index of the row's first element.
   i64 size;
 };
 
@@ -144,9 +144,9 @@ struct GroupOf<true> {
   StridedAxes<i64> axes;
 };
 
-/// A tensor of any strides and size, with each "name..." as one axis. An absent one is empty.
-/// `group_places` has a bit for each axis that may be such, the last one first. The others compile
-/// to one multiply, without the divisions that finding an index in a group takes.
+/// A tensor of any strides and size. Each "name..." group of axes is one axis; an absent tensor is
+/// empty. `group_places` has a bit for each axis that may be a group, with bit 0 for the last axis.
+/// Indexing a group takes divisions, while any other axis takes one multiply.
 template <class Value_, class Elements, int rank_, unsigned group_places, bool is_written_>
 struct Strided {
   using Value = Value_;
@@ -183,7 +183,7 @@ struct Strided {
     return elements.dtype == other.elements.dtype;
 #endif
   }
-  /// As the tensor would hold it.
+  /// Rounds `value` to the tensor's dtype.
   [[nodiscard]] TILE_PORTABLE float rounded(float value) const { return elements.rounded(value); }
 
   [[nodiscard]] TILE_PORTABLE i64 offset_along(int axis, i64 index) const {
@@ -205,8 +205,8 @@ struct Strided {
   }
 
   void* data;
-  float number;    ///< Where a number stands in for the tensor, every element reads as it.
-  int group_axis;  ///< The one whose axes do not merge into one stride, or -1.
+  float number;    ///< The value of every element, if the call gives a number for the tensor.
+  int group_axis;  ///< The group whose axes do not merge into one stride, or -1.
   i64 extents[rank];
   i64 strides[rank];
   GroupOf<group_places != 0> group;

@@ -1,4 +1,4 @@
-// What runs around a formula. It is included after one, in the same namespace, and once for each.
+// The loop over a formula's tasks. It is included after each formula, in the same namespace.
 
 template <class Real, class Team>
 TILE_PORTABLE void run_task(const Arguments& p, tile::i64 task, tile::i64 columns, Team team) {

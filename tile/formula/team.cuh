@@ -1,5 +1,5 @@
-// The threads that run one task of a formula. All of them run every line of it, and share out only
-// the loops below. What one wrote in such a loop, all see after it.
+// A team is the threads that run one task of a formula. All run every line of it, and divide only
+// the loops below among them. Writes in such a loop are visible to the whole team after it.
 #pragma once
 
 #include "tile/formula/arguments.cuh"
@@ -17,7 +17,7 @@ struct Team {
   TILE_PORTABLE void each(i64 count, Visit visit) const {
     sync();
 #ifdef __CUDACC__
-#pragma unroll 1  // Stores keep its loads in order, so unrolling would only cost registers.
+#pragma unroll 1  // Loads cannot pass the stores, so unrolling would only cost registers.
 #endif
     for (i64 i = member; i < count; i += threads) visit(i);
     sync();
@@ -38,12 +38,12 @@ struct Team {
     for (i64 i = member; i < count; i += threads) value = combine(value, term(i));
     return across_threads(value, combine);
   }
-  /// In float64, so that the error does not grow with the count.
+  /// Sums in float64, so that the error does not grow with the count.
   template <class Term>
   TILE_PORTABLE Real sum(i64 count, Term term) const {
     return static_cast<Real>(reduce(count, 0.0, term, [](double a, double b) { return a + b; }));
   }
-  /// Skips NaN. Of no terms, -infinity.
+  /// Skips NaN. With no terms it gives -infinity.
   template <class Term>
   TILE_PORTABLE Real max(i64 count, Term term) const {
     return reduce(count, Real(-infinity), term, [](Real a, Real b) { return b > a ? b : a; });
@@ -59,7 +59,7 @@ struct Team {
     return value;
   }
 
-  /// Fills a row from another, with zeros past the end of that. Equal dtypes keep their bits.
+  /// Copies `from` into `to`, and pads with zeros. If the dtypes are equal, the bits are kept.
   template <class To, class From>
   TILE_PORTABLE void copy(const Row<To>& to, const Row<From>& from) const {
     static_assert(To::is_written, "copy() takes the row to write first");
@@ -90,7 +90,7 @@ struct Team {
   }
 
   int member;
-  Real* state;  ///< The task's own scratch. It starts with any contents.
+  Real* state;  ///< The task's own scratch, uninitialised.
 
  private:
 #ifdef __CUDACC__
@@ -138,7 +138,7 @@ struct Team {
   template <class T, class Combine>
   TILE_DEVICE T across_threads(T value, Combine combine) const {
     if constexpr (threads > 1) {
-      // Whole words, even for a bool.
+      // Shuffles move 32-bit words, so even a bool is padded to one.
       struct alignas(4) alignas(T) Padded {
         T value;
       };
@@ -149,7 +149,7 @@ struct Team {
         Words words = bit_cast<Words>(Padded{value});
         for (u32& word : words.of) word = __shfl_xor_sync(lanes(), word, distance);
         const T other = bit_cast<Padded>(words).value;
-        // Both lanes combine in one order, or a tie such as that of 0 and -0 would part them.
+        // Both lanes combine in the same order, or a tie (0 and -0) would give different bits.
         const bool is_upper = (member & distance) != 0;
         value = combine(is_upper ? other : value, is_upper ? value : other);
       }
@@ -175,7 +175,7 @@ struct Team {
 #endif
 };
 
-/// The tasks of a launch: rows of `columns` each, with `state` numbers of scratch for every team.
+/// A launch's `count` tasks, in rows of `columns`. Each team has `state_size` floats of scratch.
 struct TaskGrid {
   i64 count;
   i64 columns;

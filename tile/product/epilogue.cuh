@@ -1,5 +1,5 @@
-// From sums to results: loading an expression's operands, applying it and storing what it gives.
-// Everything works on `count` neighbouring columns of one row.
+// The fused epilogue: loads an expression's operands, applies it to the accumulators and stores the
+// results. Everything works on `count` adjacent columns of one row.
 #pragma once
 
 #include "tile/grid.cuh"
@@ -7,7 +7,7 @@
 
 namespace tile::gemm {
 
-/// One matrix of a batch of results: its place in the batch, and its size.
+/// One matrix of a batch of results: its batch index, and its size.
 template <class Index, int axes>
 struct ResultMatrix {
   Index batch[axes];
@@ -52,7 +52,7 @@ struct Operand {
   }
 };
 
-/// Its views are the results, then the operands.
+/// The `views` that its functions take are the results, then the operands.
 template <class Expression_, int accumulators_, class Output_, bool packed_output_,
           class... Operands>
 struct FusedEpilogue {
@@ -114,7 +114,7 @@ struct FusedEpilogue {
     }
   };
 
-  /// Brings a tile's operands to L2 while its sums are still being made.
+  /// Prefetches a tile's epilogue operands to L2 during the main loop.
   template <int tile_m, int width, int threads>
   static TILE_DEVICE void prefetch(const View* views, const TiledResult& matrix, int first_row,
                                    int first_column, int thread) {
@@ -133,9 +133,8 @@ struct FusedEpilogue {
   }
 };
 
-/// Finishes a tile whose sums are in shared memory, [tile_m][sums_pitch(tile_n)]. When a cluster
-/// has split k, its `blocks` share the work, and each adds up the parts in the order of their
-/// ranks.
+/// The epilogue of a tile whose sums are in shared memory, as [tile_m][sums_pitch(tile_n)]. Under
+/// split-k, the cluster's `blocks` share the work, and each adds the partial sums in rank order.
 template <class E, int tile_m, int tile_n, int threads, bool clustered>
 TILE_DEVICE void finish_sums(const float* sums, const View* views, const TiledResult& matrix,
                              int first_row, int first_column, int thread, int blocks = 1) {

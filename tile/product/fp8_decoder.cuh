@@ -1,11 +1,11 @@
 // The main loop's decoder for float8 inputs with scales. Both inputs are k-major.
 //
-// A line of a tile is 128 of k, which is one block of scales. Tensor cores keep only about 14 bits
-// of a float8 sum, so each line is multiplied into sums of its own, which are then scaled and added
-// to the float32 totals. While one warpgroup does that, another has the tensor cores.
+// A line of a tile is 128 of k, which is one scale block. Tensor cores keep only about 14 bits of a
+// float8 sum, so each line has its own accumulator, which is then scaled and added to the float32
+// totals (promotion). While one warpgroup does that, another uses the tensor cores.
 //
-// The scales travel through the ring as the tiles do. They are copied one number a lane, so any
-// layout serves, and by warps of their own, as a warp that did both could not keep up.
+// The scales go through the pipeline's stages with the tiles. Each lane copies one at a time, so
+// any layout works. They have their own producer warps, as one warp cannot keep up with both.
 #pragma once
 
 #include "tile/product/main_loop.cuh"
@@ -18,7 +18,7 @@ struct alignas(16) StagedScales {
   static constexpr int rows_per_scale = layout.rows_per_scale;
   static constexpr bool each_step = layout.scales_each_step;
   static constexpr int lines = config.stage_lines;
-  static constexpr int count = rows / rows_per_scale;  ///< In one line.
+  static constexpr int count = rows / rows_per_scale;  ///< Scales for each line of k.
 
   TILE_DEVICE float* at(u32 stage, int line) {
     return values + (each_step ? (stage * lines + line) * count : 0);
@@ -27,11 +27,11 @@ struct alignas(16) StagedScales {
   float values[config.scale_floats(layout, rows)];
 };
 
-/// A warp's copies of the scales for a TileLoader's rows. A row past the edge takes the last one's.
+/// One warp's loader of the scales for a TileLoader's rows. Rows past the edge repeat the last.
 template <class Staged, int parts>
 class ScaleLoader {
  public:
-  /// The product is `k` deep. `scales` must outlive this.
+  /// `k` is the product's whole depth. `scales` must outlive the loader.
   TILE_DEVICE ScaleLoader(const Scales& scales, const Batch& batch, int first_row, int part_rows,
                           int k, Staged& staged)
       : staged_(staged),
@@ -47,7 +47,7 @@ class ScaleLoader {
     }
   }
 
-  /// Into a free stage at depth `k`. Each lane then arrives after its copies.
+  /// Starts copying the scales at `k` into a free stage. Each lane must arrive after its copies.
   TILE_DEVICE void load(u32 stage, int k, bool is_last) const {
     if constexpr (Staged::each_step) {
       load_blocks(stage, static_cast<u32>(k) / scale_block);
@@ -94,15 +94,15 @@ class ScaleLoader {
   int offsets_[count];
 };
 
-/// The scales that one thread needs for one line: those of its two rows, and of the columns. With
-/// `each_step` they are the ones that change along k, and otherwise the rest.
+/// The scales that one thread needs for one line of k: for its two rows, and for the columns. With
+/// `each_step` it takes the operands whose scales vary along k, and otherwise the others.
 template <class Left, class Right, bool each_step>
 class ThreadScales {
  public:
   static constexpr bool has_left = Left::each_step == each_step;
   static constexpr bool has_right = Right::each_step == each_step;
   static constexpr bool has_any = has_left || has_right;
-  /// They are too many for registers, so the stage has to be held while they are applied.
+  /// Per-column scales do not fit in registers, so the stage is held while they are applied.
   static constexpr bool reads_late = has_right && Right::rows_per_scale == 1;
 
   ThreadScales() = default;
@@ -116,8 +116,8 @@ class ThreadScales {
     for (int i = 0; i < held; ++i) columns_[i] = has_right && !reads_late ? right_[i] : 1;
   }
 
-  /// Makes the scales depend on `sum`, without changing them. Otherwise ptxas multiplies them
-  /// between the wgmma, whose issue then waits on shared memory.
+  /// Gives the scales a fake dependency on `sum`. Otherwise ptxas schedules their products between
+  /// the wgmma instructions, whose issue then waits on shared memory.
   TILE_DEVICE void defer_until(float sum, u32 zero) {
     if constexpr (has_left && has_right) {
 #pragma unroll
@@ -127,7 +127,7 @@ class ThreadScales {
     }
   }
 
-  /// Of sums[index].
+  /// The combined scale for sums[index].
   TILE_DEVICE float operator[](int index) const {
     const int column = index / 4 * 8;
     const float row = rows_[index / 2 % 2];
@@ -154,11 +154,11 @@ class Fp8Decoder : public DenseDecoder<float8_e4m3fn, config_> {
   using BScales = StagedScales<config_, config_.b, config_.tile_n>;
   static constexpr int lines = config_.stage_lines;
 
-  /// The widest tiles leave registers for only half of a line's sums, so they take it in pieces.
+  /// The widest tiles have registers for only half of a line's partial sums, so they halve n.
   static TILE_DEVICE constexpr int pieces_for(int count) {
     return count > 96 || (count == 96 && lines == 1) ? 2 : 1;
   }
-  /// Where the sums of two pieces fit, one is made while the other is added.
+  /// If two pieces' partial sums fit in registers, one's wgmma overlaps the other's promotion.
   static TILE_DEVICE constexpr int in_flight_for(int count) {
     return lines * pieces_for(count) > 1 && count + 2 * count / pieces_for(count) <= 192 ? 2 : 1;
   }
@@ -172,15 +172,15 @@ class Fp8Decoder : public DenseDecoder<float8_e4m3fn, config_> {
     BScales b;
   };
 
-  /// With one piece in flight, all that lies between two steps idles the tensor cores. So the wait
-  /// for the next stage is made while the last piece is multiplied.
+  /// With one piece in flight, any work between two steps idles the tensor cores. So the wait for
+  /// the next stage overlaps the last piece's wgmma.
   static TILE_DEVICE constexpr bool waits_ahead(int count) {
     return lines * pieces_for(count) > 1 && in_flight_for(count) == 1;
   }
 
   template <int count, class Step>
   TILE_DEVICE void start(float (&sums)[count], const Step& step) {
-    // The shuffle changes nothing, but keeps ptxas from working this out again in each step.
+    // The shuffle changes nothing, but keeps ptxas from recomputing the row in each step.
     own_row_ = __shfl_sync(
         all_lanes, step.row + threadIdx.x % warpgroup_size / warp_size * 16 + lane_index() / 4,
         lane_index());
@@ -271,7 +271,7 @@ class Fp8Decoder : public DenseDecoder<float8_e4m3fn, config_> {
   }
 
   int own_row_;  ///< The first of this thread's two rows of wgmma's left operand.
-  u32 zero_;     ///< One that ptxas cannot see through.
+  u32 zero_;     ///< Zero, but ptxas cannot tell.
 };
 
 }  // namespace tile::gemm

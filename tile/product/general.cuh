@@ -93,7 +93,7 @@ class Int4Reader {
 };
 
 inline constexpr int general_depth = 16;
-/// Products are summed in spans of this depth first, so that rounding errors grow slowly with k.
+/// Partial sums cover this much of k before joining the total, so rounding error grows slowly.
 inline constexpr int general_span = 256;
 
 using GeneralSlice = float[general_depth][general_tile + 4];
@@ -102,7 +102,7 @@ using GeneralSlice = float[general_depth][general_tile + 4];
 template <class Reader>
 class SliceLoader {
  public:
-  /// The input has `rows` from the reader's first.
+  /// `rows` is how many the input has, counted from the reader's first row.
   TILE_DEVICE SliceLoader(const Reader& reader, const StridedInput& in, i64 rows)
       : reader_(reader),
         along_k_(in.values.column_stride == 1 || in.byte_stride != 0),
@@ -141,7 +141,7 @@ class SliceLoader {
   Bits held_[count];
 };
 
-/// By a whole block: the tile of `matrix` at `first_row`, whose rows of a come from `a_reader`.
+/// By a whole block: computes one tile of `matrix`. `a_reader` starts at the tile's first row.
 template <class BReader, class E, class AReader, int axes>
 TILE_DEVICE void multiply_general_tile(const GeneralParameters<E::view_count>& p,
                                        const AReader& a_reader,

@@ -1,4 +1,4 @@
-// From packed codes and their groups' numbers to the operands of the matrix instructions.
+// Turns packed int4 codes into mma operands, and loads their scales and zero points.
 #pragma once
 
 #include "tile/mma.cuh"
@@ -6,7 +6,7 @@
 
 namespace tile::gemm::int4 {
 
-/// The number whose lowest bit is worth 1, so that a code in its mantissa adds to it.
+/// The power of two whose last mantissa bit is worth 1, so ORing a code into it gives bias + code.
 template <class T>
 inline constexpr float code_bias = is_same<T, bfloat16> ? 128 : 1024;
 
@@ -25,7 +25,7 @@ TILE_DEVICE Fragment biased_codes(u32 word) {
   Fragment fragment;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    // (word & mask) | bias. The compiler would spend an instruction on each constant.
+    // (word & mask) | bias in one instruction, where the compiler would use two.
     asm("lop3.b32 %0, %1, 0x000f000f, %2, 0xea;"
         : "=r"(fragment.blocks[i])
         : "r"(word >> (4 * i)), "r"(bias));
@@ -33,7 +33,7 @@ TILE_DEVICE Fragment biased_codes(u32 word) {
   return fragment;
 }
 
-/// A scale or a zero. Its neighbours, which are wanted next, come as far as L2.
+/// Loads a scale or a zero point, and prefetches its neighbours, which are needed next, to L2.
 template <class S>
 TILE_DEVICE S load_group_value(const S* address) {
   S value;

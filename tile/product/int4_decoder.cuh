@@ -1,7 +1,7 @@
 // The main loop's decoder for int4 codes with a scale and a zero for each group along k.
 //
-// Each warp turns the codes of one slab into weights in its registers, where wgmma takes them as
-// its left operand. So the product is always swapped, and a is the right one, in shared memory.
+// Each warp dequantises one slab (see int4_layout.cuh) into registers, which wgmma takes as its
+// left operand. So the operands are always swapped: a is the right one, in shared memory.
 #pragma once
 
 #include "tile/product/int4_codes.cuh"
@@ -12,8 +12,8 @@ namespace tile::gemm::int4 {
 /// What turns one group's biased codes into weights. Each word has row r in its low half and row
 /// r + 8 in its high one.
 ///
-/// The whole part of a zero is subtracted first, which is exact. So a whole zero gives the weight
-/// with a single rounding, and a code that equals it gives 0.
+/// The integer part of a zero point is subtracted first, which is exact. So an integer zero point
+/// gives the weight with a single rounding, and a code that equals it gives 0.
 template <class T>
 struct Dequantizer {
   u32 offsets;
@@ -28,7 +28,7 @@ struct Dequantizer {
             pack_pair<T>((whole[0] - zero[0]) * scale[0], (whole[1] - zero[1]) * scale[1])};
   }
 
-  /// That of one of the four lanes that share these rows.
+  /// Fetches the Dequantizer of `lane`, one of the four lanes that share these rows.
   TILE_DEVICE Dequantizer from_lane(int lane) const {
     return {__shfl_sync(all_lanes, offsets, lane, 4), __shfl_sync(all_lanes, scales, lane, 4),
             __shfl_sync(all_lanes, rests, lane, 4)};
@@ -76,7 +76,7 @@ class BrickLoader {
 
   TILE_DEVICE u32 bytes() const { return config.tile_n / slab_rows * brick_bytes; }
   TILE_DEVICE void read_once() { once_ = true; }
-  /// A box is several lines deep, so a single line cannot be asked for.
+  /// Does nothing: a box spans several lines of k, so a single line cannot be prefetched.
   TILE_DEVICE void prefetch(int /*k*/) const {}
 
   template <int slabs, int lines>
@@ -121,8 +121,8 @@ class Decoder : public DenseDecoder<T, config_> {
     request_groups();
   }
 
-  /// The four lanes that share a row each hold one of four groups, and have asked for the next
-  /// four.
+  /// The four lanes that share a row each hold the Dequantizer of one of four groups. The scales
+  /// and zero points of the next four groups are already loading.
   TILE_DEVICE void prepare(int step) {
     first_lane_ = step * step_groups % 4;
     if (first_lane_ == 0) {
@@ -168,8 +168,8 @@ class Decoder : public DenseDecoder<T, config_> {
   static constexpr int part_slabs = config_.columns() / slab_rows;
   static constexpr int step_groups = 2 * brick_columns / group;
 
-  /// A group past the end of k meets only zeros of a, and the sums of a row past the end are
-  /// dropped. So both read the last one.
+  /// Past the end of k or n it reads the last group or row again. That is harmless: a is zero past
+  /// the end of k, and the sums of rows past the edge are dropped.
   TILE_DEVICE void request_groups() {
     const int column = min(group_, last_group_);
     const auto read = [&](const View& view, int row) {

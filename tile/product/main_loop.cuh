@@ -1,5 +1,5 @@
-// The main loop of every product on Hopper: producer threads keep a ring of tiles loading, and
-// warpgroups multiply them as they arrive. All that depends on the weight's format is in a decoder.
+// The main loop of every product on Hopper: producer threads fill a ring of stages, and consumer
+// warpgroups multiply them. A decoder holds all that depends on the weight's format.
 #pragma once
 
 #include "tile/product/tile_loader.cuh"
@@ -22,7 +22,7 @@ TILE_DEVICE auto& either(A& a, B& b) {
 /// another format derives from it, and replaces the members that differ.
 template <class T, TileConfig config_>
 struct DenseDecoder {
-  using Element = T;  ///< Of a.
+  using Element = T;  ///< The element type of a.
   static constexpr TileConfig config = config_;
 
   /// b's part of a stage, and what loads it.
@@ -39,12 +39,12 @@ struct DenseDecoder {
   TILE_DEVICE DenseDecoder(const LoopInputs&, const Batch&, int /*first_column*/, int /*first_k*/,
                            int /*warp*/) {}
 
-  /// Before the first step.
+  /// Called before the first step.
   template <int count, class Step>
   TILE_DEVICE void start(float (&sums)[count], const Step&) {
     define_registers(sums);
   }
-  /// Before the wait for each stage.
+  /// Called before the wait for each stage.
   TILE_DEVICE void prepare(int /*step*/) {}
 
   /// Adds a stage's product to the sums, and releases the stages that are done with.
@@ -63,7 +63,7 @@ struct DenseDecoder {
     if (!overlapped || step.index > 0) step.release(overlapped ? step.previous : step.at.stage);
   }
 
-  /// After the last step.
+  /// Called after the last step.
   template <int count, class Step>
   TILE_DEVICE void finish(float (&sums)[count], const Step& step) {
     if constexpr (overlaps(Step::swapped, count)) {
@@ -73,8 +73,8 @@ struct DenseDecoder {
     pin_registers(sums);
   }
 
-  /// Queueing a stage before the last has finished keeps the tensor cores busy, but holds each
-  /// stage for longer. That is a loss with few rows of a, where the time goes into loading b.
+  /// Issuing a stage's wgmma before the previous one finishes keeps the tensor cores busy, but
+  /// holds each stage longer. That is a loss with few rows of a, where loading b is the bottleneck.
   static TILE_DEVICE constexpr bool overlaps(bool swapped, int count) {
     return !swapped || 2 * count > 64;
   }
@@ -101,7 +101,7 @@ struct MainLoop {
     int first_k;
     int steps;
   };
-  /// Of the block that takes this part of a split k.
+  /// The range of k for split `part` of split-k.
   static TILE_DEVICE KRange k_range(const LoopInputs& in, u32 part) {
     const u32 steps = ceil_div(in.grid.k, step_depth);
     const int first = steps * part / in.cluster_k;
@@ -114,7 +114,7 @@ struct MainLoop {
 
   static constexpr bool has_scale_warps = config.has_scale_warps();
 
-  /// Those that `produce` makes at each stage.
+  /// The arrival count of a stage's full barrier: how many arrivals `produce` makes on it.
   static TILE_DEVICE constexpr int arrivals(int loaders) {
     return has_scale_warps ? 2 + 2 * warp_size : 2 * loaders;
   }
@@ -133,7 +133,7 @@ struct MainLoop {
       loader.load(ring[at.stage].*tiles, k, pipeline.full(at.stage));
     }
   }
-  /// The same for the scales of one input or of both, by a whole warp.
+  /// Loads `steps` stages of the scales of one input or both, by a whole warp.
   template <class... Loaders>
   static TILE_DEVICE void fill_scales(int k, int steps, Pipeline& pipeline, Cursor& at,
                                       const Loaders&... loaders) {
@@ -145,7 +145,7 @@ struct MainLoop {
     }
   }
 
-  /// Loads the tile at `place`. For a kernel's first, it waits for the previous kernel as need be.
+  /// Loads the tile at `place`. For the kernel's first tile, it also does the PDL wait if needed.
   template <int loaders>
   static TILE_DEVICE void produce(const LoopInputs& in, int warp, const TileGrid::Place& place,
                                   KRange range, bool is_first_tile, Stage* ring, Pipeline& pipeline,
@@ -157,7 +157,7 @@ struct MainLoop {
       if (warp < warps) {
         const typename Decoder::template Loader<warps, may_multicast> b(
             in.b, place.batch, place.tile_n * config.columns(), in.grid.n, warp);
-        // A constant b fills the ring at once. Any other can still come as far as L2.
+        // A constant b loads before the PDL wait. Any other b can only be prefetched to L2.
         if (is_first_tile && !in.constant_b) {
           const int early = min(steps, config.stages) * step_depth;
 #pragma unroll 1
@@ -199,13 +199,13 @@ struct MainLoop {
   struct Step {
     static constexpr bool swapped = swapped_;
 
-    int row;  ///< The warpgroup's first, in wgmma's left operand.
+    int row;  ///< The warpgroup's first row in wgmma's left operand.
     Barriers& pipeline;
     Cursor& at;
     Release release;
     int left;          ///< The steps that remain, with this one.
     int index = 0;     ///< The steps that are done.
-    u32 previous = 0;  ///< The stage of the last of those.
+    u32 previous = 0;  ///< The previous step's stage.
   };
 
   /// By one warpgroup: sums = its 64 rows of a, from `row`, times all of b; or, `swapped`, its 64
@@ -218,7 +218,7 @@ struct MainLoop {
     Step<swapped, Barriers, Release> step{row, pipeline, at, release, steps};
     decoder.start(sums, step);
     if (waits_ahead) pipeline.wait(at);
-    // It counts the way that the decoder does, so that only one counter takes a register.
+    // Tests the counter that the decoder uses, so that only one of the two takes a register.
 #pragma unroll 1
     for (; has_scale_warps ? step.left > 0 : step.index < steps;
          ++step.index, --step.left, at.advance()) {

@@ -1,14 +1,14 @@
 // What the host gives the product kernels: results[m, n] = epilogue(a[m, k] · b[n, k]ᵀ).
 //
-// Each parameter struct ends in the epilogue's views. The host fills the longest form; a kernel
-// declares only as many as it has, and the driver copies just those.
+// Each parameter struct ends in the epilogue's views. The host fills in room for max_views; a
+// kernel declares only as many as it has, and the driver copies just those.
 #pragma once
 
 #include "tile/tile_order.cuh"
 
 namespace tile::gemm {
 
-/// How an epilogue's operand varies over the result. It stays true if the call has fewer rows.
+/// How an epilogue's operand varies over the result. It still holds for a call with fewer rows.
 enum class Variation : u8 {
   number,      ///< No tensor: a run-time scalar.
   per_row,     ///< The same along a row.
@@ -117,9 +117,9 @@ enum class LoadMode : u8 {
   multicast,  ///< The two blocks of the cluster want the same tile.
 };
 
-/// a or b, as TMA reads it. Rows past its edge are never asked for, as the whole GPU fills only
-/// about four of them a nanosecond. A box that would cross the edge comes from a map with shorter
-/// boxes.
+/// The tensor maps of a or b. TMA's out-of-bounds fill is slow (about four rows a nanosecond over
+/// the whole GPU), so rows past the edge are never requested. A box that would cross the edge uses
+/// `edge`, a map with shorter boxes.
 struct TmaInput {
   TensorMap whole;
   TensorMap edge;
@@ -133,7 +133,7 @@ struct LoopInputs {
   TmaInput a;
   TmaInput b;
   TileGrid grid;
-  bool constant_b;  ///< It may be read before the previous kernel has finished.
+  bool constant_b;  ///< b may be read before the PDL wait.
 
   /// The blocks of a cluster: side by side along m or n, or each with a share of k.
   u32 cluster_m;
@@ -152,38 +152,38 @@ struct StreamParameters {
 /// How one input's tile lies in shared memory.
 struct InputLayout {
   bool k_major = true;
-  int box_rows = 0;            ///< Of one TMA load.
-  int row_bytes = line_bytes;  ///< For each line of a. Packed codes take fewer.
+  int box_rows = 0;            ///< The rows of one TMA box.
+  int row_bytes = line_bytes;  ///< A row's bytes for each line of k. Fewer for int4.
   /// Rows that are known to share a scale: 1, or a multiple of 16. With 0, the ring holds no
   /// scales.
   int rows_per_scale = 0;
-  /// If not, they come once, with a tile's last stage, and have one place in shared memory. So a
-  /// block's later tiles must have as many steps as there are stages.
+  /// If false, the scales are loaded once, with a tile's last stage, into a single buffer. Each
+  /// later tile of the block then needs at least `stages` steps, or it would overwrite them early.
   bool scales_each_step = true;
 };
 
 inline constexpr int hopper_shared_bytes = 227 * 1024;
 
-/// Of sums in shared memory, in floats. The padding spreads a column over the banks.
+/// The row pitch of sums in shared memory, in floats. The padding avoids bank conflicts.
 TILE_PORTABLE constexpr int sums_pitch(int tile_n) { return tile_n + 4; }
 
-/// What a tensor-core kernel compiles in. The host fits the fields from `parts` on to the call.
+/// What a tensor-core kernel compiles in. The host sets `parts` and later fields for each call.
 struct TileConfig {
   int tile_m;  ///< Rows of a.
   int tile_n;  ///< Rows of b.
   int stages;
   int stage_lines = 1;  ///< The depth of a stage, in 128-byte lines of a.
-  int parts = 1;        ///< A gated product takes half of its rows from each half of b.
+  int parts = 1;        ///< 2 if gated: half of the tile's rows come from each half of b.
   bool is_batched = true;
   InputLayout a;
   InputLayout b;
 
-  /// Of the result.
+  /// The tile's width in the result.
   [[nodiscard]] TILE_PORTABLE constexpr int columns() const { return tile_n / parts; }
   [[nodiscard]] TILE_PORTABLE constexpr int stage_bytes() const {
     return stage_lines * ((tile_m * a.row_bytes) + (tile_n * b.row_bytes));
   }
-  /// For the kernels whose sums reuse the ring on their way to the epilogue.
+  /// For the kernels whose epilogue stages the sums in the ring's shared memory.
   [[nodiscard]] TILE_PORTABLE constexpr int ring_or_sums_bytes() const {
     return max(stages * stage_bytes(), ceil_div(tile_m * sums_pitch(tile_n) * 4, 1024) * 1024);
   }
@@ -202,7 +202,7 @@ struct TileConfig {
     return ceil_div((16 * stages) + (4 * floats) + extra, 1024) * 1024;
   }
 
-  /// Whether the streaming kernel's consumers need the registers of a warpgroup of producers.
+  /// Whether the streaming kernel's consumers take registers from the producers (setmaxnreg).
   [[nodiscard]] TILE_PORTABLE constexpr bool stream_moves_registers() const { return tile_m > 128; }
   [[nodiscard]] TILE_PORTABLE constexpr int stream_threads() const {
     return ((tile_n / 16) + (has_scale_warps() || stream_moves_registers() ? 4 : 2)) * warp_size;
@@ -210,7 +210,7 @@ struct TileConfig {
   [[nodiscard]] TILE_PORTABLE constexpr int stream_bytes() const {
     return ring_or_sums_bytes() + pipeline_bytes();
   }
-  /// With two, one can belong to the next kernel.
+  /// If two blocks fit on an SM, the next kernel's block can start beside this one's.
   [[nodiscard]] TILE_PORTABLE constexpr int stream_blocks_per_sm() const {
     return stream_bytes() <= 113 * 1024 ? 2 : 1;
   }

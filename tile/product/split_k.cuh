@@ -1,4 +1,4 @@
-// Split-k for sums that stay in registers: adding up a tile whose k the blocks of a cluster share.
+// Split-k across the blocks of a cluster, for accumulators that stay in registers.
 //
 // Each warp's 16 rows have one owner among the blocks. The others lay their sums in their own
 // shared memory, and the owner adds them to its registers: no workspace, no atomics, a fixed order.
@@ -8,12 +8,12 @@
 
 namespace tile::gemm {
 
-/// Lies over the ring, so a block that uses it makes one tile. Every warp of the cluster calls
-/// `gather` or `stand_by`, and then `leave`.
+/// It reuses the ring's shared memory, so a block that uses it computes only one tile. Every warp
+/// of the cluster calls `gather` or `stand_by`, and then `leave`.
 template <int consumer_warps, int count>
 class SplitK {
  public:
-  /// By a consumer warp. True if it owns its rows, and then `sums` are whole.
+  /// By a consumer warp. Returns whether this block owns the warp's rows; then `sums` are complete.
   TILE_DEVICE bool gather(float (&sums)[count], u32 warp, u32 blocks) {
     const u32 rank = cluster_rank();
     // Warps 4 apart share a scheduler, so they go to different owners.
@@ -22,7 +22,7 @@ class SplitK {
     const int lane = lane_index();
     sync_threads<consumers>();
     if (!owns) {
-      // Stored as they are, the sums would need registers in aligned fours, and float8's spill.
+      // Multiplying by 1 makes a copy. Storing `sums` itself aligns its registers, and fp8 spills.
       const float one = gridDim.z;
 #pragma unroll
       for (int i = 0; i < count; i += 4) {

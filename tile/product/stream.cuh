@@ -1,6 +1,6 @@
-// The Hopper kernel that gives each tile a block, with b on wgmma's 64-row side and the rows of a
-// on the other. That suits few rows, where the time goes into reading b once, and any weight that
-// is decoded in registers.
+// The streaming kernel for Hopper: one block for each tile, with the operands swapped so that b is
+// on wgmma's 64-row side. That suits few rows of a, where reading b once is the bottleneck, and any
+// weight that is decoded in registers.
 //
 // The blocks of a cluster split k, and add up their parts through distributed shared memory: no
 // workspace, no atomics, a fixed order.
@@ -30,7 +30,7 @@ TILE_DEVICE void multiply_streaming(const StreamParameters<E::view_count>& p) {
   const LoopInputs& in = p.inputs;
   const int warp = warp_index();
 
-  // At once, so that the next kernel can fill its ring while this one's end leaves DRAM idle.
+  // Release early, so that the next kernel's loads use DRAM during this one's epilogue.
   release_successor();
   if (warp == consumer_warps && elect_lane()) {
     prefetch_descriptor(in.b.whole);
@@ -70,14 +70,14 @@ TILE_DEVICE void multiply_streaming(const StreamParameters<E::view_count>& p) {
                                  shared.pipeline, at,
                                  [&](auto stage) { shared.pipeline.release(stage); });
 
-    // Once no warp reads the ring, lay the sums over it, turned back to rows of the result.
+    // Once no warp reads the ring, overwrite it with the sums, transposed to the result's layout.
     sync_threads<consumers>();
     const int lane = lane_index();
 #pragma unroll
     for (int i = 0; i < config.tile_m / 2; ++i) {
       shared.sums[i / 4 * 8 + lane % 4 * 2 + i % 2][warp * 16 + lane / 4 + i / 2 % 2 * 8] = sums[i];
     }
-    // A lone block's cluster barrier is its block barrier, which all must reach at one address.
+    // In a cluster of one, the cluster barrier is a block barrier that all must reach at one PC.
     in.cluster_k > 1 ? cluster_sync_shared() : sync_threads<consumers>();
     finish_sums<E, config.tile_m, config.tile_n, consumers, true>(
         shared.sums[0], p.views, matrix, first_row, first_column, rank * consumers + threadIdx.x,

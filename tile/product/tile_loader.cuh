@@ -8,8 +8,8 @@ namespace tile::gemm {
 
 using Batch = int[tiled_batch_axes];
 
-/// Loads box `loader` of each tile, and every `loaders`-th after it. A thread that issued all of a
-/// stage's boxes would take longer than their products do.
+/// Loads box `loader` of each tile, and every `loaders`-th after it. Several threads share the
+/// boxes, because one could not issue them as fast as the tensor cores consume them.
 ///
 /// The tile has `parts` runs of rows, each from its own `part_rows` of the input. Rows past the
 /// edge keep what the stage held, and their sums are dropped.
@@ -40,18 +40,18 @@ class TileLoader {
     }
   }
 
-  /// Of each line of depth.
+  /// The bytes that this loader's boxes bring for each 128-byte line of k.
   TILE_DEVICE u32 bytes() const { return bytes_; }
-  /// For a tile that turns out, on the device, to have no other reader.
+  /// Switches to evict-first loads, for a tile that turns out at run time to have no other reader.
   TILE_DEVICE void read_once() { mode_ = LoadMode::once; }
 
-  /// One stage, from depth `k` on.
+  /// Starts loading one stage, from depth `k` on.
   template <int lines>
   TILE_DEVICE void load(Tile (&tiles)[lines], int k, Barrier& barrier) const {
 #pragma unroll
     for (int line = 0; line < lines; ++line) load(tiles[line], k + line * Tile::columns, barrier);
   }
-  /// One line, as far as L2.
+  /// Prefetches one line of k to L2.
   TILE_DEVICE void prefetch(int k) const {
 #pragma unroll
     for (int i = 0; i < count; ++i) {
