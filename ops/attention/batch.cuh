@@ -26,17 +26,17 @@ struct HeadTensor {
 /// An int32 or int64 tensor.
 struct IndexTensor {
   const void* data;
-  i64 stride;  ///< In 32-bit words, as are offsets.
+  i64 stride;  ///< In 32-bit words, like the offset that at_offset() takes.
   bool is_int64;
 
-  /// Unchecked. Read as an int, an int64 gives its low half, which holds every valid value.
+  /// Does not clamp. If Int is int, an int64 gives its low half, which holds every valid value.
   template <class Int>
   [[nodiscard]] TILE_PORTABLE Int at_offset(Int offset) const {
     const int* word = static_cast<const int*>(data) + offset;
     return sizeof(Int) == 8 && is_int64 ? static_cast<Int>(*reinterpret_cast<const i64*>(word))
                                         : *word;
   }
-  /// Clamped to [0, most].
+  /// Reads entry `index`, clamped to [0, most].
   template <class Int>
   [[nodiscard]] TILE_PORTABLE Int at(Int index, Int most) const {
     const Int offset = index * static_cast<Int>(stride);
@@ -115,11 +115,11 @@ struct Batch {
   FloatTensor k_scale;
   FloatTensor v_scale;
   float scale;
-  float softcap;  ///< See caps_scores().
+  float softcap;  ///< 0 for none. See caps_scores().
 
   i64 sequences;
-  i64 q_rows;   ///< One sequence's if dense, and otherwise all sequences'.
-  i64 kv_rows;  ///< The same, but with pages it is the length of the table's last axis.
+  i64 q_rows;   ///< The queries of one sequence if dense, and otherwise of all sequences.
+  i64 kv_rows;  ///< The same for keys. With pages, the length of the page table's last axis.
   i64 pages;
   i64 page_size;
   i64 heads;
@@ -133,17 +133,17 @@ struct Batch {
   bool has_extras;        ///< Whether the epilogue has an lse, sinks, or a tensor for v_scale.
   bool has_float8_cache;  ///< Otherwise the keys and values have the dtype of q.
 
-  /// 0 is no cap. Nor is one near the end of float32's range, infinity included.
+  /// A softcap of 0 means no cap, as does one near the end of float32's range, or infinite.
   [[nodiscard]] TILE_PORTABLE bool caps_scores() const {
     return softcap != 0 && softcap < 0x1P100F;
   }
 
-  /// Rows of q after the last sequence, and before the first, count as two more that have no keys.
+  /// Unless dense, the rows of q after and before all sequences count as two more, with no keys.
   [[nodiscard]] TILE_PORTABLE i64 padded_sequences() const {
     return indexing.is_dense() ? sequences : sequences + 2;
   }
 
-  /// For a loop over the sequences in order, which starts with `least` at zero.
+  /// Reads sequence `index`, clamped. Call it in order of index, with `least` starting at zero.
   [[nodiscard]] TILE_PORTABLE Sequence<i64> next_sequence(i64 index, MinOffsets<i64>& least) const {
     const Sequence<i64> given = read_sequence(index, indexing);
     least = {tile::max(least.q, given.q_begin), tile::max(least.kv, given.kv_begin)};
@@ -166,7 +166,7 @@ struct Batch {
     return sequence;
   }
 
-  /// A sequence by its own offsets alone. `known` is `indexing`, which a kernel has as a constant.
+  /// Reads a sequence, not yet clamped(). `known` is `indexing`, as a kernel's compile-time value.
   template <class Int>
   [[nodiscard]] TILE_PORTABLE Sequence<Int> read_sequence(Int index, Indexing known) const {
     const auto count = static_cast<Int>(sequences);
@@ -189,8 +189,8 @@ struct Batch {
     return {index, q_begin, tile::max<Int>(q_end - q_begin, 0), kv_begin, kv_len};
   }
 
-  /// The keys that any of the queries from `first` to `last` of a sequence sees. Those that none
-  /// of its queries sees may hold anything.
+  /// The keys that any of a sequence's queries from `first` to `last` sees. Keys that no query of
+  /// the sequence sees may hold garbage.
   template <class Int>
   [[nodiscard]] TILE_PORTABLE Range<Int> visible_keys(const Sequence<Int>& sequence, Int first,
                                                       Int last) const {

@@ -6,10 +6,10 @@
 
 namespace opkiln::attention {
 
-/// Sizes, strides and settings. for_each_value() visits what it leaves out.
+/// Fills in sizes, strides and settings. for_each_value() visits the pointers and scalars.
 Batch batch_of(const CallView& call);
 
-/// Calls `pointer(field, slot)` and `number(field, slot)` for each value that a run gives.
+/// Calls `pointer(field, slot)` and `number(field, slot)` for each value that is bound at run time.
 template <class Pointer, class Number>
 void for_each_value(Batch& batch, const CallView& call, Pointer pointer, Number number) {
   const auto tensor = [&](auto& field, const auto& given) {
@@ -43,7 +43,7 @@ inline i64 result_rows(const Batch& batch) {
 
 inline double real(i64 count) { return static_cast<double>(count); }
 
-/// The host never reads a length, so estimates take rows to be shared evenly and tables to be full.
+/// The host never reads lengths, so estimates assume equal sequences and full page tables.
 double mean_q_len(const Batch& batch);
 double mean_kv_len(const Batch& batch);
 

@@ -12,7 +12,7 @@ template <class Team>
 TILE_PORTABLE KeysOfQuery keys_of(const Arguments& p, i64 token, Team team) {
   if (!p.has_q_offsets && !p.has_page_table) return {0, p.keys, p.tokens - 1 - token};
   const i64 sequences = p.has_page_table ? p.batch : p.bounds - 1;
-  // An offset is clamped to those before it, so the token's sequence ends at the first one past it.
+  // Offsets are clamped to be monotonic, so the sequence ends at the first one past the token.
   const auto if_past = [&](i64 i) { return p.q_offsets.get(i) > token ? i : sequences + 1; };
   const auto least = [](i64 a, i64 b) { return min(a, b); };
   const i64 index = p.has_q_offsets ? team.reduce(p.bounds, p.bounds, if_past, least) - 1 : token;
@@ -62,7 +62,7 @@ TILE_PORTABLE void formula(const Arguments& p, i64 task, Team<Real, threads> tea
     return is_capped ? p.softcap * tanh(product * scale / p.softcap) : product * scale;
   };
 
-  // Wider values take several passes. Even with none there is one, for the log-sum-exp.
+  // Wider values take several passes. Even dv = 0 takes one, for the log-sum-exp.
   constexpr int pass_columns = 256;
   constexpr int own_columns = pass_columns / threads;
   for (i64 pass = 0; pass == 0 || pass < p.dv; pass += pass_columns) {
@@ -81,7 +81,7 @@ TILE_PORTABLE void formula(const Arguments& p, i64 task, Team<Real, threads> tea
       const Real own_weight = exp(score - shift);
       own_weights = fma(own_weights, correction, own_weight);
 
-      // Summed apart first, so that a long row's error grows with its blocks and not its keys.
+      // Each block is summed separately, so the error grows with the number of blocks, not keys.
       Real block[own_columns] = {};
       auto v = row_of(p.v, own_key);
       const i64 own_start = v.start;

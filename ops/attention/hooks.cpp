@@ -39,7 +39,7 @@ Cost cost(const Problem& problem) {
       real(batch.q_rows) / (batch.indexing.is_dense() ? 1 : std::max(sequences, 1.0));
   const double kv_len = mean_kv_len(batch);
   const double window = real(batch.window);
-  // The pairs of a query and a key in the first `queries` rows of a square causal mask.
+  // The number of visible (query, key) pairs in the first `queries` rows of a square causal mask.
   const auto pairs_in = [&](double queries) {
     const double ramp = std::clamp(queries, 0.0, window);
     return (ramp * (ramp + 1) / 2) + (std::max(queries - window, 0.0) * window);

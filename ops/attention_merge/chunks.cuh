@@ -1,4 +1,4 @@
-// merge_attention for aligned rows. A row belongs to neighbours in one warp.
+// merge_attention for aligned rows. Adjacent lanes of one warp share a row.
 #include "ops/attention_merge/shares.cuh"
 
 using namespace tile;
@@ -7,7 +7,7 @@ using Rows = RowTile<block_rows, dv, row_threads, 16 / sizeof(out_a_type)>;
 
 TILE_DEVICE void kernel(const Arguments& p, Predecessor& predecessor) {
   const int row = blockIdx.x * block_rows;
-  // Spend the wait for the previous kernel on the trip from DRAM to L2.
+  // Prefetch to L2 before the PDL wait, which then hides the DRAM latency.
   const auto prefetched = [](const auto& place) {
     prefetch_tile(place);
     return place;
@@ -20,12 +20,12 @@ TILE_DEVICE void kernel(const Arguments& p, Predecessor& predecessor) {
   const auto lse = locate<Rows::PerRow>(p.lse, row);
   predecessor.wait();
 
-  // An empty side is loaded too: asking first would take a second trip to memory.
+  // An empty side is loaded too: checking its lse first would add a round trip to memory.
   const auto a = load_packed(out_a);
   const auto b = load_packed(out_b);
   const Shares shares = Shares::of(load(lse_a).value(), load(lse_b).value());
   store(output, map([&](float a, float b) { return shares.mix(a, b); }, a, b));
-  // All of a row's threads read its lse before one writes it, so that it may replace an input.
+  // The output lse may alias an input, so all of a row's threads must read before one writes.
   __syncwarp();
   store(lse, Rows::PerRow(shares.lse));
 }

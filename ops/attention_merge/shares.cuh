@@ -1,4 +1,4 @@
-// How two sides share a row, for the CPU and the GPU alike.
+// The weights (shares) of the two partial attention outputs in a merged row, for CPU and GPU.
 #pragma once
 
 #ifndef __CUDACC__
@@ -12,14 +12,14 @@ namespace opkiln::attention_merge {
 template <class Real>
 struct Side {
   Real share;
-  bool is_empty;  ///< Its values must not be multiplied, since they may be NaN.
+  bool is_empty;  ///< It saw no key. Its values may be NaN, so they must not be multiplied.
 
   [[nodiscard]] TILE_PORTABLE Real part_of(Real value) const {
     return share * (is_empty ? 0 : value);
   }
 };
 
-/// Exchanging the sides changes no bit of a result.
+/// Symmetric: swapping a and b gives the same bits.
 template <class Real>
 struct Shares {
   Side<Real> a;
@@ -30,9 +30,9 @@ struct Shares {
     constexpr Real largest = 0x1.fffffeP127F;
     const bool a_leads = lse_a >= lse_b;
     const Real peak = a_leads ? lse_a : lse_b;
-    // Equal infinities have no difference.
+    // Tests for equality first, since inf - inf would be NaN.
     const Real ratio = lse_a == lse_b ? 1 : exp(-fabs(lse_a - lse_b));
-    // An infinite denominator leaves no shares, as in a softmax.
+    // An lse of +inf makes both shares NaN, as in a softmax.
     const Real lead = peak > largest ? peak * 0 : 1 / (1 + ratio);
     const Real trail = ratio * lead;
     return {{a_leads ? lead : trail, lse_a < -largest},

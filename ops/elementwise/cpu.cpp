@@ -1,5 +1,5 @@
 // elementwise on the CPU. Each block of elements is widened to float32, evaluated and rounded back.
-// A block runs on across the ends of rows, so that short rows still fill the vectors.
+// A block may span several rows, so that short rows still fill the vectors.
 #include <algorithm>
 #include <array>
 
@@ -23,7 +23,7 @@ using namespace cpu::HWY_NAMESPACE;  // NOLINT(google-build-using-namespace)
 
 constexpr std::int64_t block_size = expression::block_size;
 
-/// With room for a whole vector to start at any element.
+/// One block, padded so that a whole vector can start at any element.
 struct Buffer {
   HWY_ALIGN float values[block_size + lanes];
 };
@@ -39,7 +39,7 @@ class Elements {
         shape_(&layout.shape),
         strides_(&layout.strides[tensor]) {}
 
-  /// Null unless a whole block of float32 lies side by side from `begin`.
+  /// The block at `begin` if it is whole, contiguous and float32, and otherwise null.
   [[nodiscard]] float* block_in_place(std::int64_t begin) const {
     const bool is_dense = dtype_ == DType::float32 && strides_->back() == 1 &&
                           (begin % shape_->back()) + block_size <= shape_->back();

@@ -46,7 +46,7 @@ void fill_parameters(Launch& launch, const Call& call, Layout& layout, int width
   auto& p = launch.parameters<Parameters<capacity>>();
   p.items = layout.count / width;
   p.tail = static_cast<int>(layout.count % width);
-  // A lone axis keeps its extent, or one of a single chunk would lose the strides of its tail.
+  // A single axis keeps its extent: dividing it down to 1 would drop the strides the tail needs.
   if (layout.shape.size() > 1) layout.shape.back() /= width;
   for (std::size_t t = 0; t < layout.slots.size(); ++t) {
     launch.bind_pointer(p.tensors[t], layout.slots[t], layout.displacements[t]);
@@ -83,7 +83,7 @@ class ChunksKernel final : public CudaKernel {
         chunk_bytes_(chunk_bytes),
         thread_chunks_(thread_chunks) {}
 
-  /// Two chunks a thread fill the memory system. One choice at every size means one artifact.
+  /// Two chunks a thread saturate memory. Preferring that at every size saves compiling others.
   [[nodiscard]] double estimate(const Problem& problem, const Target& target) const override {
     return (chunk_bytes_ < full_chunk_bytes ? 1.5 : 1) + (0.05 * std::abs(thread_chunks_ - 2)) +
            (roofline(problem).bytes / (2.3e4 * target.sm_count));
@@ -103,7 +103,7 @@ class ChunksKernel final : public CudaKernel {
   }
 
  private:
-  /// Over all tensors. More would cost too many registers.
+  /// The most chunks that a thread holds over all tensors. More would cost too many registers.
   static constexpr std::size_t max_held_chunks = many_tensors;
 
   [[nodiscard]] int width_of(const Problem& problem) const {
@@ -168,7 +168,7 @@ class GeneralKernel final : public CudaKernel {
   }
 
   void describe(const Problem& problem, const Target& target, LaunchList& launches) const override {
-    // Enough to even out the SMs' finishing times; the threads loop over the rest.
+    // Enough blocks to even out the SMs' finishing times. A grid-stride loop covers the rest.
     constexpr std::int64_t blocks_per_sm = 64;
     add_launch(launches, problem, 1,
                std::min(ceil_div(problem.results()[0].numel(), block_threads),

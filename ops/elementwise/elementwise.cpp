@@ -1,4 +1,4 @@
-// The hooks of elementwise and gated_activation. Both leave an expression as a problem's details.
+// The hooks of elementwise and gated_activation. Both store an expression as a problem's details.
 #include "ops/elementwise/elementwise.hpp"
 
 #include "core/broadcast.hpp"
@@ -92,7 +92,7 @@ void reference(const Problem& problem, const Call& host, std::int64_t row,
   }
 }
 
-/// Gives a workload those of five stock operands that its expression uses.
+/// Adds to a workload's call whichever of five stock operands its expression uses.
 void add_operands(const Workload& workload, Call& call) {
   std::int64_t rows = 1;
   std::int64_t n = 1;

@@ -10,8 +10,8 @@ inline const expression::Expression& expression_of(const Problem& problem) {
   return problem.details<expression::Expression>();
 }
 
-/// The tensors that a call reads and writes, over as few axes as they allow together. The two
-/// halves of gated_activation's x count as two operands.
+/// The tensors that a call reads and writes, with their axes merged wherever all of them allow it.
+/// The two halves of gated_activation's x count as two operands.
 struct Layout {
   static constexpr std::size_t max_tensors = max_operands + expression::max_results;
 

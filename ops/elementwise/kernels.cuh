@@ -38,8 +38,8 @@ struct Chunk {
       single = address->bits;
     }
   }
-  /// Fills the chunk with a repeated value. Within load() it would wait for that value, and hold
-  /// up the loads after it.
+  /// Broadcasts a repeated value over the chunk. Doing so in load() would stall on that value, and
+  /// hold up the loads after it.
   TILE_DEVICE void broadcast(const auto& p) {
     if (!among(p.repeated)) return;
     const tile::u32 filled = single * (sizeof(T) == 4 ? 1 : 0x10001);
@@ -48,7 +48,7 @@ struct Chunk {
   }
 
   tile::Vector<T, width> values;
-  tile::u32 single;  ///< In a register of its own, or the vector's load would wait for it.
+  tile::u32 single;  ///< The repeated value. Sharing `values` would stall the vector load on it.
 };
 
 template <class Expression, int chunk_bytes, class Out, class... Operands>
@@ -101,7 +101,7 @@ struct Kernels {
     decltype(p.narrow.locate(0)) offsets[count];
     Chunks chunks[count] = {};
 
-    // Spend the wait for the previous kernel on the trip from DRAM to L2.
+    // Prefetch to L2 before the PDL wait, which then hides the DRAM latency.
 #pragma unroll
     for (int c = 0; c < count; ++c) {
       offsets[c] = p.narrow.locate(item(c));

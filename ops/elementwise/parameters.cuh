@@ -6,7 +6,7 @@
 namespace opkiln::elementwise {
 
 inline constexpr int block_threads = 256;
-/// Of a result, unless a kernel takes half. A chunk of an operand has as many elements.
+/// The bytes in a result's chunk (some kernels use half). An operand's chunk has as many elements.
 inline constexpr int full_chunk_bytes = 16;
 inline constexpr int max_numbers = 16;
 /// The most items that 32-bit indices serve.

@@ -20,7 +20,7 @@ Extents packed_shape(std::int64_t features, std::int64_t k) {
 
 }  // namespace
 
-/// The formula's bytes, without its call through a pointer for each of them.
+/// Writes the same bytes as the formula, without its indirect call for each element.
 void pack_on_cpu(const Arguments& p, std::int64_t begin, std::int64_t end) {
   for (std::int64_t task = begin; task < end; ++task) {
     const std::int64_t slab = task / p.bricks;
@@ -63,7 +63,7 @@ Tolerance tolerance(const Problem& problem) {
   return {std::ldexp(call.gated ? 8 : 2, std::max(bits(call.y->dtype) - bits(call.a->dtype), 0))};
 }
 
-/// The codes follow from the other axes, and so do the groups if k was changed without them.
+/// Gives an example its codes' shape, and resizes its scales and zeros if they no longer fit k.
 void complete_weight(const Workload& /*workload*/, Call& example) {
   const CallView call(example);
   const Tensor scales = *call.b_scale;

@@ -1,4 +1,4 @@
-// The formula in SIMD.
+// The CPU kernel of the KV cache ops: formula.cuh, vectorised.
 #include <algorithm>
 #include <cmath>
 #include <cstring>
@@ -29,7 +29,7 @@ struct Row {
   i64 stride = 0;
   i64 element_size = sizeof(float);
 
-  /// A formula's row. It has no data if it is empty.
+  /// Converts a formula's row. An empty one gives null `data`.
   static Row of(const auto& row) {
     if (row.size == 0) return {};
     const Row first{static_cast<std::byte*>(row.tensor->data), dtype_of(*row.tensor), row.stride(),
@@ -117,7 +117,7 @@ struct Head {
   }
 };
 
-/// Float32 within a block and float64 across them, so the error does not grow with the row.
+/// Sums in float32 within a block and float64 across them, so the error does not grow with the row.
 template <class R>
 HWY_INLINE float mean_square(const R& row, i64 width) {
   constexpr i64 block_size = 1024;

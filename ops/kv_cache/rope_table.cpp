@@ -111,7 +111,7 @@ void check(double base, const RopeScaling& scaling) {
   }
 }
 
-/// Llama 3 goes by the turns that a pair makes within the original context.
+/// The share of a frequency that Llama 3 scales, by the pair's turns in the original context.
 double llama3_share(double frequency, const RopeScaling& scaling) {
   const double turns = frequency * scaling.original_max_position_embeddings / full_turn;
   if (turns >= scaling.high_freq_factor) return 0;
@@ -119,7 +119,7 @@ double llama3_share(double frequency, const RopeScaling& scaling) {
   return (scaling.high_freq_factor - turns) / (scaling.high_freq_factor - scaling.low_freq_factor);
 }
 
-/// YaRN ramps from the pair that makes beta_fast such turns to the one that makes beta_slow.
+/// YaRN ramps from the pair that turns beta_fast times in the original context to beta_slow times.
 double yarn_share(double pair, double width, double base, const RopeScaling& scaling) {
   const auto pair_that_makes = [&](double turns) {
     return width / 2 * std::log(scaling.original_max_position_embeddings / (turns * full_turn)) /
@@ -133,7 +133,7 @@ double yarn_share(double pair, double width, double base, const RopeScaling& sca
   return std::clamp((pair - first) / (last == first ? shortest_ramp : last - first), 0.0, 1.0);
 }
 
-/// Radians for each position. A scaling divides a share of it by its factor.
+/// A pair's angle for each position, in radians. A scaling divides a share of it by its factor.
 double frequency_of(double pair, double width, double base, const RopeScaling& scaling) {
   const double plain = std::pow(base, -2 * pair / width);
   double share = scaling.type == Type::linear ? 1 : 0;

@@ -94,7 +94,7 @@ void refine_matmul(Inference& inference) {
                             given.slot_name(slot), to_string(operand->shape),
                             to_string(result.shape)));
     }
-    // Only a plan for a range of sizes can meet this, and its kernels would read past the operand.
+    // Only a plan reused at other sizes can get here, and its kernels would read past the operand.
     if (variation >= Variation::per_column && given.tensor(slot).size(-1) != call.n) {
       op.refuse(fmt::format("{} has shape {}, expected {} columns as planned",
                             given.slot_name(slot), to_string(given.tensor(slot).shape), call.n));
@@ -151,7 +151,7 @@ void check_both_scales(Inference& inference) {
   check_scales(inference.call, call.b_scale.slot, call.b.slot, 2);
 }
 
-/// The product alone: its epilogue barely moves the ranking.
+/// Describes only the product, since the epilogue barely changes which kernel is fastest.
 std::string tuning_class(const Problem& problem) {
   const Product product(problem);
   const Input& b = product.b;
@@ -174,7 +174,7 @@ std::string tuning_class(const Problem& problem) {
 Tolerance tolerance(const Problem& problem) {
   const CallView call(problem);
   const DType dtype = call.c->dtype;
-  // Those for float8 keep about 14 bits, so every dtype is allowed the same 2^-8 of the row.
+  // fp8 tensor cores keep about 14 bits, so every dtype is allowed the same 2^-8 of the row.
   if (call.a_scale) return {dtype == DType::float32 ? 64 : (dtype == DType::float16 ? 4 : 0.5)};
   return size_of(dtype) > size_of(call.a->dtype) ? Tolerance{.slack = 2} : Tolerance{};
 }
@@ -186,7 +186,7 @@ Tensor block_scales(const Tensor& codes, std::int64_t rows, std::int64_t columns
   return Tensor::fake(shape, DType::float32);
 }
 
-/// Blocks, unless the workload asks for a scale for each row.
+/// Gives an example block scales, or one scale for each row if the workload asks for that.
 void size_scales(const Workload& workload, Call& example) {
   const CallView call(example);
   const bool by_row = workload.layout == "row_scales";

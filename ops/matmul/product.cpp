@@ -44,7 +44,7 @@ Product::Product(const Problem& problem) : epilogue(problem.details<Settings>().
     right.strides.pop_back();
   }
 
-  // The rows of the result, as axes, and every matrix's strides along them. b's are first.
+  // `batch` starts as all axes of the result but the last. strides[0] is b's strides along them.
   batch = leading(result.shape);
   constexpr std::size_t most = 3 + expression::max_results + max_operands;
   InlineVector<Extents, most> strides;

@@ -1,4 +1,4 @@
-// The one view of a product that every kernel and the reference use, in all three families.
+// The one view of a product that the kernels and references of matmul, int4 and moe all use.
 #pragma once
 
 #include <array>
@@ -38,7 +38,7 @@ struct Settings {
   Format b_format;
   bool b_is_transposed;  ///< It came as [k, n], not as a weight [n, k].
   bool constant_b;
-  /// From the CallView. Selection builds a Product for every kernel, so they are found only once.
+  /// Cached from the CallView, since kernel selection builds a Product for every candidate.
   Slot a;
   Slot b;
   Slot a_scale;
@@ -76,7 +76,7 @@ struct Input : Matrix {
   Matrix zeros;
   std::int64_t byte_stride = 0;  ///< Within a brick.
 
-  /// Makes it float8 `codes`, with one scale for all, for each element or for each 128 of an axis.
+  /// Marks the input as float8, with scales per tensor, per element or per 128 along each axis.
   void set_fp8_scales(const Matrix& matrix, const Tensor& given, const Tensor& codes);
 };
 
@@ -101,7 +101,7 @@ struct Product {
   Extents batch;  ///< Empty for a single product.
   Input a;
   Input b;
-  bool constant_b = false;  ///< Its loads may start before the previous kernel ends.
+  bool constant_b = false;  ///< b may be read before the PDL wait.
   InlineVector<Matrix, expression::max_results> results;
   InlineVector<Matrix, max_operands> operands;  ///< As in the epilogue; a number has only a slot.
 };
@@ -110,7 +110,7 @@ struct Product {
 struct ExactRow {
   const Call& host;
   const Product& product;
-  std::int64_t entry;  ///< Of the batch.
+  std::int64_t entry;  ///< The index in the batch.
   std::int64_t row;
   std::vector<double> a = values_of(product.a, row);
 
@@ -119,13 +119,13 @@ struct ExactRow {
   [[nodiscard]] std::vector<double> values_of(const Input& input, std::int64_t input_row) const;
 };
 
-/// The `refine` of a linear over a weight of any format, whose op has linear's names.
+/// The `refine` hook of a linear with any weight format. Its op must use linear's argument names.
 void refine_linear_of(Inference& inference, Format format, Slot b_zeros = no_slot);
 /// Along each axis of its input a float8 scale is single, or one for each element. Along the last
 /// `block_axes` it may also be one for each 128.
 void check_scales(const Call& call, Slot slot, Slot input_slot, int block_axes);
-/// For examples: the scales of `codes` in blocks of this size. With 0 columns, a block is whole
-/// rows.
+/// Fake scales for an example, one for each `rows` by `columns` block of `codes`. With 0 columns, a
+/// block spans whole rows.
 Tensor block_scales(const Tensor& codes, std::int64_t rows = scale_block,
                     std::int64_t columns = scale_block);
 

@@ -18,7 +18,7 @@ constexpr std::int64_t tile_columns = matmul::max_packed_columns;
 /// Up to this many rows, reading b in place beats packing it.
 constexpr std::int64_t few_rows = 6;
 
-/// In the way that suits the tile's rows and this processor.
+/// Sums a tile with the method that best suits its row count and this processor.
 void sum_adaptively(const Tile& tile) {
   if (tile.a.count <= few_rows && tile.parts[0].b.k_stride == 1) return sum_streaming_k(tile);
   const matmul::MicroKernel* micro_kernel = nullptr;
@@ -58,11 +58,11 @@ void sort_picks(const Routing& routing, const GroupedProduct& product, const Bin
   }
 }
 
-/// Calls `body(token, column, count, rows)` for each run of columns, with the rows of its picks.
+/// Calls `body(token, column, count, rows)` for each run of columns, with the token's sorted rows.
 template <class Body>
 void for_each_run(const Routing& routing, std::int64_t width, const Bindings& bindings,
                   const Body& body) {
-  constexpr std::int64_t elements_per_task = 32768;  // The least that pay for another thread.
+  constexpr std::int64_t elements_per_task = 32768;  // The least work worth another thread.
   const auto* const rows = reinterpret_cast<const int*>(routing.rows.at(bindings));
   const std::int64_t grain = ceil_div(elements_per_task, width * (routing.top_k + 1));
   cpu::parallel_for(routing.tokens, grain, [&](auto begin, auto end, int /*worker*/) {
@@ -131,12 +131,12 @@ class GroupedKernel final : public CpuKernel {
   }
 
  private:
-  /// Room for the offsets once they are clamped, and for a row before and after them.
+  /// Room for the clamped offsets, with 0 before them and m after them.
   static Matrix allocate_starts(Steps& steps) {
     return steps.allocate(DType::int64, 1, steps.products[0].groups() + 3);
   }
 
-  /// With `clears_rest`, the rows before and after all groups are two more groups, in which k is 0.
+  /// With `clears_rest`, rows outside all groups are zeroed, as two more groups with k = 0.
   void multiply(const GroupedProduct& product, const Bindings& bindings, bool clears_rest,
                 i64* starts, void* scratch) const {
     const Integers offsets = integers(product.offsets, bindings);
@@ -150,7 +150,7 @@ class GroupedKernel final : public CpuKernel {
     starts[groups + 2] = product.m;
     GroupedProduct zeros = product;
     zeros.k = 0;
-    // Narrow tiles keep the threads level when there are few.
+    // With few tiles, narrower ones balance the threads better.
     const bool many = busy * ceil_div(product.n, tile_columns) >= 8L * cpu::thread_count();
     const std::int64_t width = many ? tile_columns : matmul::strip_width;
     const std::int64_t across = ceil_div(product.n, width);

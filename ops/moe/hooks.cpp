@@ -63,7 +63,7 @@ void refine_layer(Inference& inference) {
       expression::Expression::parse(fmt::format("{}(gate) * up", call.activation), names), {}, 2});
 }
 
-/// With the rows spread evenly over the groups. Those of b that get none are never read.
+/// Assumes rows spread evenly over the groups. A group with no rows never has its weights read.
 Cost cost(const Problem& problem) {
   Cost total;
   for (const Slot slot : problem.call().tensor_slots()) {
@@ -84,7 +84,7 @@ Tolerance tolerance(const Problem& problem) {
   const CallView call(problem);
   if (!call.ids) return call.a_scale ? Tolerance{0.5} : Tolerance{};
   if (!call.down_scale) return {.slack = 4};
-  // Twice through fp8. The error of a row varies more, the fewer terms its sums have.
+  // Activations are quantised to fp8 twice. A row's error varies more if its sums have few terms.
   const auto terms =
       static_cast<double>(std::max<std::int64_t>(std::min(call.ffn, 2 * call.hidden), 1));
   return {.slack = 4, .noise = 0.045, .noise_spread = (10 / std::sqrt(terms)) + (60 / terms)};
@@ -137,7 +137,7 @@ void make_offsets(const Call& host, std::uint64_t seed) {
   for (const double count : counts) write_element(*call.offsets, ++index, total += count);
 }
 
-/// Weights lie as torch.nn.Linear keeps them.
+/// Lays out an example's weights as torch.nn.Linear does, and adds its offsets and scales.
 void complete_grouped(const Workload& /*workload*/, Call& example) {
   const CallView call(example);
   const Tensor weight = Tensor::fake(call.b->transposed().shape, call.a->dtype);
@@ -148,7 +148,7 @@ void complete_grouped(const Workload& /*workload*/, Call& example) {
       .set("b_scale", block_scales(weight).transposed());
 }
 
-/// features follows from ffn.
+/// Gives an example's w_gate_up its 2 * ffn features, and adds scales for float8.
 void complete_layer(const Workload& /*workload*/, Call& example) {
   const Tensor down = *CallView(example).w_down;
   const Tensor gate_up = Tensor::fake({down.size(0), 2 * down.size(2), down.size(1)}, down.dtype);

@@ -83,7 +83,7 @@ Steps::Steps(const Problem& problem, bool may_quantize) {
 
   quantizes = may_quantize && down.is_fp8();
   gate_up.gathers = !quantizes;
-  // The first kernel that needs the routing waits before it releases its successor.
+  // constant_b allows reads before the PDL wait, which is safe once a kernel has read the routing.
   gate_up.constant_b = quantizes;
   down.constant_b = true;
   if (!quantizes) return;

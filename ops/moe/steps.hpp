@@ -20,7 +20,7 @@ struct GroupedProduct : matmul::Product {
   [[nodiscard]] std::int64_t groups() const { return batch[0]; }
 
   Matrix offsets;
-  bool gathers = false;  ///< a has a row for each token, and each pick reads its token's.
+  bool gathers = false;  ///< a has a row for each token, and each pick reads its token's row.
 };
 
 /// What moe has around its products: a sort of the picks by expert, and a weighted sum.
@@ -32,11 +32,11 @@ struct Routing {
   Matrix ids;
   Matrix weights;
   Matrix y;
-  Matrix rows;  ///< These two are as in SortParameters.
+  Matrix rows;  ///< `rows` and `sources` are as in SortParameters.
   Matrix sources;
 };
 
-/// Building one allocates nothing.
+/// The products of a call, and their workspace layout. Building one allocates nothing.
 struct Steps {
   /// With `may_quantize`, products with float8 weights take their inputs in float8 too, from one
   /// buffer that they use in turn.
@@ -45,7 +45,7 @@ struct Steps {
   /// A contiguous matrix at the end of the workspace.
   Matrix allocate(DType dtype, std::int64_t rows, std::int64_t columns);
 
-  /// That of grouped_matmul; or moe's gated product, then its down product.
+  /// grouped_matmul's one product; or moe's gated product, then its down product.
   InlineVector<GroupedProduct, 2> products;
   std::optional<Routing> routing;
   bool quantizes = false;

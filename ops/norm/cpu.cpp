@@ -58,8 +58,8 @@ struct Row {
   }
 };
 
-/// A weight or bias plus `offset`, as float32 blocks; `absent` throughout if the call has none. It
-/// keeps the last block, so rows of one block share one conversion.
+/// Reads a weight or bias plus `offset` as float32 blocks, or `absent` throughout if the call has
+/// none. It caches the last block, so rows that fit in one block convert it only once.
 class Coefficients {
  public:
   Coefficients(const Tensor* tensor, const void* data, float offset, float absent)
@@ -197,7 +197,7 @@ class Normalizer {
       sum.write(block, scratch_[0], [&](T* to) HWY_ATTR { written = add(block, to); });
       return written;
     };
-    // A lone row's sum may replace the weight, and then has to wait until that has been read.
+    // With a single row, `sum` may alias the weight. Then it is written only after that is read.
     const bool waits = weight_.is_at(sum.data);
     rms_norm([&](Block block)
                  HWY_ATTR { return waits ? add(block, scratch_[0]) : write_sum(block); },
@@ -227,8 +227,8 @@ class Normalizer {
   void layer_norm(const Read& read) {
     const Floats mean =
         hn::Set(f32, static_cast<float>(moments_about(hn::Zero(f32), width_, read).first));
-    // The deviations' own mean is what rounding took from `mean`. It matters when the spread is
-    // small beside the mean, and it makes a constant row exactly zero.
+    // The mean of the deviations is the rounding error of `mean`. Correcting for it matters when
+    // the spread is small beside the mean, and makes a constant row exactly zero.
     const auto [error, mean_square] = moments_about(mean, width_, read);
     const Floats correction = hn::Set(f32, static_cast<float>(error));
     const Floats scale = scale_for(std::max(mean_square - (error * error), 0.0));
@@ -286,11 +286,11 @@ class Normalizer {
   const CallView& op_;
   DType dtype_;
   std::int64_t width_;
-  bool has_one_scale_;  ///< For each row.
+  bool has_one_scale_;  ///< One scale covers a whole row.
   float eps_;
   RowAxes<tile::i64, true> axes_;
   InlineVector<Row<void>, 5> first_rows_;  ///< By RowTensor.
-  tile::Offsets<5> start_;                 ///< Of the current row.
+  tile::Offsets<5> start_;                 ///< The current row's offsets.
   /// The next row of x, which is fetched while this one is written, to keep memory busy during the
   /// arithmetic. A prefetch never faults, so a strided row merely wastes it.
   const T* next_;

@@ -11,7 +11,7 @@ namespace {
 
 constexpr int max_cluster_blocks = 8;
 constexpr int least_block_threads = 128;
-/// Up to this size of x, a kernel releases its successor at once.
+/// Up to this size of x, a kernel lets the next one launch before its own PDL wait.
 constexpr std::int64_t tiny_bytes = 256 << 10;
 
 RowSplit split_of(const Tensor& x) { return RowSplit::of(x.size(-1), size_of(x.dtype)); }
@@ -92,7 +92,7 @@ class RowsKernel final : public CudaKernel {
     int threads = tile::ceil_power_of_two(tile::ceil_div(chunks, thread_chunks_));
     // Four neighbours cover 64 contiguous bytes, the least that DRAM serves well.
     threads = std::clamp(threads, std::min(4, tile::ceil_power_of_two(chunks)), 1024);
-    // With a whole warp for a row, neighbouring lanes hold each 128 elements that share a scale.
+    // At least a warp for a row, so that the 128 elements of a scale block lie in adjacent lanes.
     if (op_.has_scales) threads = std::max(threads, tile::warp_size);
     threads = std::min(threads, static_cast<int>(round_up(chunks, tile::warp_size)));
     return {threads, split.segments > 1 ? 1 : std::max(least_block_threads / threads, 1)};
@@ -135,7 +135,7 @@ class RowsKernel final : public CudaKernel {
       return decline("x has rows of {} elements, needs at most {} KiB a row on {}", x.size(-1),
                      most * max_segment_chunks * chunk_bytes / 1024, to_string(target));
     }
-    // Otherwise it would add an artifact for a narrow range of row counts, and gain nothing.
+    // For narrow rows, 8 chunks a thread gain nothing and would be one more kernel to compile.
     if (thread_chunks_ > 4 && split.segment_chunks <= 1024) {
       return decline("x has rows of {} elements, needs more than 16 KiB a row", x.size(-1));
     }

@@ -61,7 +61,7 @@ TILE_PORTABLE void formula(const Arguments& p, i64 row, Team team) {
     return affine<Real>((input(i) - mean) * scale, Real(p.weight.get(i)) + p.weight_offset,
                         p.bias.get(i), p.has_weight, p.has_bias);
   };
-  // Either output may be an input, so both values are read before the first is written.
+  // Either output may alias an input, so both values are read before the first is written.
   const auto write = [&](Real value, i64 i) {
     if (p.has_sum) sum.set(input(i), i);
     y.set(value, i);

@@ -8,7 +8,7 @@
 
 namespace opkiln::norm {
 
-/// By RowTensor. x stands in for a tensor that the op lacks.
+/// The slots in RowTensor order. x stands in for a tensor that the op lacks.
 inline std::array<Slot, 5> row_slots(const CallView& op) {
   std::array slots{op.x.slot, op.residual.slot, op.y.slot, op.sum.slot, op.scales.slot};
   std::ranges::replace(slots, no_slot, op.x.slot);

@@ -13,14 +13,14 @@ using RowAxes = tile::StridedAxes<Index, with_scales ? 5 : 4, 6>;
 
 template <bool quantizes>
 struct ScaleParameters {};
-/// These come first, in a line of the constant cache that the kernel reads before its wait.
+/// These come first, in a constant cache line that the kernel reads before its PDL wait.
 template <>
 struct ScaleParameters<true> {
   float* scales;
   tile::i64 scale_stride;
 };
 
-/// They are copied at every launch, so only an op that quantises has those of scales.
+/// Parameters are copied at every launch, so only an op that quantises has the scale fields.
 template <bool quantizes>
 struct Parameters : ScaleParameters<quantizes> {
   const void* x;
@@ -32,8 +32,8 @@ struct Parameters : ScaleParameters<quantizes> {
   float eps;
   float weight_offset;
   tile::u32 rows;
-  /// Lets a whole chain of kernels become resident and prefetch. It pays only while they are tiny:
-  /// larger ones crowd onto the same SMs.
+  /// Releases the next kernel before the PDL wait, so a whole chain of kernels can become resident
+  /// and prefetch. It pays only while they are tiny: larger ones crowd onto the same SMs.
   bool releases_at_once;
   RowAxes<tile::u32, quantizes> axes;
 };

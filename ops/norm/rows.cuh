@@ -52,7 +52,7 @@ TILE_DEVICE void normalize_rows(const Parameters<scale_columns != 0>& p) {
                             c * row_threads + thread < split.segment_chunks;
     return live && in_segment && (split.chunks % segments == 0 || column(c) < width);
   };
-  // With one search for all five tensors, ptxas puts off the weight's loads until after the sums.
+  // A separate locate(): with one for all five tensors, ptxas delays the weight's loads.
   [[maybe_unused]] float* scales = nullptr;
   if constexpr (scale_columns != 0) scales = p.scales + p.axes.locate(row)[of_scales];
   const auto start = p.axes.locate(row);
@@ -63,7 +63,7 @@ TILE_DEVICE void normalize_rows(const Parameters<scale_columns != 0>& p) {
   Coefficients<Weight, count, chunk_size> weight;
   Coefficients<Bias, count, chunk_size> bias;
 
-  // Spend the wait for the previous kernel on the trip from DRAM to L2.
+  // Prefetch to L2 before the PDL wait, which then hides the DRAM latency.
 #pragma unroll
   for (int c = 0; c < count; ++c) {
     if (!holds(c)) continue;

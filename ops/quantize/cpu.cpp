@@ -1,4 +1,4 @@
-// Quantising on the CPU. A block is read in pieces, once for its peak and once for its codes.
+// Quantising on the CPU. A block is read in pieces, once for its amax and once for its codes.
 #include <algorithm>
 #include <array>
 #include <atomic>

@@ -27,7 +27,7 @@ KernelMetadata tuned_metadata(const Op& op, std::string name, int thread_chunks)
           .batch_invariant = true};
 }
 
-/// With no entries yet. It defines `Gate`.
+/// The kernels' module, which defines `Gate` and has no entries yet.
 KernelSource module_for(const Blocks& blocks) {
   return cuda::instantiate(
       "ops/quantize/kernels.cuh", {},
@@ -51,7 +51,7 @@ class BlocksKernel final : public CudaKernel {
             tuned_metadata(op, fmt::format("cuda_blocks_x{}", thread_chunks), thread_chunks)),
         thread_chunks_(thread_chunks) {}
 
-  /// Two loads a thread fill the memory system, unless a team is so large that few share an SM.
+  /// Two loads a thread saturate memory, unless a team is so large that few share an SM.
   [[nodiscard]] double estimate(const Problem& problem, const Target& target) const override {
     const Blocks blocks(problem);
     const int loads = thread_chunks_ * (blocks.gate != nullptr ? 2 : 1);
@@ -116,7 +116,7 @@ class BlocksKernel final : public CudaKernel {
     if (blocks.width == 0 || blocks.width > max_grid / 2) {
       return decline("out has rows of {} elements, needs 1 to {}", blocks.width, max_grid / 2);
     }
-    // An empty call meets every need of the layout, yet its kernel may be compiled.
+    // An empty call passes the layout checks, yet its kernel may be compiled, so check the width.
     if (blocks.width % chunk_size != 0) {
       return decline("out has rows of {} elements, needs a multiple of {}", blocks.width,
                      chunk_size);

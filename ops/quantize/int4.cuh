@@ -1,4 +1,4 @@
-// quantize_int4 is defined by these float32 steps, so its reference takes them too.
+// quantize_int4 is defined by these float32 steps, so even its reference computes in float32.
 template <class Real, class Team>
 TILE_PORTABLE void formula(const Arguments& p, i64 row, i64 group, Team team) {
   constexpr float largest_code = 15;

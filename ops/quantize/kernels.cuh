@@ -9,8 +9,8 @@ namespace opkiln::quantize {
 using namespace tile::fp8;
 using Code = tile::float8_e4m3fn;
 
-/// Neighbouring values on their way from x. Unless `Gate` is void, it gives each from two
-/// elements of x that are `half` apart, and they are rounded to T as gated_activation's are.
+/// Loads `size` adjacent values from x. Unless `Gate` is void, each value is Gate applied to two
+/// elements of x that are `half` apart, rounded to T as gated_activation does.
 template <class T, class Gate, int size>
 struct Loader {
   static constexpr bool gated = !tile::is_same<Gate, void>;
@@ -32,7 +32,7 @@ struct Loader {
       }
     }
   }
-  /// Zeros if nothing was loaded.
+  /// The values, with any gate applied. They are zeros if nothing was loaded.
   TILE_DEVICE Values get() const {
     if constexpr (!gated) {
       return held[0];
@@ -93,7 +93,7 @@ TILE_DEVICE void quantize_blocks(const BlocksParameters& p) {
   float* scale_address = p.tensors.scale_at(band, block % band_blocks);
   Chunk chunks[count];
 
-  // Spend the wait for the previous kernel on the trip from DRAM to L2.
+  // Prefetch to L2 before the PDL wait, which then hides the DRAM latency.
 #pragma unroll
   for (int c = 0; c < count; ++c) {
     if (holds(c)) chunks[c].prefetch(x(c), width);
@@ -125,9 +125,9 @@ TILE_DEVICE void quantize_blocks(const BlocksParameters& p) {
   if (thread == 0 && block < p.blocks) *scale_address = scale.value;
 }
 
-/// Three launches: set every scale to its least, raise it to that of each strip in its block, and
-/// write the codes. An integer atomic does the raising, since positive floats order as their bits
-/// do, and a maximum is the same in any order.
+/// Three launches: reset every scale to the minimum, raise it to the scale of each strip in its
+/// block, and write the codes. An integer atomicMax does the raising, since positive floats order
+/// as their bits do, and a maximum is the same in any order.
 template <class T, class Gate, int size>
 struct Strips {
   using i64 = tile::i64;

@@ -22,7 +22,7 @@ void derive_blocks(Inference& inference, const CallView& call) {
   derive_results(inference);
 }
 
-/// One row of what is quantised.
+/// One row of the values to quantise, after any gated activation.
 std::vector<double> exact_row(const Problem& problem, const CallView& call, std::int64_t row) {
   std::vector<double> values = read_row(*call.x, row);
   if (!call.has_activation) return values;
@@ -105,7 +105,7 @@ void reference(const Problem& problem, const Call& host, std::int64_t row,
   }
 }
 
-/// A block's largest value may round the other way in the dtype of x, and takes its scale along.
+/// A block's amax may round the other way in x's dtype, which moves its scale by one such ulp.
 bool is_scale_one_step_off(const Problem& problem, const Call& host, std::size_t result,
                            std::int64_t row, std::int64_t column, double value) {
   const CallView call(problem);

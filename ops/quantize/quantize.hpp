@@ -16,7 +16,7 @@ struct Blocks {
   Tensor x;
   Tensor codes;
   Tensor scales;
-  /// Of gated_activation_fp8: gives a value from the two halves of a row of x.
+  /// For gated_activation_fp8: the expression that combines the two halves of a row of x.
   const expression::Expression* gate = nullptr;
   std::int64_t width = 0;  ///< Of a row of codes.
   std::int64_t matrix_rows = 1;
@@ -25,7 +25,7 @@ struct Blocks {
   std::int64_t columns = 0;  ///< Of a block.
 };
 
-/// The two steps on the CPU, over contiguous values of a floating dtype.
+/// The CPU's two steps, amax and encoding, over contiguous values of a floating dtype.
 float finite_peak(const void* values, DType dtype, std::int64_t count);
 void encode(const void* values, DType dtype, std::int64_t count, float scale, std::uint8_t* codes,
             std::int64_t code_stride);

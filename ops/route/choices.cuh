@@ -6,7 +6,7 @@
 
 namespace opkiln::route {
 
-/// A value's key and its index together. The larger comes first, so the lower index wins a tie.
+/// A value's key and its index in one integer. Larger ranks first; the lower index wins a tie.
 using Rank = tile::u64;
 inline constexpr Rank before_all = ~Rank{0};
 inline constexpr i64 last_index = 0x7fffffff;
@@ -40,7 +40,7 @@ TILE_PORTABLE auto write_choices(const Arguments& p, i64 token, Team team) {
   const auto biased = [&](i64 e) { return score(logit(e)) + p.bias.get(e); };
 
   // Without a bias the logits order the experts, since rounding may tie scores that differ. They
-  // stay above the -inf of an excluded expert, and are NaN where the softmax is.
+  // are clamped above the -inf of an excluded expert, and `0 * sum` carries over a NaN softmax.
   const auto unbiased = [&](i64 e) { return tile::max(logit(e), Real(tile::lowest)) + (0 * sum); };
   Real* const choices = team.state;
   team.each(p.experts, [&](i64 e) { choices[e] = p.has_bias ? biased(e) : unbiased(e); });

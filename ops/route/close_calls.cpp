@@ -1,4 +1,4 @@
-// A token is not held to the reference if float32's rounding could change its experts.
+// A token's result may differ from the reference if float32's rounding could change its experts.
 #include <algorithm>
 #include <cmath>
 #include <vector>

@@ -8,7 +8,7 @@ namespace opkiln::route {
 using tile::i64;
 using tile::u32;
 
-/// Orders as floats do, with NaN above them all. It is never zero.
+/// An integer key that orders as floats do, with NaN above them all. It is never zero.
 TILE_PORTABLE u32 key_of(float value) {
   if (value != value) return ~0U;  // NOLINT(misc-redundant-expression)
   // Adding zero turns -0 into 0.
@@ -20,8 +20,8 @@ TILE_PORTABLE float value_of(u32 key) {
   return tile::bit_cast<float>((key >> 31U) != 0 ? key & 0x7fffffffU : ~key);
 }
 
-/// Scores that sum to less may have underflowed. Softmax and sigmoid are both in proportion to
-/// exp(logit) there, so the weights are renormalised from that.
+/// If the picked scores sum to less than this, they may have underflowed. Softmax and sigmoid are
+/// both proportional to exp(logit) there, so the weights are renormalised from that instead.
 inline constexpr float least_total = 1e-20F;
 
 }  // namespace opkiln::route

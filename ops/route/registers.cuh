@@ -65,7 +65,7 @@ TILE_DEVICE void kernel(const Arguments& p, Predecessor& predecessor) {
     }
   };
   release_successor();
-  // The asm keeps the compiler from putting this arithmetic off until after the wait.
+  // The asm keeps the compiler from sinking this address arithmetic below the PDL wait.
   float* weight_out = p.weights.data() + token * p.weights.stride(0) + lane * p.weights.stride(1);
   i32* id_out = p.ids.data() + token * p.ids.stride(0) + lane * p.ids.stride(1);
   asm volatile("" : "+l"(weight_out), "+l"(id_out));
@@ -94,7 +94,7 @@ TILE_DEVICE void kernel(const Arguments& p, Predecessor& predecessor) {
   };
   const auto biased_key = [&](int i) { return key_of(score_of(logits[i]) + biases[i]); };
   const auto unbiased_key = [&](int i) {
-    // A softmax is NaN throughout if it is at its peak, which is known before the sum is.
+    // The softmax is all NaN exactly if peak - peak is, so this need not wait for the sum.
     const bool is_nan = key_of(is_softmax ? peak - peak : logits[i]) == ~0U;
     return max(is_nan ? ~0U : key_of(logits[i]), excluded_key + 1);
   };

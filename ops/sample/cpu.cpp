@@ -33,7 +33,7 @@ constexpr Id most_segments = 64;
 /// The least work that pays for handing it to another thread.
 constexpr Id elements_per_task = 32768;
 
-/// The logits from `first` on, with -inf for NaN and past the end of the row.
+/// One block of logits, from id `first` on, with -inf for NaN and past the end of the row.
 struct Block {
   Id first;
   HWY_ALIGN float values[block_size];
@@ -115,7 +115,7 @@ class Passes {
     Floats least = hn::Set(f32, radix.least());
     const Floats most = hn::Set(f32, value_of(radix.top));
     for (Id first = 0; first < p_.vocab; first += block_size) {
-      // The answer can only move to an earlier bin, so later ones need no more counting.
+      // The nth token can only move to an earlier bin, so later bins need no more counting.
       if (std::has_single_bit(static_cast<u64>(first))) {
         least = hn::Set(f32, radix.least(std::min(nth_so_far().index + 1, bin_count)));
       }
@@ -231,7 +231,7 @@ class Passes {
 }  // namespace
 
 void sample_rows(const Arguments& p) {
-  // One row at a time pays only if it gives work to more threads than there are rows.
+  // Threads share one row at a time only if that keeps at least twice as many of them busy.
   const bool is_shared =
       2 * p.batch <= std::min<Id>(cpu::thread_count(), p.vocab / elements_per_task);
   const auto run = [&](Id begin, Id end, int /*worker*/) HWY_ATTR {

@@ -1,4 +1,4 @@
-// How a token is drawn, on every back end. A kernel brings only the passes over its row.
+// How a token is drawn, on every back end. Each back end supplies only the passes over a row.
 //
 // Tokens rank by logit, then by lower id, and each filter keeps a prefix of that order. Nothing is
 // sorted. top_k's prefix comes from a radix search and min_p's from a logarithm. top_p samples by
@@ -23,7 +23,7 @@ inline float float_of(u32 bits) { return tile::bit_cast<float>(bits); }
 inline u64 high_product(u64 a, u64 b) { return static_cast<u64>((__uint128_t{a} * b) >> 64U); }
 #endif
 
-/// Numbers the floats in order, except NaN. Both zeros are 0.
+/// Maps floats other than NaN to integers in the same order. Both zeros give 0.
 TILE_PORTABLE int ordinal_of(float value) {
   const auto size = static_cast<int>(bits_of(value) & 0x7fffffffU);
   return static_cast<int>(bits_of(value)) < 0 ? -size : size;
@@ -37,7 +37,7 @@ inline constexpr float largest_float = 0x1.fffffeP127F;
 
 TILE_PORTABLE float minus_infinity() { return value_of(-infinite_ordinal); }
 
-/// Those of one row.
+/// The sampling settings of one row.
 struct Settings {
   /// An absent tensor reads as 0, which turns top_k and min_p off.
   template <class Arguments>
@@ -49,11 +49,11 @@ struct Settings {
         top_p(p.has_top_p ? p.top_p.get(row) : 1),
         min_p(p.min_p.get(row)) {}
 
-  /// Whether they leave only the best token, as NaN in any of them does.
+  /// Whether only the best token can be drawn. A NaN in any setting also means that.
   [[nodiscard]] TILE_PORTABLE bool is_greedy() const {
     return !(temperature > 0 && top_k != 1 && top_p > 0 && min_p <= 1);
   }
-  /// Within a range where its reciprocal is finite and not zero.
+  /// The temperature, clamped so that its reciprocal is finite and not zero.
   [[nodiscard]] TILE_PORTABLE float bounded_temperature() const {
     return tile::min(tile::max(temperature, 0x1P-126F), 0x1P100F);
   }
@@ -66,13 +66,13 @@ struct Settings {
   float min_p;
 };
 
-/// A token also stands for a prefix of the order: the tokens that rank before it. NaN is in none.
+/// A token. As a bound it also stands for a prefix: all tokens that rank before it, never a NaN.
 template <class Id>
 struct Token {
   float logit;
   Id id;
 
-  /// The prefix of the finite logits from the one with this ordinal up.
+  /// The bound whose prefix is every finite logit with at least this ordinal.
   static TILE_PORTABLE Token after(i64 ordinal) {
     return {value_of(static_cast<int>(tile::max<i64>(ordinal - 1, -infinite_ordinal))), 0};
   }
@@ -106,7 +106,7 @@ struct RadixBins {
     const i64 bottom = top - (i64{count} << shift) + 1;
     return value_of(static_cast<int>(tile::max<i64>(bottom, -infinite_ordinal)));
   }
-  /// At least bin_count for a logit that is in no bin. `logit` is not NaN.
+  /// The bin of `logit`, which is not NaN. It is at least bin_count if the logit is in no bin.
   [[nodiscard]] TILE_PORTABLE u32 bin_of(float logit) const {
     const int ordinal = ordinal_of(logit);
     return ordinal > top ? bin_count : (static_cast<u32>(top) - static_cast<u32>(ordinal)) >> shift;
@@ -160,7 +160,7 @@ TILE_PORTABLE float least_likely(float peak, const Settings& settings) {
 ///   dtype leaves zero.
 /// - `best()`: the token that ranks first, with NaN as -inf. It is the first pass.
 /// - `find_bin(bins, n)`: the Bin of the nth token, counting from 1, with NaN as -inf.
-/// - `find_equal(logit, n)`: the id that comes after n others with that logit.
+/// - `find_equal(logit, n)`: the id of the nth token with that logit, counting from 0.
 /// - `sum_weights(softmax, prefix)`, in fixed point.
 /// - `locate(target)`: the token at which that last sum, taken in order of id, passes `target`.
 /// - `emit(id)` and `emit_located(target)`, which write the result.

@@ -1,4 +1,4 @@
-// softmax on the CPU. One thread takes a whole row: its peak, then its sum, then the results.
+// softmax on the CPU. One thread takes a whole row: its max (peak), then its sum, then the results.
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -94,7 +94,7 @@ class Rows {
                     });
   }
 
-  /// Finite for a row of only -inf. It may be anything for a row with NaN, which the sum carries.
+  /// The row's max, finite even if all are -inf. With a NaN it is arbitrary, as the sum is NaN.
   HWY_INLINE Floats peak_of(const T* x) const {
     Floats even = hn::Set(f32, std::numeric_limits<float>::lowest());
     Floats odd = even;

@@ -8,15 +8,15 @@
 namespace opkiln::softmax {
 namespace {
 
-constexpr int usual_elements = 32;  ///< For each thread.
-constexpr int most_elements = 64;   ///< That a thread can hold in registers.
+constexpr int usual_elements = 32;  ///< Elements for each thread.
+constexpr int most_elements = 64;   ///< The most that fit in a thread's registers.
 constexpr int most_blocks = 8;
-constexpr int usual_block_threads = 256;  ///< In a cluster.
+constexpr int usual_block_threads = 256;  ///< For each block of a cluster.
 constexpr int most_block_threads = 1024;
-/// Up to here, several blocks share an SM without a cluster.
+/// Up to this many threads, a row takes one block and no cluster, as several still share an SM.
 constexpr int most_threads_alone = 512;
 
-/// A power of two, or whole warps for each block of the largest cluster.
+/// The threads for one row: a power of two, or whole warps for each block of the largest cluster.
 int threads_of_row(std::int64_t width, int run, int run_bytes) {
   const auto needed = [&](std::int64_t elements_each) {
     constexpr int most = most_blocks * most_block_threads;
@@ -40,7 +40,7 @@ Constants lay_out_row(const Problem& problem, const Target& target) {
   const CallView call(problem);
   const std::int64_t width = std::max<std::int64_t>(call.n, 1);
   const int element_bytes = size_of(call.x->dtype);
-  // A row is whole runs, so all the rows of a dense tensor are aligned to one.
+  // The vector length divides the width, so every row of a dense tensor is aligned to it.
   int run = 16 / element_bytes;
   while (width % run != 0) run /= 2;
   const int threads = threads_of_row(width, run, run * element_bytes);

@@ -1,6 +1,6 @@
-// Attention for few rows, whose time is that of reading the keys and values: so those are read
-// once, where they lie. A block of keys is finished for all of the task's KV heads before the
-// next, since a key's heads are usually neighbours in memory.
+// Attention for few rows (decode). It is bound by memory, so keys and values are read once, in
+// place. A block of keys is finished for all of the task's KV heads before the next, since a key's
+// heads are usually adjacent in memory.
 
 HWY_BEFORE_NAMESPACE();
 namespace opkiln::attention::HWY_NAMESPACE::few_rows {
@@ -33,7 +33,7 @@ struct Scratch {
   i64 end;
 };
 
-/// One head of a block's keys or values, `offset` elements after each start.
+/// One head of a block's keys or values. Row `key` begins at starts[key] + offset.
 template <class T>
 struct Lines {
   const T* const* starts;
@@ -204,7 +204,7 @@ class Worker {
     const T* value_starts[block_keys];
   };
 
-  // An index counts the task's rows, KV head by KV head.
+  // `index` numbers all of the task's rows, KV head by KV head.
   [[nodiscard]] i64 kv_head_at(i64 index) const { return task_.kv_heads.begin + (index / rows_); }
   [[nodiscard]] i64 row_at(i64 index) const { return task_.rows.begin + (index % rows_); }
   [[nodiscard]] float* query(i64 index) const {
@@ -245,7 +245,7 @@ class Worker {
               block.value_starts[count - 1]);
   }
 
-  /// Calls `use` with rows that it can read by whole vectors: these, or else a padded float32 copy.
+  /// Calls `use` with rows readable by whole vectors: `lines`, or else a padded float32 copy.
   template <class Use>
   HWY_INLINE void as_vectors(Lines<T> lines, i64 width, i64 stride, const Use& use) const {
     if (stride == 1 && width % lanes == 0) return use(lines);

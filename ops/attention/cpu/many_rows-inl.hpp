@@ -9,8 +9,8 @@ namespace opkiln::attention::HWY_NAMESPACE::many_rows {
 /// any tile.
 constexpr i64 block_keys = 96;
 constexpr i64 panel_rows = 2 * lanes;
-/// The lines of the micro-kernel. Each has two vectors of sums, and three more registers hold
-/// inputs.
+/// The micro-kernel's result lines. Each takes two accumulator registers, and three more registers
+/// hold inputs.
 constexpr int height = vector_registers == 32 ? 12 : 6;
 
 /// Enough to prefetch the whole next block even during a single panel, at usual widths.
@@ -156,7 +156,7 @@ class Worker {
 
  private:
   [[nodiscard]] float* scratch(i64 place) const { return task_.scratch + place; }
-  /// A row's first float in the array at `place`, whose panels have this many columns.
+  /// A row's first float in the scratch array at offset `place`, of `columns` floats a row.
   [[nodiscard]] float* in_panels(i64 place, i64 columns, i64 row) const {
     const i64 index = row - task_.rows.begin;
     return scratch(place) + ((index - (index % panel_rows)) * columns) + (index % panel_rows);
@@ -252,7 +252,7 @@ class Worker {
   const Task& task_;
   const Batch& batch_;
   Scratch at_;
-  // The block that is widened next.
+  // The addresses of the next block's keys and values, which are not yet widened.
   const T* found_keys_[block_keys];
   const T* found_values_[block_keys];
   i64 found_ = 0;

@@ -27,8 +27,8 @@ constexpr i64 key_step = 32;
 constexpr i64 max_partials = 4096;
 
 enum class Method : tile::u8 {
-  uniform,   ///< Batch-invariant: always the loop for many rows, over all of a row's keys.
-  adaptive,  ///< A sequence with few rows takes the loop for those, and has its keys split.
+  uniform,   ///< Batch-invariant: always the many_rows loop, with no split of the keys.
+  adaptive,  ///< A sequence with few rows takes the few_rows loop. Keys may be split.
 };
 
 i64 splits_for(Method method, i64 rows, i64 keys) {
@@ -66,7 +66,7 @@ struct Partition {
     rows = sequence.q_len * (batch.heads / batch.kv_heads);
     splits = splits_for(method, rows * batch.kv_heads, keys.size());
     has_few_rows = method == Method::adaptive && rows <= max_few_rows;
-    // A task's rows, if the whole call is to make just enough tasks for the threads.
+    // The rows for each task that would give the whole call tasks_per_thread tasks a thread.
     const i64 fair = ceil_div(result_rows(batch), tasks_per_thread * cpu::thread_count()) * splits;
     if (has_few_rows) {
       rows_per_task = rows;
@@ -111,7 +111,7 @@ struct Partition {
 
   Sequence<i64> sequence;
   Range<i64> keys;
-  i64 rows;  ///< Of each KV head.
+  i64 rows;  ///< The rows for each KV head.
   i64 splits;
   i64 rows_per_task;
   i64 heads_per_task;
@@ -155,7 +155,7 @@ class Scheduler {
     i64 first_partial;
   };
 
-  /// Threads claim one task at a time, since a run of them may hold nearly all the work.
+  /// Threads claim one task at a time, since a few adjacent tasks may hold nearly all the work.
   void for_each_task(double work, void (*body)(const Task&)) const {
     const double worth = std::min(1 + (work / work_per_thread), real(cpu::thread_count()));
     std::atomic<i64> next = 0;

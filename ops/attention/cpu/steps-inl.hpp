@@ -1,5 +1,5 @@
-// The steps that the loops for few rows and for many share. task.cpp includes this and both of
-// those once for each SIMD target, so they have no guards.
+// The steps that the few_rows and many_rows loops share. task.cpp includes all three files once for
+// each SIMD target, so they have no include guards.
 #include "cpu/float8-inl.hpp"
 #include "expression/simd-inl.hpp"
 #include "ops/attention/cpu/task.hpp"
@@ -43,7 +43,7 @@ HWY_INLINE void cap_scores(float* scores, i64 count, const Batch& batch) {
   }
 }
 
-/// What multiplies a query, so that its products with keys are scores.
+/// The factor that q is multiplied by, so that its dot products with the keys are the scores.
 inline float score_scale(const Batch& batch) { return batch.scale * number_at(batch.k_scale); }
 
 /// Reads a row of q times `scale` into `to`, and pads it with zeros to a whole vector.
@@ -58,7 +58,7 @@ inline void read_query(const Task& task, i64 kv_head, i64 row, float scale, floa
   });
 }
 
-/// What sums are multiplied by when their max rises. Both maxima may be infinite.
+/// The factor that rescales the sums when their max rises. Both maxima may be infinite.
 inline float correction_for(float from, float to) { return from == to ? 1 : std::exp(from - to); }
 
 /// Adds the sink, and writes a row's output and log-sum-exp. It reads `sums` by whole vectors.
@@ -95,7 +95,7 @@ HWY_NOINLINE inline void finish_row(const Task& task, i64 kv_head, i64 row, Soft
   state_in(partial, task.batch.dv) = state;
 }
 
-/// Where each of some keys starts in `cache`, for the task's first KV head.
+/// Writes the address in `cache` of each of `keys` to `starts`, for the task's first KV head.
 template <class T>
 void locate(const Task& task, const HeadTensor& cache, Range<i64> keys, const T** starts) {
   const Batch& batch = task.batch;
@@ -110,8 +110,8 @@ void locate(const Task& task, const HeadTensor& cache, Range<i64> keys, const T*
   }
 }
 
-/// Asks for the next block of keys or values a little at a time, so that it arrives during the
-/// arithmetic. It goes in the order of memory, whatever order that block is then read in.
+/// Prefetches the next block of keys or values a little at a time, so that it arrives during the
+/// arithmetic. It goes in memory order, whatever order the block is later read in.
 template <class T>
 class Prefetcher {
  public:

@@ -19,11 +19,11 @@ constexpr i64 pitch_of(i64 width) {
   return round_up(width, floats_per_cache_line) | floats_per_cache_line;
 }
 
-/// A task of many rows has one KV head, and up to this many of its rows.
+/// A many_rows task has one KV head, and up to this many of its rows.
 inline constexpr i64 max_tile_rows = 256;
-/// Such tiles start at multiples of this, which whole panels fill on every target.
+/// Its tiles start at multiples of this, which is a whole number of panels on every SIMD target.
 inline constexpr i64 tile_row_step = 2 * floats_per_cache_line;
-/// A task of few rows has up to this many for each KV head, and the second in all.
+/// A few_rows task has up to max_few_rows for each KV head, and max_task_few_rows in all.
 inline constexpr i64 max_few_rows = 15;
 inline constexpr i64 max_task_few_rows = 64;
 
@@ -77,7 +77,7 @@ struct Task {
   }
 };
 
-/// What one thread needs for any task of the batch.
+/// The floats of scratch that one thread needs for any task of the batch.
 i64 scratch_floats(const Batch& batch, bool may_have_few_rows);
 /// Writes the results of the task's rows, or their partial results if the keys are split.
 void attend(const Task& task);

@@ -1,6 +1,6 @@
 // The second launch of stream-k: combines the partial results of tiles whose keys were split, in a
-// fixed order. Each partial result brings a few warps, and a tile's warps divide its columns among
-// them, so a tile that was split more ways gets more warps.
+// fixed order. The grid has a few warps for each partial result, and a tile's warps divide its
+// vectors among them, so a tile that was split more ways gets more warps.
 #pragma once
 
 #include "ops/attention/cuda/epilogue.cuh"
@@ -24,8 +24,8 @@ TILE_DEVICE void combine_partials(const SplitParameters& p) {
       tile::load_vector<sizeof(Partial) / 4>(reinterpret_cast<const u32*>(p.partials + slot)));
   const float v_scale = read(p.batch.v_scale);
 
-  // This warp takes the vectors [begin, end), `width` at once. Where that leaves lanes over,
-  // several lanes share a vector and split its workers.
+  // This warp takes the vectors [begin, end), `width` at once. If that leaves lanes idle, several
+  // lanes share a vector, and each sums it over some of the workers.
   const u32 begin = (partial.rank * partial_warps + warp % partial_warps) * partial.run;
   const u32 end = tile::min(begin + partial.run, partial.vectors);
   const u32 width_shift = tile::min(32 - __clz(partial.run - 1), 5);
@@ -49,7 +49,7 @@ TILE_DEVICE void combine_partials(const SplitParameters& p) {
 #pragma unroll 1
     for (u32 worker = lane >> width_shift; worker < partial.workers;
          worker += loads_in_flight * lanes_per_vector) {
-      // Loads past the last worker repeat this one's, and get no weight.
+      // Loads past the last worker repeat `worker`, and get zero weight.
       tile::Vector<float, 2> states[loads_in_flight];
       tile::Vector<float, 4> vectors[loads_in_flight];
       float max = state.max;

@@ -10,8 +10,8 @@
 namespace opkiln::attention {
 namespace {
 
-/// A warp has two m tiles where it may need them and they fit in its registers. They do not with
-/// wide heads, or if it has to widen an fp8 cache on a GPU before Hopper.
+/// A warp takes two m16 tiles if it may have over 16 rows and both fit in registers. They do not
+/// fit with wide heads, or if it has to widen an fp8 cache on a GPU before Hopper.
 int m_tiles_of(const Job& job) {
   const Config& config = job.config;
   const bool one_is_enough = job.has_single_queries() && config.group <= 16;
@@ -20,7 +20,7 @@ int m_tiles_of(const Job& job) {
   return two_fit && !one_is_enough ? 2 : 1;
 }
 
-/// Two blocks of the latent kernel multicast their keys if they always have the same ones.
+/// Pairs of blocks multicast their keys if a KV head's rows always fill an even number of tiles.
 int cluster_size_of(const Job& job) {
   return job.config.group % (2 * latent_tiling.rows) == 0 ? 2 : 1;
 }
@@ -46,7 +46,7 @@ class Latent : public StreamK {
 
   [[nodiscard]] double estimate() const {
     constexpr double launch_and_combine = 8;
-    constexpr double step_microseconds = 1.6;  // On one SM. Below two tiles, DRAM sets the pace.
+    constexpr double step_microseconds = 1.6;  // On one SM. Below two row tiles, DRAM is the limit.
     const Batch& batch = job_.batch;
     const double keys = std::min(mean_kv_len(batch), real(batch.window));
     const double steps = real(batch.sequences * batch.kv_heads) * keys / tiling_.keys;
@@ -156,7 +156,7 @@ double SplitKeys::estimate() const {
   constexpr double rows_at_dram_rate = 24;
   const Batch& batch = job_.batch;
   const double rows = std::ceil(mean_q_len(batch) * job_.config.group / 16) * 16;
-  // Offsets may hide a long sequence, which only a prefill kernel takes well.
+  // The offsets may hold a sequence with many queries, which only a prefill kernel runs well.
   const bool risks_long_sequence = max_queries_ == any_queries && batch.indexing.has_q_offsets &&
                                    batch.sequences > 1 &&
                                    batch.q_rows > batch.sequences + max_split_queries;
@@ -174,9 +174,9 @@ KernelSource SplitKeys::source() const {
 void SplitKeys::describe(LaunchList& launches) const {
   Launch& launch = cuda::add_launch(launches, job_.target.sm_count, split_warps * tile::warp_size);
   bind(launch, launch.parameters<SplitParameters>());
-  // In a model it starts as the projection before it ends, and two blocks would land on each SM
-  // that comes free first. With several queries each, they would also contend for its tensor cores.
-  // So unless the work is short, a block asks for over half of an SM's shared memory.
+  // With PDL this kernel starts as the projection before it ends, and two blocks would land on each
+  // SM that frees up first. With several queries each, they would also contend for its tensor
+  // cores. So unless the work is short, a block asks for over half of an SM's shared memory.
   const bool takes_whole_sm =
       (job_.call.constant_indices || !job_.has_single_queries()) && reading_microseconds() > 8;
   launch.shared_bytes = static_cast<std::size_t>(

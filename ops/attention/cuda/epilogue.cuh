@@ -20,7 +20,7 @@ TILE_DEVICE float reciprocal_or_zero(float sum) {
   return tile::fn::quick_reciprocal(sum == 0 ? tile::infinity : sum);
 }
 
-/// One head of one query, as a place in the results.
+/// The position of one head of one query in the output and the log-sum-exp.
 struct ResultRow {
   template <class T>
   TILE_DEVICE T* out(const Batch& batch) const {
@@ -65,10 +65,10 @@ struct RowMap {
   int first_token;
   int end_token;
   int first_head;
-  int first_row;  ///< The warp's first, within the tile.
+  int first_row;  ///< The warp's first row within the tile.
 };
 
-/// Normalises and stores a warp's 16 rows. All that needs no sums comes before `wait_for_sums()`.
+/// Normalises and stores a warp's 16 rows. Work that needs no sums runs before `wait_for_sums()`.
 template <class T, int dv, tile::ColumnOrder order = tile::ColumnOrder::pairs, int pack, int count,
           class Wait>
 TILE_DEVICE void store_results(const Batch& batch, const Sequence<int>& sequence,

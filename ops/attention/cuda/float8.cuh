@@ -12,7 +12,7 @@ namespace opkiln::attention {
 
 using tile::u32;
 
-/// Bytes in shared memory, as the right operand of Q K^T. transposed() gives that of P V.
+/// fp8 keys or values in shared memory: the right operand of Q K^T or, transposed(), of P V.
 template <int rows_, int columns_>
 struct Float8Tile {
   using Element = tile::float16;
@@ -39,7 +39,7 @@ struct Float8Values {
   using Element = tile::float16;
   static constexpr int columns = keys;
 
-  /// Its first 8 rows are the even columns of the values, and the rest the odd ones.
+  /// The fragment's first 8 rows are the even columns of the values, and the rest the odd ones.
   TILE_DEVICE tile::Fragment fragment(tile::Side /*right*/, int column, int key) const {
     u32 words[2];
     tile::load_blocks<true>(words, bytes.address(key, column));
@@ -63,7 +63,7 @@ TILE_DEVICE Float8Tile<rows, columns>& bytes_in(tile::SharedTile<T, rows, column
   return reinterpret_cast<Float8Tile<rows, columns>*>(&to + 1)[-1];
 }
 
-/// By one warp: fills rows of a tile from their bytes_in().
+/// By one warp: widens `count` rows from bytes_in(to) into `to` itself.
 template <class T, int rows, int columns>
 TILE_DEVICE void widen_in_place(tile::SharedTile<T, rows, columns>& to, int first_row = 0,
                                 int count = rows) {

@@ -58,7 +58,7 @@ struct Cache<T, true> {
   using Tile = Float8Tile<rows, columns>;
 };
 
-/// What the tensor cores multiply.
+/// The element type that the tensor cores multiply: T, or float16 with an fp8 cache.
 template <class T, Config config>
 using Operand = typename Cache<T, config.has_float8_cache>::Operand;
 
@@ -74,7 +74,7 @@ TILE_DEVICE void negate_rows(Tile& rows, int first_row) {
 }
 
 /// Finds the keys and values of one KV head of one sequence. A key is live if any query sees it.
-/// The values of dead ones must arrive as zeros: their weights are 0, but 0 times NaN is not.
+/// The values of dead keys must be loaded as zeros: their weights are 0, but 0 times NaN is NaN.
 template <class T, Config config>
 class KvLocator {
  public:
@@ -87,8 +87,8 @@ class KvLocator {
         begin_(sequence.kv_begin),
         kv_head_(kv_head) {}
 
-  /// The page table's entry for a key. It is clamped only at its use, so nothing waits for the
-  /// load.
+  /// Loads the page table's entry for a key. It is clamped only at its use, so nothing stalls on
+  /// the load here.
   TILE_DEVICE int entry_of(int key) const {
     if (!config.indexing.is_paged || key >= live_.end) return 0;
     const int entry = begin_ + static_cast<u32>(key) / page_size;
@@ -105,7 +105,7 @@ class KvLocator {
     const i64 offset = cache.offset(outer_of(entry), row_of(key), kv_head_);
     return are_live(key) ? static_cast<const Element*>(cache.data) + offset : nullptr;
   }
-  /// The same as TMA coordinates, from `column` on.
+  /// A key's TMA coordinates, from `column` on.
   TILE_DEVICE tile::Coordinates coordinates(int key, int entry, int column) const {
     return {column, kv_head_, row_of(key), outer_of(entry)};
   }

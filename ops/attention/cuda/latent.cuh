@@ -36,9 +36,9 @@ class ScoreWarpgroup {
 
  private:
   static constexpr int keys = Shared::keys;
-  /// Where the tensor cores set the pace, a block's P V is held back until the next block's Q K^T
-  /// has been issued, so that it overlaps with that softmax. The price is that each stage is held
-  /// longer.
+  /// When the tensor cores are the bottleneck, a block's P V is delayed until the next block's Q
+  /// K^T has been issued, so that it overlaps that block's softmax. The price is that each stage is
+  /// held longer.
   static constexpr bool staggers = config.group > Shared::rows;
   using Stage = typename Shared::Stage;
   using Work = typename Shared::Work;
@@ -103,8 +103,8 @@ class ScoreWarpgroup {
     at_.advance();
   }
 
-  /// wgmma cannot use the first 24 registers, and the rest are one fragment too few for q. So the
-  /// first step of k goes through mma.sync.
+  /// wgmma cannot use the first 24 registers, and the rest hold all of q but one fragment. So the
+  /// first k step uses mma.sync, which can use any register.
   template <int steps>
   TILE_DEVICE void start_scores(float (&scores)[keys / 2], const tile::Fragment (&q)[steps]) const {
     const tile::Cursor<latent_stages> at{tile::uniform(at_.stage)};
@@ -126,7 +126,7 @@ class ScoreWarpgroup {
 
   TILE_DEVICE void signal_weights(u32 stage) const { shared_.weights_ready[stage].arrive(); }
 
-  /// Moves the queries from their stage to registers, but for the last columns, which do not fit.
+  /// Moves the queries from their stage to registers, and the columns that do not fit to q_tail.
   template <int steps>
   TILE_DEVICE void take_queries(tile::Fragment (&q)[steps], int live_rows) {
     const u32 signs = scaling_.negates_q ? 0x80008000U : 0;
@@ -230,7 +230,7 @@ class ValueWarpgroup {
     float sums[width / 2] = {};
     int i = 0;
     const auto add_stage = [&](const tile::PromotedSums<width / 2>& promoted, auto then) {
-      // Here the load delays no product. The score warpgroup has already scheduled what it reads.
+      // Here the page table read delays no wgmma, and its segment has already been scheduled.
       loader_.look_up();
       shared_.weights_ready[at_.stage].wait(at_.phase);
       if (i > 0 && (!loader_.has_own_values || i % 2 == 0)) add(sums, promoted);
@@ -240,7 +240,7 @@ class ValueWarpgroup {
       ahead.advance();
       at_.advance();
     };
-    // A long segment has a loop of its own, since promotion costs registers even where it never
+    // A long segment has its own loop, since the promotion code costs registers even where it never
     // runs.
     if (count >= tile::promotion_interval<T> / Shared::keys) {
       tile::PromotedMemory<width / 2> memory;

@@ -15,14 +15,14 @@ template <class T, Config config>
 struct LatentShared {
   static constexpr int rows = latent_tiling.rows;
   static constexpr int keys = latent_tiling.keys;
-  /// Segments are scheduled this far ahead of the scores. Each takes two stages or more, so the
-  /// loads are never further ahead.
+  /// The scheduler runs this many segments ahead of the score warpgroup. A segment takes at least
+  /// two stages, so the loader never overtakes the scheduler.
   static constexpr int lead = tile::ceil_div(latent_stages, 2);
-  static constexpr int work_slots = 8;  ///< P V lags by at most as many segments again.
+  static constexpr int work_slots = 8;  ///< Room for that lead, and for P V to lag as far behind.
 
   struct Stage {
     tile::SharedTile<T, keys, config.dv> values;
-    /// The last columns of the keys, and once they are scored, their weights.
+    /// The keys' last columns. After Q K^T, the softmax weights P overwrite them.
     tile::SharedTile<T, keys, config.d - config.dv> tail;
   };
   struct Work {
@@ -53,8 +53,8 @@ struct LatentShared {
 
   Stage stages[latent_stages];
   tile::SharedTile<T, rows, config.d - config.dv> q_tail;
-  float corrections[latent_stages][rows];  ///< Multiply the sums before a stage's P V.
-  float factors[latent_stages][rows];      ///< Normalise them after a segment's last.
+  float corrections[latent_stages][rows];  ///< Rescale the sums before a stage's P V.
+  float factors[latent_stages][rows];      ///< Normalise the sums at a segment's end.
   Work works[work_slots];
   Progress progress[tile::warp_size];
   tile::StageBarriers<latent_stages> ring;
@@ -62,8 +62,8 @@ struct LatentShared {
   tile::Barrier weights_ready[latent_stages];
 };
 
-/// Whether v_cache is other memory than the first columns of k_cache. A plan has no pointers, so
-/// only the device can tell. A block of keys then takes two stages, the second for its values.
+/// Whether v_cache is separate memory, and not the first columns of k_cache. The host plans without
+/// pointers, so only the device can tell. If so, a block of keys takes a second stage for values.
 TILE_DEVICE bool has_own_values(const Batch& batch) {
   const HeadTensor& k = batch.k;
   const HeadTensor& v = batch.v;
@@ -71,7 +71,7 @@ TILE_DEVICE bool has_own_values(const Batch& batch) {
 }
 
 /// A worker's share of `total` steps. Partial results are large here, so the share is rounded up a
-/// little where, for sequences of equal length, that splits fewer tiles.
+/// little if that splits fewer tiles, assuming sequences of equal length.
 TILE_DEVICE u32 latent_share(const SplitParameters& p, u32 total) {
   const u32 even = tile::max(p.workers.quotient(total + p.workers.value - 1), 1U);
   const u32 per_sequence =
@@ -116,9 +116,9 @@ TILE_DEVICE void schedule_segment(const SplitParameters& p, LatentShared<T, conf
     shared.work(index) = {segment, unmasked, segment.first_key(), blocks};
 }
 
-/// The P V warps also issue the TMA loads, a whole ring ahead and across segments. Each warp takes
-/// a panel of columns, and each lane a box of keys. The blocks of a cluster multicast to each
-/// other.
+/// The P V warps also issue the TMA loads, a full ring of stages ahead, even into later segments.
+/// Each warp takes a panel of columns, and each lane a box of keys. The blocks of a cluster
+/// multicast to each other.
 template <class T, Config config, int cluster_size>
 class LatentLoader {
  public:
@@ -197,8 +197,8 @@ class LatentLoader {
     __syncwarp();
   }
 
-  /// Dead keys are loaded too, from some page of the cache. The score warpgroup zeroes their
-  /// values.
+  /// Dead keys, which no query sees, are loaded too, from any valid page. The score warpgroup
+  /// zeroes their values.
   TILE_DEVICE void load_keys(int stage) const {
     const bool is_values = has_own_values && done_ % 2 == 0;
     constexpr int width = tile::line_bytes / sizeof(typename KvLocator<T, config>::Element);

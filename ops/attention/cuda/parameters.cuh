@@ -21,7 +21,7 @@ struct Config {
     while (group % heads != 0) --heads;
     return heads;
   }
-  /// With a 16-bit cache, which is what the wgmma prefill kernel has in shared memory.
+  /// This config with a 16-bit cache: the wgmma prefill kernel widens fp8 in shared memory.
   [[nodiscard]] TILE_PORTABLE constexpr Config widened() const {
     Config wide = *this;
     wide.has_float8_cache = false;
@@ -36,7 +36,7 @@ struct Config {
   }
 };
 
-/// The rows and keys that a block multiplies at once. In split_keys it is a warp that does.
+/// The rows and keys that a block multiplies at once. In split_keys, each warp has such a tile.
 struct Tiling {
   int rows;
   int keys;
@@ -78,8 +78,8 @@ struct WgmmaParameters {
 inline constexpr int split_warps = 4;
 inline constexpr int combine_threads = 256;
 
-/// What it costs a stream-k worker to start and finish a tile, in steps. With few latent heads that
-/// is free, since it overlaps with the loads.
+/// A stream-k worker's fixed cost for each tile (prologue and epilogue), in steps. With few latent
+/// heads it is 0, since that work overlaps the loads.
 TILE_PORTABLE constexpr int start_cost(const Config& config) {
   if (config.dv > 256) return config.group < 64 ? 0 : 2;
   return config.has_float8_cache ? 3 : 2;
@@ -97,10 +97,10 @@ TILE_PORTABLE constexpr Tiling split_tiling(const Config& config, int m_tiles) {
 
 /// Describes a partial result: one tile of rows over the keys that one stream-k worker took.
 struct alignas(16) Partial {
-  u32 workers;  ///< How many split the tile's keys. 0 if this partial is unused.
+  u32 workers;  ///< How many workers split the tile's keys. 0 if this partial is unused.
   u32 rank;     ///< Which of them wrote this one.
   u32 vectors;  ///< The tile's size, in vectors of four columns.
-  u32 run;      ///< The vectors that one warp combines.
+  u32 run;      ///< How many vectors each warp of the combine kernel takes.
   int sequence;
   int q_begin;
   int first_head;
@@ -112,13 +112,13 @@ TILE_PORTABLE constexpr int partial_row_floats(const Config& config) { return co
 
 struct SplitParameters {
   Batch batch;
-  /// Two for each member of a worker: for a tile that an earlier worker began, and for one that a
-  /// later worker ends. Each has `partial_rows` rows in `sums`.
+  /// Two for each member of a worker: [0] for a tile that an earlier worker began, and [1] for a
+  /// tile that this worker begins and a later one ends. Each has `partial_rows` rows in `sums`.
   Partial* partials;
   float* sums;
   tile::Divisor workers;
   int partial_rows;
-  int team_shift;   ///< A worker has 2^this members.
+  int team_shift;   ///< log2 of the members (warps or blocks) in a worker.
   int max_queries;  ///< Longer sequences are left to a prefill kernel.
   bool constant_indices;
 };

@@ -56,17 +56,17 @@ class Prefill {
     const double q_len = mean_q_len(batch_);
     double working = microseconds(batch_.sequences, q_len);
     if (batch_.indexing.has_q_offsets) {
-      // The rows may just as well be one long sequence among single queries.
+      // The batch may also be one long sequence among single queries, so take the geometric mean.
       const i64 longest = std::max<i64>(batch_.q_rows - batch_.sequences + 1, 1);
       working = std::sqrt(working * microseconds(1, real(longest)));
     }
-    // Where reading the keys takes longest, the last term lets the faster kernel win the tie.
+    // If memory is the bottleneck, the last term breaks the tie in favour of faster compute.
     const double time = 2 + std::max(working, decode_.reading_microseconds()) + (working / 100);
     if (batch_.indexing.is_dense()) return time;
     // Among batches that look like decoding, still prefer the kernel with the better prefill.
     const double mixed = 3 + (q_len > max_split_queries ? time : decode_.estimate() + (time / 100));
     if (variant_.is_mixed) return mixed;
-    // Only the decode kernel balances the short sequences that a batch may hold.
+    // Only the decode kernel load-balances short sequences, so prefer the mixed variant for them.
     const bool is_one_prompt = batch_.sequences <= 1 && batch_.indexing.has_q_offsets;
     return is_one_prompt ? time : std::max(time, mixed) + 1;
   }
@@ -152,7 +152,7 @@ class Prefill {
     const i64 packs = batch_.heads / config_.pack();
     const double tiles = real(sequences * packs) * std::ceil(q_len / tokens());
     const int sms = job_.target.sm_count;
-    // Short causal tiles fill the gaps in a last round, but tiles of like length leave them open.
+    // Short causal tiles fill the idle SMs of the last wave, but tiles of equal length do not.
     return block_microseconds() *
            std::max({blocks_of_tile(0), tiles * blocks_of_tile(q_len / 2) / sms,
                      std::ceil(tiles / sms) * blocks_of_tile(q_len)});

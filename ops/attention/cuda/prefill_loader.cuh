@@ -8,7 +8,7 @@
 
 namespace opkiln::attention {
 
-/// Loaders run a tile or two ahead, and consumers store a tile during the next one.
+/// Work tiles in flight: loaders run a tile or two ahead, and consumers store one tile late.
 inline constexpr int work_stages = 4;
 
 template <class T, Config config, Tiling tiling>
@@ -34,7 +34,7 @@ struct WgmmaShared {
 };
 
 /// By the whole block: zeroes the last rows of q, which are too few for another token's heads. No
-/// load fills them, and garbage there could make their warp's softmax retry every block.
+/// load fills them, and garbage there could send their warp's softmax down its slow path.
 template <class T, Config config, Tiling tiling>
 TILE_DEVICE void clear_spare_queries(WgmmaShared<T, config, tiling>& shared) {
   constexpr int spare = tiling.rows % config.pack();
@@ -58,7 +58,7 @@ TILE_DEVICE void schedule_tiles(const WgmmaParameters& p, WgmmaShared<T, config,
   ScanState scan_state;
   for (u32 round = 0;; ++round) {
     const auto at = tile::Cursor<work_stages>::after(round);
-    // A dense call's tiles follow from its shapes.
+    // A dense call's tiles follow from its shapes, so it can be scheduled before the PDL wait.
     if (!is_dense) tile::wait_for_predecessor();
     const WorkTile work = Scheduler::at(p.prefill, round, scan_state);
     if (is_leader) {
@@ -84,14 +84,14 @@ TILE_DEVICE void schedule_tiles(const WgmmaParameters& p, WgmmaShared<T, config,
   }
 }
 
-/// By one warp for each stage: loads the keys and values that go there. A block of live keys in
-/// large enough pages comes by TMA. The warp gathers any other with cp.async, widening fp8, and can
-/// afford to wait for it, as the other stages have warps of their own.
+/// By one warp for each stage: loads that stage's keys and values. A block uses TMA if all its keys
+/// are live and the pages are large enough. Otherwise the warp gathers it with cp.async and widens
+/// any fp8. It can afford to wait for those copies, as the other stages have their own warps.
 template <class T, Config config, Tiling tiling>
 TILE_DEVICE void load_kv(const WgmmaParameters& p, WgmmaShared<T, config, tiling>& shared,
                          int stage) {
   constexpr int box_keys = tiling.box_keys(config);
-  // Three warpgroups leave few registers, and gather only at the ends of a sequence.
+  // Three consumer warpgroups leave few registers, but then only a sequence's ends are gathered.
   constexpr int unrolling = tiling.rows > 128 ? 1 : 4;
   const Batch& batch = p.prefill.batch;
   const int lane = tile::lane_index();

@@ -42,7 +42,7 @@ class Consumer {
       shared_.k_ring.wait(k_at_);
       run_turn(true, unstored >= 0, --left == 0, mask, key);
       const tile::OnlineSoftmax fresh(scores_, scaling_.factor);
-      // With several warpgroups the wait for P V hides this. With one, the exponentials below do.
+      // With several warpgroups this scaling overlaps P V. With one, it overlaps the exponentials.
       if constexpr (warpgroups > 1) tile::scale_rows(scores_, {scaling_.factor, scaling_.factor});
       finish_values(unstored >= 0);
       if (unstored >= 0) store(unstored, [] {});
@@ -56,7 +56,7 @@ class Consumer {
       while (left > 0) {
         key -= tiling.keys;
         run_turn(false, true, --left == 0, mask, key);
-        // Even a wait that need not block takes time. Here the P V in flight hides it.
+        // Even a wait on a full stage has latency. Here the P V in flight hides it.
         if (left > 0) shared_.k_ring.wait(k_at_);
         finish_values();
         softmax_.template step<Operand<T, config>>(weights_, scores_, scaling_.factor, sums_,
@@ -76,7 +76,7 @@ class Consumer {
   using Scheduler = TileScheduler<config, tiling>;
   static constexpr int depth_steps = config.d / tile::wgmma_depth;
   static constexpr bool converts_q = !tile::is_same<Operand<T, config>, T>;
-  // Named barriers: one for each warpgroup's turn, then one that each syncs on by itself.
+  // Named barriers: one for each warpgroup's ping-pong turn, then a private one for each.
   static constexpr int first_turn_barrier = 2;
   static constexpr int first_own_barrier = first_turn_barrier + warpgroups;
 
@@ -108,7 +108,7 @@ class Consumer {
       tile::wait_at<tile::warpgroup_size>(first_own_barrier + warpgroup());
     }
     if constexpr (tiling.q_in_registers) {
-      // Only a lone warpgroup has the registers to keep q's addresses from tile to tile.
+      // Only with a single consumer warpgroup are there registers to keep q's addresses live.
       const auto& q = warpgroups > 1 ? k_at_.anew(shared_.q) : shared_.q;
 #pragma unroll
       for (int step = 0; step < depth_steps; ++step) {

@@ -5,8 +5,8 @@
 
 namespace opkiln::attention {
 
-/// A score is `factor * cap(product)`, in units of log 2. The factor is positive, so that it keeps
-/// the order of scores and a masked one stays -inf. A negative scale negates q instead.
+/// A score is `factor * cap(product)`, as an exponent of 2. The factor is positive, so that it
+/// keeps the order of scores and a masked one stays -inf. A negative scale negates q instead.
 template <bool has_softcap>
 struct ScoreScale {
   TILE_DEVICE explicit ScoreScale(const Batch& batch) {
@@ -45,7 +45,7 @@ class RowMask {
         first_end_(batch.visible_keys(sequence, rows.first_token, rows.first_token).end),
         first_row_(rows.first_row) {}
 
-  /// Whether any of the first `rows` misses one of the `keys` from `first_key` on.
+  /// Whether the mask hides any of the `keys` keys from `first_key` on, in the first `rows` rows.
   TILE_DEVICE bool hides_any(int rows, int first_key, int keys) const {
     return end_of(0, first_key) < keys || end_of(rows - 1, first_key) > window();
   }

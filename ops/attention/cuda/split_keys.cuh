@@ -44,7 +44,7 @@ class SplitWarp {
   static constexpr int tile_rows = 16 * m_tiles;
   static constexpr Tiling tiling = split_tiling(config, m_tiles);
   static constexpr int step_keys = tiling.keys;
-  static constexpr int early_steps = 4;  ///< Prefetched before the PDL wait: a third of L2 in all.
+  static constexpr int early_steps = 4;  ///< Prefetched before the PDL wait: a third of L2 overall.
   static constexpr int stages = tiling.stages;
   using Attention = WarpAttention<T, config, config.group, m_tiles, step_keys>;
 
@@ -92,8 +92,8 @@ class SplitWarp {
     Attention attention(batch_, sequence, rows, tile::ceil_div(live_rows, 16));
     attention.template convert_queries<stages>(own().q, 0);
     tile::Cursor<stages> at;
-    // The outer loop promotes long sums. Their total waits in the warp's second partial result,
-    // which is free until the worker's last segment ends.
+    // The outer loop promotes long sums (see promoted_sums.cuh). The total is kept in the warp's
+    // second partial result, which is unused until the worker's last segment ends.
 #pragma unroll 1
     for (int key = first_key;;) {
       const int promotion_key = tile::min(key + tile::promotion_interval<T>, end_key);
@@ -101,7 +101,7 @@ class SplitWarp {
       for (; key < promotion_key; key += step_keys) {
         tile::wait_for_copies<stages - 1>();
         __syncwarp();
-        // In these forms, keeping the addresses of 32 rows of q in registers would spill.
+        // In these variants, keeping the addresses of 32 rows of q in registers would spill.
         constexpr bool would_spill =
             m_tiles > 1 && !config.has_float8_cache && (config.has_softcap || !tile::is_hopper);
         const auto& q = would_spill ? at.anew(own().q) : own().q;
@@ -126,7 +126,7 @@ class SplitWarp {
     has_waited_ = true;
   }
 
-  /// The previous kernel may still be writing the cache, so keys can come only as far as L2.
+  /// The previous kernel may still be writing the cache, so keys can only be prefetched to L2.
   TILE_DEVICE void prefetch(const KvLocator<T, config>& source, int first_key, int end_key) const {
 #pragma unroll 1
     for (int key = first_key + tile::lane_index(); key < end_key; key += tile::warp_size) {

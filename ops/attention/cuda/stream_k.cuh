@@ -26,7 +26,7 @@ struct StepRange {
   u32 worker;
 };
 
-/// One tile of rows, over the keys that one worker takes of it.
+/// A segment: one tile of rows, and the range of its keys that one worker takes.
 template <Config config, Tiling tiling>
 struct Segment {
   TILE_DEVICE int first_key() const {
@@ -62,7 +62,7 @@ struct Segment {
   int kv_head;
   int first_row;
   StepRange steps;
-  u32 first_step;  ///< The tile's first block of keys, which a window moves up.
+  u32 first_step;  ///< The tile's first block of keys. Above 0 only with a sliding window.
 };
 
 /// A sequence's steps. In each pass over its keys, a worker's members take one tile of rows each.

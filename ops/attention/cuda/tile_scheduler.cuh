@@ -3,7 +3,7 @@
 // A sequence's heads are cut into sections whose keys fit in L2. The last section runs from its
 // longest causal tile to its shortest, the one before it the other way, and so on, so that cost
 // changes smoothly along the list of tiles. Blocks take that list in a snake order, forward in even
-// rounds and backward in odd ones, which evens out their loads.
+// rounds (waves) and backward in odd ones, which balances their loads.
 #pragma once
 
 #include "ops/attention/cuda/scores.cuh"
@@ -32,7 +32,7 @@ class TileScheduler {
             work.first_head, first_row};
   }
 
-  /// By a whole warp: this block's tile in a round. Rounds come in order, with the same scan state.
+  /// By a whole warp: this block's tile in `round`. Call it in order, with the same `scan_state`.
   static TILE_DEVICE WorkTile at(const PrefillParameters& p, u32 round, ScanState& scan_state) {
     const Batch& batch = p.batch;
     const u32 packs = static_cast<u32>(batch.heads) / pack;

@@ -43,13 +43,13 @@ class WarpAttention {
                             const RowMap<pack>& rows, int live_m_tiles = m_tiles)
       : mask_(batch, sequence, rows), live_m_tiles_(live_m_tiles) {}
 
-  /// Call it before any block that `promotes`.
+  /// Gives the promoted sums their memory. Call it before any score() with `promotes`.
   TILE_DEVICE void promote_to(Promoted& memory) {
 #pragma unroll
     for (int s = 0; s < m_tiles; ++s) promoted_[s] = tile::PromotedSums(memory[s]);
   }
 
-  /// Readies the queries for an fp8 cache. `pending` groups of copies were committed after theirs.
+  /// Converts q to float16 for an fp8 cache. `pending` cp.async groups were committed after q's.
   template <int pending, class Tile>
   TILE_DEVICE void convert_queries(Tile& q, int q_row) {
     if constexpr (is_float8) {

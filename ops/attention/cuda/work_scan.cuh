@@ -1,5 +1,5 @@
-// Scheduling on the device, with no launch to prepare it. The work of all sequences lies end to
-// end, and a warp finds the sequence at a position by a prefix sum over 32 sequences at a time.
+// Scheduling on the device, with no planning kernel. The work of all sequences lies end to end, and
+// a warp finds the sequence at a position by a prefix sum over 32 sequences at a time.
 #pragma once
 
 #include "ops/attention/batch.cuh"
@@ -7,7 +7,7 @@
 
 namespace opkiln::attention {
 
-/// The 32 sequences that a scan has reached, one in each lane.
+/// One lane's state of the prefix sum. The warp holds sequences first to first + 31, one to a lane.
 struct ScanState {
   u32 start = 0;  ///< Where the work of the first lane's sequence begins.
   u32 end = 0;    ///< Where the work of this lane's sequence ends.

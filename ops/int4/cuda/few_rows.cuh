@@ -1,4 +1,4 @@
-// The kernel for a few rows, where the time goes into reading the codes once.
+// The int4 kernel for a few rows, bound by reading the codes once. int4_layout.cuh defines slabs.
 //
 // Each SM takes an equal run of slabs, and its warps split k. A warp keeps its span of x in
 // registers while the slabs pass. The tensor cores multiply the codes as they are, plus a bias, and
@@ -57,14 +57,14 @@ class FewRows {
   static constexpr int span_groups = config.span / config.group;
   static constexpr int span_steps = config.span / 16;
   static constexpr int group_steps = config.group / 16;
-  static constexpr int octets = tile::ceil_div(config.rows, 8);  ///< mma takes 8 rows of x.
+  static constexpr int octets = tile::ceil_div(config.rows, 8);  ///< mma's n is 8 rows of x.
   static constexpr int octet_rows = config.rows / octets;
-  /// With 16 rows a span is short, and two stages share the waits for barriers and shared memory.
+  /// With 16 rows a span is short, so two stages go together to amortise the waits.
   static constexpr int stages_together = config.group > 32 ? octets : 1;
   static constexpr int pass_column_slabs = config.pass_slabs / parts;
   using Cursor = tile::Cursor<stages>;
 
-  /// Of one group, for rows r and r + 8 of a slab. An offset is -(bias + zero).
+  /// One group's scales and offsets for rows r and r + 8 of a slab. An offset is -(bias + zero).
   struct alignas(16) GroupScales {
     float scales[2];
     float offsets[2];
@@ -97,7 +97,7 @@ class FewRows {
     return tile::min(tile::ceil_div(config.k, brick_columns) - chunk * chunk_bricks, chunk_bricks);
   }
 
-  /// The warps take the stages in turn, as each has to wait for its scales and zeros.
+  /// The producer warps take stages in turn, as each stalls on loading its scales and zeros.
   static TILE_DEVICE void produce(const Parameters& p, Shared& shared, int warp, int begin,
                                   int end) {
     constexpr int pass_stages = config.pass_slabs * chunks;
@@ -141,7 +141,7 @@ class FewRows {
 #endif
   }
 
-  /// A group past the end of k repeats the last one. It meets only zeros of x.
+  /// A group past the end of k repeats the last one, which is harmless as x is zero there.
   static TILE_DEVICE void fill_factors(const Parameters& p, Stage& stage, int slab, int chunk) {
     constexpr int count = chunk_groups / 4;
     constexpr int together = tile::min(count, 8);
@@ -188,8 +188,8 @@ class FewRows {
     }
   };
 
-  /// Load `x_load` of the block's `x_loads`, of which each pass has one for each chunk. Each warp
-  /// copies its own span, with zeros past the end of k and of the rows.
+  /// Starts copying chunk `x_load` of x, out of the block's `x_loads`: every pass reads each chunk
+  /// again. Each warp copies its own span, with zeros past the end of k and of the rows.
   static TILE_DEVICE void request_x(const Parameters& p, Shared& shared, int warp, int x_load,
                                     int x_loads) {
     constexpr int row_pieces = config.span / 8;
@@ -238,7 +238,7 @@ class FewRows {
     __syncwarp();
   }
 
-  /// Adds a warp's span of one stage to `sums`, which lie as the instruction leaves them.
+  /// Adds the product of a warp's span of one stage to `sums`, which are in the accumulator layout.
   static TILE_DEVICE void multiply(float (&sums)[octets][4], const Span& span, const Stage& stage,
                                    int warp) {
     const int lane = tile::lane_index();
@@ -285,7 +285,7 @@ class FewRows {
     }
   }
 
-  /// The next `count` stages, which are those of the pass's slabs from `slab` on.
+  /// Multiplies the next `count` stages, which hold the pass's slabs from `slab` on.
   template <int count>
   static TILE_DEVICE void multiply_stages(Shared& shared, const Span& span, Cursor& at, int warp,
                                           int slab, bool adds) {
@@ -397,10 +397,10 @@ class FewRows {
     int slab_column;
   };
 
-  /// Adds up the warps' sums, in their order.
+  /// Adds up the warps' partial sums, in warp order.
   static TILE_DEVICE void add_warp_sums(typename E::template Columns<2>& pair, const Shared& shared,
                                         const ResultPair& place) {
-    // Half of the lanes take the second column first, which is in other banks.
+    // Half of the lanes take the second column first, to avoid bank conflicts.
     const int swap = octets > 1 ? place.block_row / 8 : place.slab_column / 2 % 2;
 #pragma unroll
     for (int part = 0; part < parts; ++part) {

@@ -115,27 +115,27 @@ class FewRowsKernel final : public TensorCoreKernel {
   }
 
  private:
-  /// The slabs of the result's columns that a block makes.
+  /// How many slabs (16 result columns each) one block computes.
   [[nodiscard]] std::int64_t block_slabs(const Product& product, const Target& target) const {
     const auto blocks_across =
         std::max<i64>(target.sm_count / ceil_div(product.m, config_.rows), 1);
     return std::max<i64>(ceil_div(product.n, slab_rows * blocks_across), 1);
   }
 
-  /// It takes a whole SM, or two blocks would land on the first SMs to come free.
+  /// A block fills an SM's shared memory, or two would land on the first SMs to come free.
   [[nodiscard]] FewRowsConfig config_for(const Product& product, const Target& target) const {
     FewRowsConfig config = config_;
     config.k = static_cast<int>(product.k);
     config.group = 1 << product.b.k_shift;
     config.budget = target.shared_memory_per_block;
-    // A long x has to stream too: a deep ring delays it, and it needs the room of unused sums.
+    // A long x is streamed too. A deep ring would delay its loads, and it needs shared memory.
     const bool is_long = config.k > 8192;
     if (config.rows == 1) config.budget = std::min(config.budget, (is_long ? 160 : 195) << 10);
     if (config.rows > 8 && is_long && target.architecture == 90 &&
         product.b_rows() <= std::int64_t{4} * slab_rows * target.sm_count) {
       config.pass_slabs = 4;
     }
-    // Each group of a span takes registers.
+    // Halve the span if k is short, or if groups are small: each group takes registers.
     if (config.k <= config.chunk() / 2 || config.group == 32) config.span = 128;
     while (config.stages() < 5 && config.pass_slabs > 2) config.pass_slabs -= 2;
     return config;
@@ -205,7 +205,7 @@ class TileKernel final : public TensorCoreKernel {
   }
 
  private:
-  static constexpr int depth = 2 * brick_columns;  ///< Of a stage.
+  static constexpr int depth = 2 * brick_columns;  ///< The k of one stage.
 
   Status accepts(const Problem& problem, const Target& target) const override {
     if (Status status = TensorCoreKernel::accepts(problem, target); !status) return status;
@@ -239,8 +239,8 @@ constexpr TileConfig tile_configs[] = {
 }  // namespace
 
 void provide_cuda_kernels(const Op& op, const Target& target, KernelList& kernels) {
-  // The kernels for few rows each sum in their own order. So one of them is batch-invariant, and
-  // only where the tiled ones cannot run.
+  // Each few-rows kernel sums in a different order, so only one can be the batch-invariant choice.
+  // It is needed only where the tiled kernels cannot run.
   const bool has_tiles = matmul::hopper.contains(target);
   for (const FewRowsConfig& config : few_rows_configs) {
     kernels.push_back(std::make_unique<FewRowsKernel>(op, config, !has_tiles && config.rows == 16));

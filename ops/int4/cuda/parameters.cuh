@@ -18,7 +18,7 @@ struct FewRowsParameters {
   i64 x_row_stride;
   int m;
   int n;
-  int block_slabs;  ///< The slabs of the result's columns that each block makes.
+  int block_slabs;  ///< How many slabs (16 result columns each) one block computes.
   Bricks<const u8> codes;
   MatrixView scales;
   MatrixView zeros;
@@ -26,10 +26,10 @@ struct FewRowsParameters {
   View views[view_count];
 };
 
-/// A stage is one slab by one chunk of k, in which each consumer warp has a span of columns. A
-/// block makes its slabs in passes, and each pass ends in the epilogue.
+/// A stage is one slab by one chunk of k, and each consumer warp takes `span` of that k. A block
+/// computes its slabs in passes of `pass_slabs`, and each pass ends in the epilogue.
 struct FewRowsConfig {
-  int rows;  ///< Of x.
+  int rows;  ///< The rows of x that a block takes.
   int warps;
   int span;
   int pass_slabs;  ///< The slabs whose sums wait in shared memory together.
@@ -55,7 +55,7 @@ struct FewRowsConfig {
   [[nodiscard]] TILE_PORTABLE constexpr int sums_bytes() const {
     return pass_slabs * warps * rows * slab_rows * 4;
   }
-  /// The chunks of x in flight. They get the room that is left by a ring deep enough to hide DRAM.
+  /// The chunks of x in flight. They get the room left by a ring deep enough to hide DRAM latency.
   [[nodiscard]] TILE_PORTABLE constexpr int x_chunks() const {
     const int least_ring = (54 << 10) + (3 * stage_bytes());
     return tile::clamp((budget - sums_bytes() - least_ring) / x_chunk_bytes(), 1,

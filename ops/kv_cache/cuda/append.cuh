@@ -59,7 +59,7 @@ TILE_DEVICE void append(const AppendParameters& p) {
   const T* value_source = source_row<T>(values, token, head) + column;
   const Slot* slot_source = static_cast<const Slot*>(slots) + token * slot_stride;
 
-  // Spend the wait for the previous kernel on the trip from DRAM to L2.
+  // Prefetch to L2 before the PDL wait, which then hides the DRAM latency.
   if (has_key) tile::prefetch_to_l2(key_source);
   if (has_value) tile::prefetch_to_l2(value_source);
   if (live && column == 0) tile::prefetch_to_l2(slot_source);

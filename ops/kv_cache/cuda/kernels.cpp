@@ -14,7 +14,7 @@ namespace {
 /// The most blocks in a grid, and the most that a tile::Divisor divides.
 constexpr i64 max_count = cuda::max_grid;
 
-/// Of a kernel that moves whole chunks of each of the op's floating tensors but the scales.
+/// The metadata of a kernel that moves each floating tensor, except the scales, in aligned chunks.
 KernelMetadata metadata_for(const Op& op, const std::string& name,
                             decltype(KernelMetadata::design) design) {
   KernelMetadata metadata{.name = name,
@@ -145,7 +145,7 @@ class RopeKernel final : public CudaKernel {
         lane_heads_(lane_heads) {}
 
   [[nodiscard]] double estimate(const Problem& problem, const Target& target) const override {
-    // One head a lane ends soonest, until it takes a second wave. More keep more loads in flight.
+    // One head a lane is fastest within a single wave. Past that, more keep more loads in flight.
     const CallView call(problem);
     const bool is_one_wave = call.tokens * token_warps(call, 1) <= sm_warps * target.sm_count;
     return microseconds(problem, target) * (is_one_wave == (lane_heads_ == 1) ? 1 : 1.1);
@@ -159,7 +159,7 @@ class RopeKernel final : public CudaKernel {
                         call.q_norm.tensor, call.k_norm.tensor, call.k_cache.tensor,
                         call.slots.tensor, call.k_scale.tensor, call.v_scale.tensor, call.d, call.r,
                         call.dv, lane_heads_, call.interleaved, call.constant_indices);
-    // Left to choose before Hopper, ptxas spills to fit one more block on an SM.
+    // Before Hopper, unless told that one block is enough, ptxas spills to fit one more on an SM.
     const int resident_blocks = target.architecture < 90 ? 1 : 0;
     return cuda::instantiate("ops/kv_cache/cuda/rope.cuh",
                              {{cuda::entry_name(metadata().op, metadata().name,
@@ -178,7 +178,7 @@ class RopeKernel final : public CudaKernel {
         .query_heads = static_cast<u32>(call.q_heads),
         .key_heads = static_cast<u32>(call.heads),
         .page_size = divisor_of(call.page_size),
-        // Only while it leaves most of each SM to the kernels before and after it.
+        // Release early only if this kernel leaves most of each SM to those before and after it.
         .releases_at_once = warps <= sm_warps / 4 * target.sm_count};
     bind_rope(launch, p.rope, call);
     if (call.slots) bind_append(launch, p.append, call);

@@ -16,7 +16,7 @@ TILE_PORTABLE constexpr int chunk_size_of(int row_element_bytes, int cache_eleme
   return chunk_bytes / tile::min(row_element_bytes, cache_element_bytes);
 }
 
-/// New keys or values, and their cache. For queries, the result is a cache of one token to a page.
+/// New keys or values, and their cache. For queries, the output acts as a cache of page size 1.
 struct RowOperands {
   const void* rows;
   void* cache;
@@ -42,7 +42,7 @@ struct AppendOperands {
 struct AppendParameters {
   AppendOperands append;
   u32 threads;
-  tile::Divisor head_chunks;  ///< In a key or a value, whichever is wider.
+  tile::Divisor head_chunks;  ///< The chunks in a key or a value, whichever is wider.
   tile::Divisor heads;
   tile::Divisor page_size;
 };
@@ -65,7 +65,7 @@ struct RopeOperands {
   i64 table_strides[2];
   const void* query_norm;
   const void* key_norm;
-  i64 padding[2];  ///< Keeps the offsets that the kernel was tuned with.
+  i64 padding[2];  ///< Keeps the parameter offsets that the kernel was tuned with.
   float eps;
   float weight_offset;
 };

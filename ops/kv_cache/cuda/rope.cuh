@@ -26,7 +26,7 @@ TILE_DEVICE i64 load_index(const Index* address) {
   return index;
 }
 
-/// Keeps the compiler from putting off an address's arithmetic until its use, after the wait.
+/// Pins an address's arithmetic here. The compiler would sink it to its use, after the PDL wait.
 template <class T>
 TILE_DEVICE T* computed_here(T* address) {
   asm volatile("" : "+l"(address));
@@ -111,7 +111,7 @@ struct LaneSlice {
   bool in_head;
   bool rotates;
   int column;
-  int gap;  ///< From the first run to the second.
+  int gap;  ///< The distance from the first run to the second.
 };
 
 /// One lane's part of a head's RMSNorm.
@@ -213,7 +213,7 @@ struct Rope {
     }
     const Table* angles = early(static_cast<const Table*>(rope.table) + lane * lane_pairs);
 
-    // Spend the wait for the previous kernel on the trip from DRAM to L2.
+    // Prefetch to L2 before the PDL wait, which then hides the DRAM latency.
     HeadNorm<Norm, d> norm(is_key ? rope.key_norm : rope.query_norm, slice);
 #pragma unroll
     for (int c = 0; c < lane_heads; ++c) {
@@ -245,7 +245,7 @@ struct Rope {
       tile::wait_for_predecessor();
       tile::release_successor();
     }
-    // As unsigned numbers, negative indices are too large as well.
+    // Unsigned, so that one comparison rejects negative indices too.
     const u64 position = load_index(position_source);
     u64 slot = 0;
     if constexpr (is_key) slot = load_index(slot_source);

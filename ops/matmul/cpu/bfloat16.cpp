@@ -72,7 +72,7 @@ OPKILN_AMX void configure_tiles() { _tile_loadconfig(&tile_shapes); }
 OPKILN_AMX void release_tiles() { _tile_release(); }
 
 /// Tiles 0 to 3 are the sums, 4 and 5 the upper and lower rows of a, and 6 and 7 the halves of b.
-/// The instruction sums its 32 products before it adds them, so the sums can run on across blocks.
+/// The instruction sums its 32 products before accumulating, so blocks need no separate sums.
 OPKILN_AMX void multiply_with_amx(const Step& step) {
   constexpr std::int64_t a_pitch = packed_a_stride * sizeof(float);
   constexpr std::int64_t b_pitch = panel_columns * sizeof(float);
@@ -93,7 +93,7 @@ OPKILN_AMX void multiply_with_amx(const Step& step) {
   for (std::int64_t cell = 0; cell < step.cells; cell += width) {
     const float* a = step.a + cell;
     const float* b = step.b + (cell * panel_columns);
-    // a passes through, and leaves L1 to the panel that the next step reads again.
+    // a is loaded with the streaming hint, so that L1 keeps the panel of b for the next step.
     _tile_stream_loadd(4, a, a_pitch);
     _tile_loadd(6, b, b_pitch);
     _tile_dpbf16ps(0, 4, 6);
@@ -132,7 +132,7 @@ const MicroKernel* bfloat16_dot_micro_kernel() {
   return __builtin_cpu_supports("avx512bf16") ? &kernel : nullptr;
 }
 
-// Intel's cores issue it so much less often than a multiply-add that its two products gain nothing.
+// On Intel its throughput is so far below the FMA's that two products at a time gain nothing.
 bool bfloat16_dot_is_fast() { return __builtin_cpu_is("amd"); }
 
 const MicroKernel* amx_micro_kernel() {

@@ -21,7 +21,7 @@ namespace {
 using namespace cpu::HWY_NAMESPACE;  // NOLINT(google-build-using-namespace)
 using namespace int4;                // NOLINT(google-build-using-namespace)
 
-/// It makes no subnormal float, which some processors are slow to multiply.
+/// Decodes a vector of fp8 codes without forming subnormal floats, which are slow on some CPUs.
 HWY_INLINE Floats decode_fp8(const std::uint8_t* codes) {
   const hn::DFromV<Words> words;
   const Words bits =
@@ -37,10 +37,10 @@ HWY_INLINE Floats decode_fp8(const std::uint8_t* codes) {
   return hn::Or(value, hn::BitCast(f32, hn::ShiftLeft<24>(hn::Xor(bits, size))));
 }
 
-/// `depth` codes that start a block of 128, with their scales.
+/// Decodes and scales `depth` codes of a row, starting at a boundary of the 128-wide scale blocks.
 void decode_fp8_row(const Input& input, const std::uint8_t* row, const float* row_scales,
                     std::int64_t depth, float* to) {
-  // Copies, which no store can alias.
+  // Local copies cannot alias the stores, so they stay in registers.
   const std::int64_t code_stride = input.column_stride;
   const std::int64_t scale_stride = input.scales.column_stride;
   const std::int64_t ahead = 4 * input.row_stride;
@@ -68,10 +68,10 @@ void decode_fp8_row(const Input& input, const std::uint8_t* row, const float* ro
   }
 }
 
-/// A line is the 64 bytes of a brick that hold two of its rows. A step is four of its words.
+/// A line is the 64 bytes of a brick that hold two of its rows. A step decodes 16 of its columns.
 constexpr int step_columns = 16;
 
-/// Writes the 64 weights in one half of a line's bytes. Each 32 have a scale and a zero.
+/// Decodes the 64 weights in the low or high nibbles of a line. Each 32 share a scale and a zero.
 HWY_INLINE void decode_int4_line(const std::uint8_t* line, int shift, const float* scales,
                                  const float* zeros, float* to) {
 #if HWY_TARGET == HWY_SCALAR
@@ -104,7 +104,7 @@ HWY_INLINE void decode_int4_line(const std::uint8_t* line, int shift, const floa
 #endif
 }
 
-/// `depth` codes of a slab's row, from the brick at `bricks` on, with their groups' numbers.
+/// Decodes `depth` codes of a slab's row, from the brick at `bricks` on.
 void decode_int4_row(const Input& input, const std::uint8_t* bricks, int slab_row,
                      const float* scales, const float* zeros, std::int64_t depth, float* to) {
   const Bricks<const std::uint8_t> codes{bricks, input.row_stride, input.column_stride,
@@ -160,7 +160,7 @@ void decode_rows(const Product& product, const Bindings& bindings, const Input& 
     const auto slabs = rows_of(input, place.column / brick_columns);
     const auto scale_rows = rows_of(input.scales, group);
     const auto zero_rows = rows_of(input.zeros, group);
-    // A last brick may end half way, and its other half then reads one more group.
+    // If k ends halfway through a brick, the other half reads one more group, hence the padding.
     std::array<float, (max_decoded_depth / 32) + lanes> scales{};
     std::array<float, (max_decoded_depth / 32) + lanes> zeros{};
     for (std::int64_t row = place.row; row < end; ++row, to += stride) {

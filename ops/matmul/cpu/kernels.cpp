@@ -15,7 +15,7 @@ namespace {
 /// The least multiply-adds that pay for handing them to another thread.
 constexpr double work_per_task = 1 << 19;
 
-/// What a tile takes, in multiply-adds of the vector micro-kernel.
+/// A tile's cost model, in units of one multiply-add of the vector micro-kernel.
 struct Costs {
   std::int64_t column_multiple;  ///< Fewer columns take as long as this many.
   double per_b_element;
@@ -59,7 +59,7 @@ class Tiling {
   [[nodiscard]] std::int64_t tiles_per_task() const {
     return 1 + static_cast<std::int64_t>(work_per_task / tile_cost_);
   }
-  /// Neighbours share their columns, so that b comes from memory once.
+  /// Consecutive tiles share their columns, so that b comes from memory once.
   [[nodiscard]] Place operator[](std::int64_t index) const {
     const std::int64_t down = ceil_div(product_.m, rows_);
     const std::int64_t across = ceil_div(product_.n, columns_);
@@ -86,15 +86,15 @@ class Tiling {
 
 class TiledKernel final : public CpuKernel {
  public:
-  /// What it needs beyond its metadata.
+  /// A test of the problem, for needs that the metadata cannot express.
   using Check = Status (*)(const Problem& problem);
 
   TiledKernel(KernelMetadata metadata, const Method& method, const Costs& costs,
               Check check = nullptr)
       : CpuKernel(std::move(metadata)), method_(method), costs_(costs), check_(check) {}
 
-  /// For one thread, so that the choice of kernel, and with it the bits, is the same for any
-  /// number.
+  /// Estimates for one thread, so that the choice of kernel, and with it the result's bits, does
+  /// not depend on the thread count.
   [[nodiscard]] double estimate(const Problem& problem, const Target&) const override {
     constexpr double multiply_adds_per_microsecond = 40'000;
     return Tiling(Product(problem), method_, costs_, 1).time() / multiply_adds_per_microsecond;
@@ -117,7 +117,7 @@ class TiledKernel final : public CpuKernel {
   }
 
  private:
-  /// From all the rows rather than m, which grows if a shrunken batch folds into it.
+  /// Sized from all the rows rather than m, since a smaller batch may fold into m and enlarge it.
   [[nodiscard]] TileRunner runner_for(const Product& product) const {
     const std::int64_t rows = round_up(product.m * product.batch_count(), tile_step);
     return {method_, std::min(method_.max_rows, rows), product.epilogue.accumulators};
@@ -137,13 +137,13 @@ constexpr Method packed{[](const Tile& tile) { sum_packed(tile, nullptr); },
                         max_packed_columns,
                         block_depth,
                         max_packed_columns};
-// Narrow tiles let a thread that memory serves faster take more of them.
+// Narrow tiles balance the load: a thread that gets more bandwidth takes more of them.
 constexpr Method streaming_k{sum_streaming_k, streaming_scratch_floats, 12, 128, max_decoded_depth,
                              tile_step};
-// Wide ones make long runs of b, each of which starts on another page.
+// Wide tiles read b in long runs, which matters because each run starts on another page.
 constexpr Method streaming_n{sum_streaming_n, streaming_scratch_floats, 4, max_streaming_columns};
 
-/// For inputs that are read where they lie.
+/// `method` without its decode buffers, for dense inputs that are read in place.
 Method in_place(const Method& method, void (*sum)(const Tile&) = nullptr) {
   return {sum != nullptr ? sum : method.sum, method.scratch_floats, method.max_rows,
           method.max_columns};
@@ -163,7 +163,7 @@ Status needs_contiguous_b(const Problem& problem) {
                  stride, along_k ? "k" : "n");
 }
 
-/// Each kernel keeps its own order of summing for any rows, but no two share one.
+/// Every kernel is batch-invariant alone, but no two sum in the same order, so only one claims it.
 KernelMetadata general_metadata(const Op& op) {
   return {.name = "cpu_general", .op = op.name, .batch_invariant = true};
 }

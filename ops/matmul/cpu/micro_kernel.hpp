@@ -43,11 +43,11 @@ struct MicroKernel {
   void (*leave)() = nullptr;
 };
 
-// Each is null where the processor or the system lacks it. Both take subnormal numbers for zero.
+// Each is null if the CPU or the OS lacks it. Both flush subnormal numbers to zero.
 
 /// AVX-512's bfloat16 dot product.
 const MicroKernel* bfloat16_dot_micro_kernel();
-/// Whether that outruns float32 multiply-adds here.
+/// Whether that dot product is faster than float32 multiply-adds on this CPU.
 bool bfloat16_dot_is_fast();
 /// AMX's bfloat16 tiles. The first call asks Linux to let this process use them.
 const MicroKernel* amx_micro_kernel();

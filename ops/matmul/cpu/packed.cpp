@@ -1,5 +1,5 @@
-// The product for many rows. For each block of k, the tile's rows of a are packed to stay in the
-// L2 cache, and b is packed a strip at a time, whose panels take turns in L1.
+// The product for many rows. For each block of k, the tile's rows of a are packed to stay in L2,
+// and b is packed a strip at a time. The micro-kernel keeps one panel of the strip in L1.
 #include <algorithm>
 #include <cstdint>
 #include <cstdlib>
@@ -21,7 +21,7 @@ namespace {
 using namespace cpu::HWY_NAMESPACE;  // NOLINT(google-build-using-namespace)
 using Step = MicroKernel::Step;
 
-/// Two vectors of sums for each row, two of b and one of a fill the registers.
+/// Sized so that two accumulators a row, two vectors of b and one of a fill the registers.
 constexpr int height = vector_registers == 32 ? 12 : 6;
 constexpr int tail_height = height / 3;
 
@@ -118,7 +118,7 @@ class Block {
     });
   }
 
-  /// Asks for one of `shares` equal parts of the block, into the L2 cache.
+  /// Prefetches part `share` of `shares` equal parts of the block to L2.
   void prefetch(std::int64_t share, std::int64_t shares) const {
     if (k_stride_ != 1 && row_stride_ != 1) return;
     const bool along_k = k_stride_ == 1;
@@ -132,8 +132,8 @@ class Block {
   }
 
  private:
-  /// Moves squares of cells, read in the direction that memory runs and turned if need be. A
-  /// square's vectors run along k if `AlongK`, and go `pitch` apart from `place(row, cell)` on.
+  /// Packs squares of cells, read along the contiguous axis and transposed if needed. A square's
+  /// vectors run along k if `AlongK`, and are stored `pitch` apart from `place(row, cell)` on.
   template <bool AlongK, class Place>
   HWY_INLINE void pack(std::int64_t row_multiple, std::int64_t pitch, const Place& place) const {
     const Block block = *this;  // No store can alias a copy, so it stays in registers.
@@ -185,7 +185,7 @@ class Block {
     for (int i = 0; i < lanes; ++i) hn::Store(square[i], f32, to + (i * pitch));
   }
 
-  /// The elements of a square that is strided or crosses an edge, made contiguous and whole.
+  /// Copies a square that is strided or crosses an edge into a contiguous, zero-padded buffer.
   template <bool AlongK>
   static HWY_NOINLINE void gather(Block block, std::int64_t row, std::int64_t k, T* to) {
     constexpr std::int64_t whole_depth = lanes * PerCell;
@@ -237,7 +237,7 @@ void sum_blocks(const Tile& tile, const MicroKernel& micro) {
       std::int64_t step = 0;
       for (std::int64_t column = 0; column < b.rows(); column += micro.columns) {
         for (std::int64_t row = 0; row < rows; row += micro.rows, ++step) {
-          // What is packed next arrives during the arithmetic.
+          // Prefetch what is packed next, so that it arrives during the arithmetic.
           next_b.prefetch(step, steps);
           if (last) next_a.prefetch(step, steps);
           micro.multiply({.a = packed_a + (row * packed_a_stride),

@@ -1,4 +1,4 @@
-// The product for few rows, whose time is that of reading b: so b is read once, where it lies.
+// The product for few rows. It is bound by reading b, so b is read once, in place, unpacked.
 #include <algorithm>
 #include <array>
 #include <cstdint>
@@ -19,8 +19,8 @@ namespace {
 
 using namespace cpu::HWY_NAMESPACE;  // NOLINT(google-build-using-namespace)
 
-/// How far ahead of position `at` to prefetch, in a run of b that is `length` long. Near the end of
-/// the run that is in the following one, which starts `next` elements after it.
+/// How far ahead of position `at` to prefetch, in a run of b that is `length` long. Near the run's
+/// end, the prefetch moves on to the following run, which starts `next` elements after this one.
 template <class T>
 HWY_INLINE std::int64_t lookahead(std::int64_t at, std::int64_t length, std::int64_t next) {
   const std::int64_t distance = std::min(12 * per_cache_line<T>, length);
@@ -54,7 +54,7 @@ HWY_INLINE void for_each_block(const Tile& tile, const Add& add) {
   }
 }
 
-/// The rows of b that are read side by side, and the most rows of a that fit in the registers then.
+/// `group` rows of b are read side by side. Then `most_rows` rows of a fit in the registers.
 constexpr int group = 4;
 constexpr int most_rows = vector_registers == 32 ? 6 : 3;
 
@@ -87,7 +87,7 @@ HWY_NOINLINE void add_dot_products(const float* a, std::int64_t rows, std::array
     }
   };
 
-  // The ragged end goes first, while no register holds a sum that its copying would displace.
+  // The partial vector at the end goes first: loading it later would spill the accumulators.
   const std::int64_t whole = depth - (depth % lanes);
   if (whole < depth) {
     Floats ends[group];
@@ -127,7 +127,7 @@ void stream_along_k(const Tile& tile) {
   });
 }
 
-/// The values of k that are added between two visits to a sum.
+/// How many values of k are accumulated for each load and store of a sum.
 constexpr int run = 8;
 
 /// sums[j] += a[i] * b[i][j], over `Run` values of i.

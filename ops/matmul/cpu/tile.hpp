@@ -23,7 +23,7 @@ struct Tile {
   /// The rows of b for one accumulator, and where its sums go.
   struct Part {
     Rows b;
-    float* sums = nullptr;  ///< With room for whole tile_steps, down and across.
+    float* sums = nullptr;  ///< Padded to a multiple of tile_step in both directions.
   };
 
   DType dtype = DType::float32;
@@ -31,7 +31,7 @@ struct Tile {
   Rows a;
   InlineVector<Part, 2> parts;
   std::int64_t sums_stride = 0;
-  bool adds = false;         ///< To the sums that are there, those of an earlier part of k.
+  bool adds = false;         ///< Accumulate onto the sums of an earlier part of k.
   float* scratch = nullptr;  ///< Aligned to a cache line, as the sums are.
 };
 
@@ -44,7 +44,7 @@ struct Place {
   std::int64_t columns;
 };
 
-/// Packs both sides, whatever their strides, for a micro-kernel; for the vector one if it is null.
+/// Packs a and b, whatever their strides, and runs `micro_kernel`, or the vector one if it is null.
 /// The sums must be packed_sums_stride apart.
 void sum_packed(const Tile& tile, const MicroKernel* micro_kernel);
 /// The rows of b that are packed at a time.
@@ -66,18 +66,18 @@ constexpr std::int64_t streaming_scratch_floats(std::int64_t rows) {
 }
 
 inline constexpr std::int64_t max_decoded_depth = 2048;
-/// Writes `place` of a or b as float32, with rows `stride` apart. Its columns run along k, from a
-/// multiple of 256. Each row of `to` starts a cache line, and has room up to the next such
-/// multiple.
+/// Decodes the region `place` of a or b to float32, with rows `stride` apart. The region's columns
+/// run along k, from a multiple of 256. Each row of `to` starts a cache line, and has room for the
+/// columns rounded up to a multiple of 256.
 void decode(const Product& product, const Bindings& bindings, const Input& input,
             const Place& place, float* to, std::int64_t stride);
 
-/// Applies the epilogue to the first sums of each row, at most a block of them, and writes the
-/// results.
+/// Applies the epilogue to the first place.columns sums of each row, at most
+/// expression::block_size, and writes the results.
 void finish_tile(const Product& product, const Bindings& bindings, const Place& place,
                  const Tile& tile);
 
-/// `count` elements of a row of `matrix`, to or from float32. `to` has room for whole vectors.
+/// Convert `count` elements of a row to or from float32. `to` has room for whole vectors.
 void read_row(const Matrix& matrix, const void* from, std::int64_t count, float* to);
 void write_row(const float* from, std::int64_t count, const Matrix& matrix, void* to);
 

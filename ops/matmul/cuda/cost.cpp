@@ -16,7 +16,7 @@ constexpr double l2_share_of_a = 0.61;
 constexpr double sm_load_rate = 1.15e5;
 constexpr double sm_multiply_add_rate = 3.57e6;
 constexpr double load_latency = 1.46;
-constexpr double chip_multiply_add_rate = 5.12e8;  // Power holds the whole chip back.
+constexpr double chip_multiply_add_rate = 5.12e8;  // The power limit throttles the whole chip.
 
 // A warpgroup waits for each line's float8 sums, and adds them up, before it starts the next.
 constexpr double promotion_latency = 0.145;
@@ -29,16 +29,16 @@ constexpr double persistent_split_per_block = 0.4;
 
 // The streaming kernel.
 constexpr double stream_gap = 1.66;
-constexpr double crowding = 0.29;  // Two small blocks of one kernel may land on one SM.
+constexpr double crowding = 0.29;  // Two small blocks of one kernel may land on the same SM.
 constexpr double stream_finish_per_sum = 1.98e-4;
-constexpr double wave_gap = 3.8;         // An SM waits this long between two whole-SM blocks,
-constexpr double dram_idle_share = 0.4;  // and DRAM this share of it.
+constexpr double wave_gap = 3.8;         // An SM's idle time between two whole-SM blocks.
+constexpr double dram_idle_share = 0.4;  // The share of that gap in which DRAM is idle too.
 
 // The persistent kernel.
 constexpr double persistent_gap = 2;
 constexpr double persistent_finish_per_sum = 8.9e-5;
 constexpr double pair_gap = 0.54;
-constexpr double pair_cost = 1.02;  // Each block of a pair is held to the pace of the slower.
+constexpr double pair_cost = 1.02;  // Each block of a multicast pair waits for the slower.
 
 double real(std::int64_t count) { return static_cast<double>(count); }
 
@@ -50,9 +50,9 @@ double overlapped(std::initializer_list<double> times) {
   return std::pow(sum, 1 / sharpness);
 }
 
-/// What both kernels spend on a product.
+/// The time that each resource needs for a product, for the streaming and persistent kernels.
 struct Limits {
-  /// wgmma takes `narrow_side` 64 rows at a time, and rows are multiplied in units of `row_unit`.
+  /// `narrow_side` is the tile's extent on wgmma's 64-row side. m is padded to `row_unit`.
   Limits(const Product& product, const TileConfig& config, const Cluster& cluster,
          const Target& target, int narrow_side, int row_unit, int rings_per_sm) {
     const double batches = real(product.batch_count());
@@ -82,7 +82,7 @@ struct Limits {
     one_tile = step * steps;
     dram = 2 * batches * (((m + n) * k) + (m * real(product.n))) / dram_rate *
            (down > 1 ? rereading : 1);
-    // A thin last wave has too few loads in flight to keep DRAM busy, and splitting k is no cure.
+    // A partial last wave has too few loads in flight to saturate DRAM, even with split-k.
     const std::int64_t wave = std::int64_t{target.sm_count} * rings_per_sm;
     if (rings_per_sm > 1 && clusters > wave && clusters % wave != 0) {
       const double waiting =
@@ -95,8 +95,8 @@ struct Limits {
 
   double rounds;
   double last_round_share;
-  double sums_in_tile;  ///< Those within the result, on average.
-  double one_tile;      ///< On its SM, if nothing else held it up.
+  double sums_in_tile;  ///< A tile's sums that lie within the result, on average.
+  double one_tile;      ///< One tile's time on its SM, with no contention.
   double dram;
   double l2;
   double chip;
@@ -109,8 +109,8 @@ double adding_parts(const Limits& limits, const Cluster& cluster, double per_blo
 }  // namespace
 
 std::int64_t resident_clusters(const Target& target, int blocks) {
-  // A cluster stays within one group of SMs, and the groups differ in size. On 132 SMs, 30 clusters
-  // of four fit and so do 36 of three, but 40 of three do not.
+  // A cluster stays within one GPC, and GPCs differ in size. On 132 SMs, 30 clusters of four fit
+  // and so do 36 of three, but 40 of three do not.
   const int unused_elevenths = blocks == 3 ? 2 : static_cast<int>(blocks > 3);
   return std::max((target.sm_count - (target.sm_count / 11 * unused_elevenths)) / blocks, 1);
 }
@@ -128,8 +128,8 @@ double streaming_microseconds(const Product& product, const TileConfig& config,
                   limits.dram + (later_waves * wave_gap * dram_idle_share), limits.l2,
                   limits.chip}) +
       finish + stream_gap + (alone ? 0 : crowding);
-  // A narrow weight's small blocks pile onto the first SMs that the previous kernel leaves, and a
-  // wide weight has no need of the tallest tile. So no weight uses both.
+  // Penalise small blocks for a narrow weight, as they pile onto the first SMs to come free, and
+  // the tallest tile for a wide one, which does not need it. So no weight compiles both.
   const bool is_wide = product.b_rows() > std::int64_t{tile::wgmma_rows} * target.sm_count;
   return (is_wide ? config.tile_m > 64 : !alone) ? 2 * time : time;
 }
@@ -139,9 +139,9 @@ double persistent_microseconds(const Product& product, const TileConfig& config,
   const Limits limits(product, config, cluster, target, config.tile_m, tile::wgmma_rows, 1);
   const double finish = (config.tile_m * config.tile_n * persistent_finish_per_sum) +
                         adding_parts(limits, cluster, persistent_split_per_block);
-  // A block that splits k ends with its tile.
+  // Under split-k a block computes one tile, so each later round pays for a new wave.
   const double between = finish + (cluster.k > 1 ? wave_gap : 0);
-  // A thin last round cannot make up for time that the others spent waiting for memory.
+  // A partial last round cannot make up for time that the earlier ones spent waiting for memory.
   const double whole_gpu = overlapped({limits.dram, limits.l2, limits.chip});
   const double time = overlapped({(limits.rounds - 1) * (limits.one_tile + between),
                                   whole_gpu * (1 - limits.last_round_share)}) +

@@ -1,5 +1,5 @@
-// The host side of the two tiled Hopper kernels. Clusters are set at launch, so kernels that differ
-// only in theirs share an artifact.
+// The host side of the two tiled Hopper kernels. The cluster shape is set at launch, so kernels
+// that differ only in it share one compiled artifact.
 #include <algorithm>
 #include <array>
 #include <span>
@@ -14,8 +14,8 @@ namespace {
 
 static_assert(max_result_maps == expression::max_results);
 
-// With one_row, these are thirteen artifacts. The cost model never gives one weight more than
-// twelve.
+// With one_row, these are thirteen compiled artifacts. Over all row counts, the cost model picks at
+// most twelve of them for one weight.
 constexpr TileConfig stream_configs[] = {{16, 64, 10, 2}, {32, 64, 4, 2}, {96, 64, 5, 2}};
 constexpr TileConfig persistent_configs[] = {{64, 64, 6, 2}, {128, 64, 8},  {128, 96, 7},
                                              {128, 128, 6},  {128, 160, 5}, {192, 128, 5},
@@ -101,7 +101,7 @@ class PersistentKernel final : public HopperKernel {
     const Product product(problem);
     const TileConfig config = config_for(product);
     const PersistentBlock block(config);
-    // A cluster that splits k makes only one tile.
+    // A cluster that splits k computes only one tile, so its grid is not persistent.
     std::int64_t clusters = tile_grid(product, config, cluster_).count;
     if (cluster_.k == 1) clusters = std::min<i64>(clusters, target.sm_count / cluster_.blocks());
     Launch& launch =

@@ -12,7 +12,7 @@ namespace {
 
 class MmaKernel final : public CudaKernel {
  public:
-  /// `alignment` is what it needs of the inputs' rows, and copies at a time, in bytes.
+  /// `alignment` is both the alignment that the inputs' rows need and the cp.async size, in bytes.
   MmaKernel(const Op& op, TileConfig config, int warps_m, int warps_n, int alignment = 16)
       : CudaKernel(tiled_metadata(op,
                                   fmt::format("mma_{}x{}{}", config.tile_m, config.tile_n,
@@ -23,8 +23,8 @@ class MmaKernel final : public CudaKernel {
         warps_n_(warps_n),
         alignment_(alignment) {}
 
-  // The rates are those of one SM of an A100, for each microsecond. They also rank it behind the
-  // Hopper kernels.
+  // The rates are for one SM of an A100, per microsecond. On Hopper they also rank this kernel
+  // behind the wgmma ones.
   [[nodiscard]] double estimate(const Problem& problem, const Target& target) const override {
     constexpr double multiply_adds = 1.2e6;
     constexpr double loaded_bytes = 3e4;

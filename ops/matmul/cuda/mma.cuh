@@ -142,7 +142,7 @@ TILE_DEVICE void multiply_mma(const MmaParameters<E::view_count>& p) {
     for (int slice = 0; slice < slices; ++slice) {
       const int drained = stage;
       if (slice == slices - 1) {
-        // Every warp holds the last of this stage, so it can be filled again.
+        // Every warp has this stage's last fragments in registers, so it can be refilled.
         tile::wait_for_copies<config.stages - 2>();
         __syncthreads();
         stage = stage + 1 == config.stages ? 0 : stage + 1;

@@ -25,8 +25,8 @@ OneRowConfig config_of(const Product& product) {
   return {k, stage_rows, ring_bytes / (row_bytes * stage_rows), element_bytes};
 }
 
-/// Enough bytes on their way to keep memory busy. More only queue ahead of the loads that the
-/// previous kernel and this one's row are waiting for, which costs a small weight the most.
+/// Enough bytes in flight to saturate DRAM. More would only queue ahead of the previous kernel's
+/// loads and of this kernel's load of a, which hurts most with a small weight.
 int stages_in_flight(const Product& product, const Target& target) {
   const OneRowConfig config = config_of(product);
   const std::int64_t row_bytes = std::int64_t{config.k} * config.element_bytes;
@@ -36,7 +36,7 @@ int stages_in_flight(const Product& product, const Target& target) {
       std::clamp<std::int64_t>(bytes / (config.stage_rows * row_bytes), 2, config.stages));
 }
 
-/// The class of one_row_dot.cuh that multiplies.
+/// The source text of the dot product class from one_row_dot.cuh.
 std::string dot_source(const Product& product) {
   const auto [k, stage_rows, stages, element_bytes] = config_of(product);
   const std::string config =

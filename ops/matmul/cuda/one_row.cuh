@@ -22,7 +22,7 @@ class OneRow {
     if (warp == warps && tile::elect_lane()) shared.pipeline.initialize(1, warps);
     __syncthreads();
 
-    // The blocks share out the columns in pairs, as the epilogue takes them.
+    // The blocks divide the columns in pairs, since the epilogue takes two at a time.
     const int pairs = tile::ceil_div(p.n, 2);
     const auto start_of = [&](u32 block) {
       return tile::min<int>(2 * (static_cast<tile::u64>(pairs) * block / gridDim.x), p.n);
@@ -82,7 +82,7 @@ class OneRow {
               oldest.advance();
             }
             shared.pipeline.acquire(at, count * row_bytes);
-            // Float8 rows are short, so neighbours share a copy.
+            // Float8 rows are short, so contiguous ones share one bulk copy.
             if (sizeof(T) == 1 && p.b_row_stride == config.k) {
               return tile::load_bytes_once(shared.ring[at.stage], from, count * row_bytes,
                                            shared.pipeline.full(at.stage));

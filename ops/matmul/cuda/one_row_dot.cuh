@@ -1,5 +1,5 @@
-// The dot products of the kernel for a single row. Thread t holds chunk t, t + threads, ... of a,
-// each of 16 bytes, and meets the same chunks of b's rows in shared memory.
+// The dot products of the kernel for a single row. Thread t holds the 16-byte chunks t, t +
+// threads, ... of a, and multiplies them by the same chunks of b's rows in shared memory.
 #pragma once
 
 #include "ops/matmul/cuda/parameters.cuh"
@@ -80,9 +80,9 @@ class DenseDot {
   typename Chunks::Chunk a_[Chunks::count] = {};
 };
 
-/// For float8 elements, which are widened to float16 for the tensor cores. Each four lanes give mma
-/// their 64 of k as one row on the left and as one column on the right, so their sum lands on the
-/// diagonal. The left's other eight rows take a second row of b.
+/// For float8 elements, widened to float16 for the tensor cores. Each quad gives mma its 64 values
+/// of k as one row of the left operand (from b) and one column of the right (from a), so its dot
+/// product lands on the diagonal. The left operand's other eight rows take a second row of b.
 ///
 /// b has `blocks` scales along k, and one for each 2^`row_shift` rows.
 template <OneRowConfig config_, int blocks, int row_shift>
@@ -90,7 +90,7 @@ class Fp8Dot {
  public:
   using T = tile::float8_e4m3fn;
   static constexpr OneRowConfig config = config_;
-  /// The rows of scales that a pass can meet.
+  /// The most rows of scales that one pass can touch.
   static constexpr int table_rows = (OneRowConfig::pass_sums >> row_shift) + 1;
   /// The scales of b for one pass.
   struct ScaleTable {
@@ -136,8 +136,8 @@ class Fp8Dot {
     }
   }
 
-  /// This warp's share of each row's sum, in its first lane. The rows are those of `part` from
-  /// `row` on, in a pass from `first`. Both count from the top of b.
+  /// Gives this warp's share of each row's sum, in its first lane. The stage holds b's rows from
+  /// `row` on, and the pass began at row `first`. Both already include the offset of `part`.
   TILE_DEVICE void multiply(float (&sums)[config.stage_rows],
                             const T (&rows)[config.stage_rows][config.k], const ScaleTable& table,
                             int part, int first, int row) const {
@@ -184,7 +184,7 @@ class Fp8Dot {
  private:
   using Chunks = RowChunks<T, config>;
 
-  /// The block of scales that a chunk lies in. One past the end of k takes the last.
+  /// The scale block that a chunk lies in. A chunk past the end of k takes the last block.
   static TILE_DEVICE int block_of(int chunk) {
     return tile::min(Chunks::start(chunk), config.k - 1) / scale_block;
   }

@@ -26,7 +26,7 @@ struct PersistentParameters {
   View views[view_count];
 };
 
-/// The block of the persistent kernel. Results leave each consumer warp in boxes of 16 lines.
+/// The persistent kernel's threads and shared memory. A warp stores results in 16-row TMA boxes.
 struct PersistentBlock {
   TILE_PORTABLE constexpr explicit PersistentBlock(const TileConfig& config)
       : consumer_warps(config.tile_m / 16),
@@ -55,13 +55,13 @@ struct OneRowParameters {
   i64 b_row_stride;
   int n;
   bool constant_b;
-  int in_flight;  ///< The most stages that are asked for and have not come. At most the ring's.
+  int in_flight;  ///< The most stages whose loads are outstanding, at most the ring's stages.
   Scales a_scales;
   Scales b_scales;
   View views[view_count];
 };
 
-/// A block makes its columns in passes, and each pass ends in the epilogue.
+/// A block computes its columns in passes, and each pass ends in the epilogue.
 struct OneRowConfig {
   int k;
   int stage_rows;
@@ -69,7 +69,7 @@ struct OneRowConfig {
   int element_bytes;
 
   static constexpr int consumer_warps = 8;
-  static constexpr int pass_sums = 256;        ///< They wait in shared memory for the epilogue.
+  static constexpr int pass_sums = 256;        ///< Sums staged in shared memory for each pass.
   static constexpr int scale_bytes = 6 << 10;  ///< Room for the scales of a float8 pass.
 
   [[nodiscard]] TILE_PORTABLE constexpr int shared_bytes() const {

@@ -15,7 +15,7 @@ namespace opkiln::matmul {
 template <class E, TileConfig config>
 class WarpEpilogue {
  public:
-  using Box = tile::SharedPanel<tile::bfloat16, 16, true>;  // Any 16-bit element lies the same way.
+  using Box = tile::SharedPanel<tile::bfloat16, 16, true>;  // The layout is the same for float16.
   static constexpr int box_count = PersistentBlock(config).boxes_per_warp;
   static constexpr int width = config.columns();
 
@@ -76,7 +76,7 @@ class WarpEpilogue {
   /// Operands are loaded for this many groups at once, as far as registers allow.
   static constexpr int groups_together = by_boxes && E::view_count <= 3 ? box_groups : 1;
 
-  /// TMA stores a box while the warp goes on, into the next tile if need be.
+  /// Stores a box by TMA, asynchronously: the warp moves on, even to the next tile.
   TILE_DEVICE void send(const tile::Fragment* fragments, const tile::TensorMap& map,
                         tile::Coordinates at) {
     const bool leader = threadIdx.x % tile::warp_size == 0;
@@ -131,7 +131,7 @@ TILE_DEVICE void multiply_persistent(const PersistentParameters<E::view_count>& 
   __syncwarp();
   tile::cluster_sync_shared();
 
-  // The grid counts a cluster's tiles as one.
+  // in.grid counts the tiles of one cluster as a single tile.
   const u32 first_index = blockIdx.x / (pair_blocks * in.cluster_k);
   const u32 clusters = gridDim.x / (pair_blocks * in.cluster_k);
   const auto own_tile = [&](u32 index) {
@@ -153,7 +153,7 @@ TILE_DEVICE void multiply_persistent(const PersistentParameters<E::view_count>& 
         Loop::template produce<2>(in, warp - consumer_warps, own_tile(index), range,
                                   index == first_index, shared.ring, shared.pipeline, at);
       }
-      // The other block's consumers signal this one's barriers, so it must outlast them.
+      // The other block's consumers arrive on this block's barriers, so it must not exit first.
       if (pair_blocks > 1) shared.pipeline.drain(at);
     }
     __syncwarp();
@@ -171,7 +171,7 @@ TILE_DEVICE void multiply_persistent(const PersistentParameters<E::view_count>& 
       E::template prefetch<config.tile_m, Epilogue::width, consumers>(p.views, matrix, first_row,
                                                                       first_column, threadIdx.x);
       const auto release = [&](auto stage) { shared.pipeline.release(stage, pair_blocks, part); };
-      // Rows past the edge would only spend power, which is what bounds the clock.
+      // A warpgroup past the edge skips its wgmma, which saves power and so raises the clock.
       if (first_row + warp / 4 * tile::wgmma_rows >= in.grid.m) {
 #pragma unroll 1
         for (int step = 0; step < range.steps; ++step, at.advance()) {

@@ -16,7 +16,7 @@ static_assert(max_views == expression::max_results + max_operands);
 
 using cuda::device_type;
 
-/// If an input's contiguous axis is not k, it has to be the rows for a tensor-core kernel.
+/// Tensor-core kernels need an input to be contiguous along k or else along its rows.
 bool is_k_major(const Matrix& input, const Product& product) {
   return input.column_stride == 1 || product.k == 1;
 }
@@ -31,7 +31,7 @@ bool is_aligned(const Problem& problem, const Matrix& matrix, std::int64_t line_
          std::ranges::all_of(matrix.batch_strides, aligned);
 }
 
-/// TMA takes no stride that is negative, or of a terabyte.
+/// TMA takes no stride that is negative, or a terabyte or more.
 bool runs_forward(const Matrix& matrix) {
   const auto fits = [](std::int64_t stride) {
     return stride >= 0 && stride < cuda::map_stride_limit;
@@ -62,8 +62,8 @@ TensorMapSpec map_of(const Product& product, const Matrix& matrix, std::int64_t 
   return spec;
 }
 
-/// A box is a stage's bricks of `slabs` slabs. It counts words, as it can be only 256 elements
-/// wide.
+/// The tensor map of int4 codes. A box is one stage's bricks for `slabs` slabs. Its elements are
+/// 32-bit words, since a box can be only 256 elements wide.
 TensorMapSpec brick_map_of(const Product& product, int slabs) {
   constexpr int brick_words = int4::brick_bytes / 4;
   Matrix words{.dtype = DType::int32, .row_stride = product.b.row_stride / 4};
@@ -231,7 +231,7 @@ TileConfig fitted(TileConfig config, const Product& product, int a_boxes, int b_
   };
   fit(config.a, product.a, config.tile_m / a_boxes);
   fit(config.b, product.b, config.tile_n / b_boxes);
-  // The blocks of a's rows are never compiled in, as they change with the number of rows.
+  // a's rows_per_scale always stays 1, since its scale blocking can change with the row count.
   if (product.is_fp8() && product.b.row_shift > 0) {
     const bool has_halves = config.parts > 1 && product.b.scales.row_stride != 0;
     const auto rows = std::gcd(std::gcd(config.columns(), scale_block), has_halves ? product.n : 0);
@@ -386,10 +386,10 @@ void bind_loop(Launch& launch, LoopInputs& in, const Product& product, const Til
 }
 
 TileGrid tile_grid(const Product& product, const TileConfig& config, const Cluster& cluster) {
-  constexpr int rows_in_l2 = 2048;  // Of a, while the columns of b pass.
+  constexpr int rows_in_l2 = 2048;  // Rows of a that stay in L2 while the columns of b pass.
   const std::int64_t tiles_m = ceil_div(product.m, std::int64_t{config.tile_m} * cluster.m);
   const std::int64_t tiles_n = ceil_div(product.b_rows(), std::int64_t{config.tile_n} * cluster.n);
-  // Groups of even height: a thin last one would read all of b again for little work.
+  // Make the groups equally tall: a thin last one would read all of b again for little work.
   const auto groups = std::max<std::int64_t>((product.m + (rows_in_l2 / 2)) / rows_in_l2, 1);
   return {.m = static_cast<int>(product.m),
           .n = static_cast<int>(product.n),

@@ -1,4 +1,4 @@
-// What the host sides of the CUDA products share, in all three families.
+// Host code that the CUDA products of matmul, int4 and moe share.
 #pragma once
 
 #include <string>
@@ -25,7 +25,7 @@ struct Cluster {
 
 // ---- What a kernel takes ------------------------------------------------------------------------
 
-/// Of the inputs of a tensor-core kernel.
+/// The dtypes that a tensor-core kernel needs of its inputs.
 std::vector<OperandNeed> tensor_core_needs(const Op& op);
 KernelMetadata tiled_metadata(const Op& op, std::string name, TargetRange targets,
                               const TileConfig& config);
@@ -39,16 +39,16 @@ Status accepts_input(const Problem& problem, const Product& product, const Input
                      std::int64_t rows, int tile_rows, int alignment = 16);
 /// Whether float8 scales, if there are any, are those of whole blocks along k, at 32-bit offsets.
 Status accepts_scales(const Problem& problem, const Product& product);
-/// Both of those, and 32-bit sizes.
+/// Checks both inputs and their scales as above, and that the sizes fit in 32 bits.
 Status accepts_tiled(const Problem& problem, const Product& product, const TileConfig& config,
                      int split = 1, int alignment = 16);
 
 // ---- Its source ---------------------------------------------------------------------------------
 
-/// `config` with what follows from the product. A k-major tile is loaded in that many boxes.
+/// Specialises `config` for the product. k-major tiles load in `a_boxes` and `b_boxes` TMA boxes.
 TileConfig fitted(TileConfig config, const Product& product, int a_boxes = 1, int b_boxes = 1);
 
-/// Each gives device code: a value, a decoder for the main loop, or a reader for the general one.
+/// These give device source text: the config, the main loop's decoder, the general kernel's reader.
 std::string to_source(const TileConfig& config);
 std::string decoder_source(const Product& product, const TileConfig& config);
 std::string reader_source(const Input& input);
@@ -58,15 +58,15 @@ std::string epilogue_source(const Problem& problem, const Product& product, std:
 
 /// A module with no entry yet, which sees the names of tile/product/ and of `headers`.
 KernelSource module_of(std::initializer_list<std::string_view> headers);
-/// That of a kernel with one launch. The entry's name gains `family` and the dtypes, and its
-/// parameters the count of views. Its function may use T, the element of a, and E, the epilogue.
+/// The source of a kernel with one launch. It adds `family` and the dtypes to the entry's name, and
+/// the view count to its parameter type. The entry may use T (a's element) and E (the epilogue).
 KernelSource instantiate(const Problem& problem, const Product& product, std::string_view family,
                          std::initializer_list<std::string_view> headers, cuda::Entry entry,
                          std::int64_t fixed_k = 0);
 
 // ---- Its launch ---------------------------------------------------------------------------------
 
-/// It runs the entry with its own place in the list.
+/// Appends a launch. The nth launch runs the module's nth entry.
 Launch& add_launch(LaunchList& launches, std::int64_t blocks, std::int64_t threads,
                    int shared_bytes = 0);
 
@@ -91,7 +91,7 @@ void bind_general(Launch& launch, GeneralParameters<view_count>& p, const Produc
   bind(launch, p.b, product.b);
   bind_epilogue(launch, p.views, product);
 }
-/// Boxes of `box_lines` lines, of a matrix that is contiguous along its columns if `row_major`.
+/// Binds a tensor map with boxes of `box_lines` lines. With `row_major`, rows are contiguous.
 void bind_map(Launch& launch, tile::TensorMap& map, const Product& product, const Matrix& matrix,
               std::int64_t rows, std::int64_t columns, int box_lines, bool row_major = true);
 /// Also sets the launch's cluster. Without `maps_a`, the kernel loads a by its own means.

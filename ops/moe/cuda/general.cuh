@@ -29,7 +29,7 @@ TILE_DEVICE void multiply_groups(const GroupedGeneralParameters& parameters) {
       for (i64 i = threadIdx.x; i < p.n; i += blockDim.x) *p.views[0].at<Output>(row, i) = {};
     }
   };
-  // The blocks take the tiles of all groups in turn. `next` counts from this group's first.
+  // Blocks take the tiles of all groups round-robin. `next` counts from this group's first tile.
   const i64 across = tile::ceil_div(p.n, side);
   i64 next = blockIdx.x;
   i64 begin = groups.offset(0, 0, p.m);

@@ -8,14 +8,14 @@
 namespace opkiln::moe {
 namespace {
 
-/// Float8 needs registers for a second set of sums, so its tallest tile is another.
+/// Float8 needs registers for a second set of sums, so its tallest tile is shorter.
 constexpr TileConfig tall_fp8_config{192, 128, 5};
 constexpr TileConfig tall_config{288, 128, 4};
 constexpr TileConfig middle_config{128, 128, 6};
 // More stages than these only make DRAM slower.
 constexpr TileConfig short_config{32, 128, 3, 2};
 constexpr TileConfig unsorted_config{16, 128, 3, 2};
-/// The most lines of k in any of their rings.
+/// The most lines of k that the ring of any config above holds.
 constexpr int longest_ring = 6;
 
 Status accepts_rows(const Problem& problem, const Matrix& matrix, std::int64_t width,
@@ -59,7 +59,7 @@ class HopperKernel final : public GroupedKernel {
     const Cost cost = roofline(problem);
     const double least = std::max(cost.bytes / 3e6, cost.flops / 7e8);
     if (!sorts_) {
-      // The picks of later tokens may meet an expert again, and read it again.
+      // Unsorted, an expert's weights are read again for each later token that picks it.
       const auto tokens = static_cast<double>(steps.routing.value().tokens);
       return least * (1 + (mean * (tokens - 1) / std::max(2 * tokens, 1.0)));
     }
@@ -72,11 +72,11 @@ class HopperKernel final : public GroupedKernel {
   [[nodiscard]] GroupedConfig config_for(const GroupedProduct& product) const {
     TileConfig config = fitted(config_, product, 1, 2);
     config.a.k_major = true;
-    // A tile loads only the boxes that its group reaches into, so they are short.
+    // A tile loads only the boxes that cover its group's rows, so short boxes waste less.
     config.a.box_rows = std::clamp(config.tile_m / 64 * 16, 16, 48);
     if (product.is_fp8()) {
-      // Scales that do not change along k are applied once, at a tile's end, if k outlasts the
-      // ring. Every kernel decides alike, so that they give the same bits.
+      // Scales that do not vary along k are applied once, at a tile's end, if k is at least a ring
+      // deep. Every config uses the same threshold, so that all give the same bits.
       const bool is_short = ceil_div(product.k, scale_block) < longest_ring;
       config.a.scales_each_step = is_short || product.a.scales.column_stride != 0;
       config.b.scales_each_step = is_short || product.b.scales.column_stride != 0;

@@ -1,8 +1,8 @@
-// The grouped product on Hopper. One block stays on each SM and works through tiles.
+// The persistent grouped GEMM on Hopper, with one block on each SM.
 //
 // The operands are swapped: 128 rows of a group's weight fill wgmma's 64-row side, and the group's
-// own rows are its width, which each tile chooses for itself. A ragged group then wastes
-// little, and one that fits a tile has its weight read once, by one SM.
+// rows of a are wgmma's n (the width), chosen for each tile. A ragged group then wastes little, and
+// one that fits a tile has its weight read once, by one SM.
 #pragma once
 
 #include "ops/moe/cuda/schedule.cuh"
@@ -11,8 +11,8 @@
 
 namespace opkiln::moe {
 
-/// The table of tiles has room for `groups`. Unless it `sorts`, each pick is a group of its own. If
-/// it `gathers`, the producers copy the row of a of each pick's token.
+/// The tile table has room for `groups`. Without `sorts`, each pick is a group of its own. With
+/// `gathers`, the producers gather each pick's row of a by its token.
 template <class Decoder, class E, int groups, bool sorts, bool gathers>
 class HopperProduct {
  public:
@@ -57,11 +57,11 @@ class HopperProduct {
   static constexpr int consumers = GroupedConfig::consumers;
   static constexpr int consumer_warps = consumers / tile::warp_size;
   static constexpr int b_warps = is_fp8 ? 1 : 2;
-  /// At each stage: one for each thread that issues TMA loads, and one for each that copies scales
-  /// or gathered rows.
+  /// The arrival count of a stage's full barrier: one for each thread that issues TMA loads, and
+  /// one for each that copies scales or gathered rows.
   static constexpr int arrivals =
       gathers ? b_warps + tile::warpgroup_size : (is_fp8 ? 3 + tile::warp_size : 4);
-  /// A narrower product would still wait for its weights, and each width adds to the compile time.
+  /// The narrowest wgmma. Narrower ones would still wait for the weights, and add compile time.
   static constexpr int least_width = tile::clamp(tile_rows / 2, 16, is_fp8 ? 32 : 96);
   static constexpr bool is_wide = tile_rows > (is_fp8 ? 96 : 128);
 
@@ -71,7 +71,7 @@ class HopperProduct {
   using BLoader = typename Decoder::template Loader<b_warps, b_warps == 2>;
   static constexpr int depth = Loop::ATile::columns;
 
-  /// Rows that threads copied, unlike boxes, need a fence before wgmma reads them.
+  /// Rows gathered by cp.async, unlike TMA boxes, need a proxy fence before wgmma reads them.
   struct Pipeline : Loop::Pipeline {
     TILE_DEVICE void wait(const Cursor& at) {
       Loop::Pipeline::wait(at);
@@ -103,8 +103,8 @@ class HopperProduct {
     }
   }
 
-  /// The rows of a that are loaded for a tile. Whole boxes take in some of the next group, which is
-  /// harmless. Boxes past the end of a would be slow, so there they start earlier.
+  /// The rows of a that are loaded for a tile. Whole boxes include some rows of the next group,
+  /// which is harmless. TMA is slow past the end of a, so there the range is shifted back.
   struct LoadedRows {
     TILE_DEVICE LoadedRows(const GroupTile& own, int m) {
       const int rows = tile::ceil_div<u32>(own.rows, box_rows) * box_rows;
@@ -126,8 +126,8 @@ class HopperProduct {
     return loader;
   }
 
-  /// The first `b_warps` load b, the next two load a, and any that is left copies the scales. If a
-  /// is gathered, all four warps copy its rows instead.
+  /// The first `b_warps` warps load b, the next two load a, and any left copies the scales. If a is
+  /// gathered, all four warps copy its rows instead.
   static TILE_DEVICE void produce(const HopperParameters& p, Shared& shared, int warp) {
     Cursor at;
     if (warp >= b_warps || gathers) {
@@ -147,7 +147,7 @@ class HopperProduct {
         at = Cursor::after(at.phase * config.stages + at.stage + steps_of(p));
       }
     });
-    // The other block's consumers signal this one's barriers, so it must outlast them.
+    // The other block's consumers arrive on this block's barriers, so it must not exit first.
     if (p.inputs.cluster_n > 1) shared.pipeline.drain(at);
   }
 
@@ -230,7 +230,7 @@ class HopperProduct {
     if (width < tile_rows && rows > width) {
       if constexpr (width < tile_rows) multiply<wider>(p, shared, decoder, rows, warp, at, rounded);
     } else {
-      float sums[width / 2] = {};  // Left undefined, those of every width would be live at once.
+      float sums[width / 2] = {};  // Uninitialised, every width's sums would be live at once.
       Loop::template consume<true>(
           decoder, sums, warp / 4 * tile::wgmma_rows, steps_of(p), shared.ring, shared.pipeline, at,
           [&](auto stage) { shared.pipeline.release(stage, p.inputs.cluster_n); });
@@ -260,7 +260,7 @@ class HopperProduct {
     });
   }
 
-  /// Turns the sums back into rows through shared memory, where gate and up also meet.
+  /// The epilogue: transposes the sums through shared memory, and combines gate and up there.
   static TILE_DEVICE void finish(const HopperParameters& p, Shared& shared, const Rounded& rounded,
                                  const GroupTile& own, int begin, int width, int warp,
                                  int& buffer) {

@@ -24,12 +24,12 @@ class GroupedKernel : public CudaKernel {
     return Steps(problem, !metadata().is_general());
   }
 
-  bool sorts_;  ///< If not, each of moe's picks is a group of its own.
+  bool sorts_;  ///< If false, each of moe's picks is a group of its own.
 
  private:
-  /// With the headers of its product, and no entry yet.
+  /// A module that includes the product's headers, and has no entry yet.
   [[nodiscard]] virtual KernelSource empty_module(const GroupedProduct& product) const = 0;
-  /// `epilogue` names its type, and `name` starts that of the entry.
+  /// `epilogue` is the name of the epilogue's type, and `name` is the prefix of the entry's name.
   [[nodiscard]] virtual cuda::Entry product_entry(const GroupedProduct& product,
                                                   std::string_view name,
                                                   std::string_view epilogue) const = 0;

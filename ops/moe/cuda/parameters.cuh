@@ -34,7 +34,7 @@ struct Picks {
   [[nodiscard]] TILE_PORTABLE i64 id_of(u32 pick) const {
     return ids.at(token_of(pick), pick - (token_of(pick) * top_k.value));
   }
-  /// Counting from the first that this call holds. One that it does not hold gives `experts`.
+  /// The local index of expert `id`, or `experts` if this call does not hold it.
   [[nodiscard]] TILE_PORTABLE int expert_of(i64 id) const {
     return id >= first_expert && id - first_expert < experts ? static_cast<int>(id - first_expert)
                                                              : experts;
@@ -48,7 +48,7 @@ struct Groups {
   i64 count;
   bool clears_rest;  ///< Whether rows outside every group become zero.
 
-  /// Clamped to the `m` rows, and to the offset before it, so that groups never overlap.
+  /// Reads an offset, clamped to [previous, m] so that groups never overlap.
   [[nodiscard]] TILE_PORTABLE i64 offset(i64 index, i64 previous, i64 m) const {
     return tile::clamp(offsets.at(0, index), previous, m);
   }
@@ -59,13 +59,13 @@ struct GroupedGeneralParameters {
   Groups groups;
 };
 
-/// `constant_b` also says that the offsets were complete before the previous kernel started.
+/// Here `inputs.constant_b` also promises that the offsets may be read before the PDL wait.
 struct HopperParameters {
   LoopInputs inputs;
-  MatrixView a;  ///< If it is gathered.
+  MatrixView a;  ///< Set only if a is gathered.
   MatrixView out;
   Groups groups;
-  Picks picks;  ///< If they are not sorted.
+  Picks picks;  ///< Set only if the picks are not sorted.
 };
 
 /// The Hopper kernel's shape. tile_m is the most rows of a group that one tile takes.
@@ -93,7 +93,7 @@ struct GroupedConfig {
 struct SortParameters {
   Picks picks;
   bool is_dense;   ///< Whether the ids are contiguous.
-  int warp_picks;  ///< How many each warp reads; a multiple of 32.
+  int warp_picks;  ///< How many picks each warp reads; a multiple of 32.
   int* offsets;
   int* sources;  ///< The token of each row.
   int* rows;     ///< The row of each pick, or -1 if its expert is not here.
@@ -104,14 +104,14 @@ inline constexpr int row_threads = 128;  ///< In a block of the kernels that wal
 inline constexpr int vector_width = 8;
 inline constexpr int quantized_passes = 4;  ///< Vectors that each thread of quantize_picks takes.
 
-/// Into a contiguous row of codes for each pick, and scales that are contiguous along the picks.
+/// The output is a contiguous row of codes for each pick, and scales contiguous along the picks.
 struct QuantizeParameters {
   MatrixView from;
   void* codes;
   float* scales;
   Picks picks;
   const int* sources;    ///< Null unless `from` has a row for each token, and the picks are sorted.
-  const int* live_rows;  ///< Null if the picks are not sorted.
+  const int* live_rows;  ///< The count of picks with a local expert. Null if unsorted.
   bool by_token;
   int width;
 };

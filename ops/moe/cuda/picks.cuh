@@ -1,8 +1,8 @@
 // The kernels around moe's two products: sorting the picks, quantising their rows, and summing each
 // token's results.
 //
-// The first kernel that needs the routing releases its successor only once it has waited. So every
-// later kernel may read the routing, and whatever the caller wrote, before its own wait.
+// The first kernel that uses the routing (after any sort) releases its successor only after its PDL
+// wait. So later kernels may read the routing, and what the caller wrote, before their own wait.
 #pragma once
 
 #include "ops/moe/cuda/parameters.cuh"
@@ -20,8 +20,8 @@ TILE_DEVICE void sort_ids(const SortParameters& p, int2* counts, IdOf id_of) {
   const int expert = blockIdx.x;
   const bool is_expert = expert < p.picks.experts;
   const int end = tile::min(p.picks.count, (warp + 1) * p.warp_picks);
-  // Calls visit(pick, its expert) in whole warps. Past the end, the expert is one that no block
-  // has.
+  // Calls visit(pick, its expert) with the warp converged. Lanes past the end get an expert index
+  // that no block has.
   const auto for_each_pick = [&](auto visit) {
 #pragma unroll 1
     for (int first = warp * p.warp_picks; first < end; first += together * tile::warp_size) {

@@ -1,4 +1,4 @@
-// From the offsets to tiles. Each block works the same table out for itself, in shared memory.
+// The grouped tile scheduler. Each block builds the same table from the offsets, in shared memory.
 #pragma once
 
 #include "ops/moe/cuda/parameters.cuh"
@@ -90,8 +90,8 @@ class TileTable {
   Entry entries_[capacity + 1];
 };
 
-/// For so few picks that they hardly share an expert: each is a tile's one row, and nothing has to
-/// sort them first.
+/// The table for so few picks that they rarely share an expert: each pick is a one-row tile, so no
+/// sort is needed.
 template <int capacity, int tile_rows>
 class TileTable<capacity, tile_rows, false> {
  public:

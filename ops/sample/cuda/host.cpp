@@ -12,7 +12,7 @@
 namespace opkiln::sample {
 namespace {
 
-/// As many threads of a staged kernel as an SM has registers for, with none spilled.
+/// The most threads of a staged kernel that an SM has registers for without spilling.
 constexpr int resident_threads = 768;
 
 /// How a row is shared among the blocks of a cluster and their threads.
@@ -26,8 +26,8 @@ struct RowSplit {
 
 class SampleKernel final : public CudaKernel {
  public:
-  /// A row spreads over more blocks, while it can, until each stages at most `block_bytes` of it.
-  /// With 0, it is the general kernel, which stages nothing.
+  /// A row spreads over more blocks of a cluster until each holds at most `block_bytes` of it in
+  /// shared memory, or the cluster is full. 0 gives the general kernel, which uses none for logits.
   SampleKernel(const Op& op, int threads, int block_bytes)
       : CudaKernel(metadata_of(op, threads, block_bytes)),
         threads_(threads),

@@ -13,7 +13,7 @@ struct Setting : PerRow {
   TILE_DEVICE void prefetch(i64 row) const { tile::prefetch_to_l2(at(row)); }
   TILE_DEVICE auto get(i64 row) const { return tile::widen(*at(row)); }
 };
-/// One that the call leaves out.
+/// A setting that the call leaves out. It reads as 0.
 template <>
 struct Setting<void> : PerRow {
   TILE_DEVICE void prefetch(i64 /*row*/) const {}
@@ -49,8 +49,8 @@ TILE_DEVICE void sample_staged(const Parameters& p) {
   const i64 row = blockIdx.x >> p.log2_row_blocks;
   Passes<T, int, threads, true, may_cluster> passes(p, row, scratch, stage);
   passes.prefetch();
-  // threadIdx.y is zero. Without it ptxas waits for the settings, to put them in uniform registers,
-  // before it asks for the logits.
+  // threadIdx.y is zero, but makes the row non-uniform. Otherwise ptxas waits for the settings, to
+  // put them in uniform registers, before it loads the logits.
   const i64 own_row = row + threadIdx.y;
   const Tensors tensors = Tensors::of(p);
   tensors.prefetch(own_row);

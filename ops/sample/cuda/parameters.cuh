@@ -9,7 +9,7 @@ namespace opkiln::sample {
 /// So all of them draw the same token, however they split the row.
 inline constexpr int chunk_size = 4;
 inline constexpr int most_row_blocks = 8;
-/// Covers the shared memory that a block needs besides its logits.
+/// An upper bound on the shared memory that a block needs besides its logits.
 inline constexpr int scratch_bytes = 5 << 10;
 
 /// A tensor, with the stride of its batch axis.

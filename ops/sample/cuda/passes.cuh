@@ -8,7 +8,7 @@
 
 namespace opkiln::sample {
 
-/// What counts tokens: u32 for ids of 32 bits, and otherwise i64.
+/// The type of a token count: u32 for 32-bit ids, and otherwise i64.
 template <class Id>
 using Count = decltype(Id{} + 0U);
 
@@ -113,7 +113,7 @@ class Passes {
     }
     threads_.sync();
 
-    // Every block sums the bins of all. A later pass always syncs, so no block exits meanwhile.
+    // Every block sums all blocks' histograms. A later pass always syncs, so none exits meanwhile.
     const auto size_of = [&](int bin) -> u64 { return threads_.sum_of_blocks(&bins[bin]); };
     const bool is_found =
         threads_.search(bin_count, n - 1, size_of, [&](int bin, u64 rest, u64 size) {
@@ -164,7 +164,7 @@ class Passes {
   TILE_DEVICE Id own_index(Id step) const { return first_index_ + step * tile::warp_size; }
   TILE_DEVICE Id id_of(Id index) const { return first_id_ + index * chunk_size; }
 
-  /// From global memory. Past the end of the row it gives all-one bits, which are NaN.
+  /// Loads a chunk from global memory. Past the row's end it gives all-one bits, which are NaN.
   TILE_DEVICE Chunk fetch(Id id) const {
     u32 bits[chunk_size];
 #pragma unroll
@@ -270,7 +270,7 @@ class Passes {
   }
 
   /// One thread calls `found` with the token at which the last sum() passes `target`. The whole
-  /// block sums the crossing warp's chunks again, which is quicker than that warp alone would be.
+  /// block re-sums the chunks of the warp where that happens, which is faster than that warp alone.
   template <class Weight, class Found>
   TILE_DEVICE void find(const Weight& weight, u64 target, Found found) const {
     const Crossing warp = threads_.crossing_warp(target);
@@ -292,7 +292,7 @@ class Passes {
     });
   }
 
-  /// Gives every thread of the row the token that find() comes to.
+  /// Gives every thread of the row the token that find() selects.
   template <class Weight>
   TILE_DEVICE Token<Id> broadcast(const Weight& weight, u64 target) const {
     find(weight, target, [&](Token<Id> token) {

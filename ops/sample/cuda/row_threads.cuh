@@ -7,7 +7,7 @@
 
 namespace opkiln::sample {
 
-/// Of values whose sum is below 2^63. The instruction adds 32 bits, so they go in parts of 21.
+/// The sum must be below 2^63. redux adds 32 bits, so the values are summed in parts of 21 bits.
 TILE_DEVICE u64 warp_sum(u64 value) {
   const auto part = [&](int shift) {
     const u32 bits = static_cast<u32>(value >> shift) & 0x1fffffU;
@@ -34,7 +34,7 @@ struct ReductionScratch {
   u64 of_blocks[2][most_row_blocks];
 };
 
-/// Where a running sum passes a target, and by how much the target exceeds the sum before there.
+/// The index where a running sum passes a target, and the target minus the sum before that index.
 struct Crossing {
   int index;
   u64 rest;
@@ -64,7 +64,7 @@ class RowThreads {
     __syncthreads();
   }
 
-  /// A shared variable of another block. A sync() must follow, or that block may exit first.
+  /// Maps a shared variable to block `rank`. A sync() must follow its use, or that block may exit.
   template <class T>
   TILE_DEVICE T* in_block(T* shared, int rank) const {
     if (may_cluster && blocks_ > 1) asm("mapa.u64 %0, %0, %1;" : "+l"(shared) : "r"(rank));
