@@ -5,7 +5,7 @@
 //   size                  Its length.
 //   slots, at(), holds()  How many of its indices a thread has, the index in each slot, and whether
 //                         that is below `size`.
-//   run, span             How many consecutive slots form one stretch: in a thread, in a warp.
+//   run, span             The slots that cover one contiguous range, in a thread and in a warp.
 //   lanes, warps, blocks  How many lanes, warps and blocks the axis is spread over.
 #pragma once
 
@@ -68,7 +68,7 @@ struct RowAxis {
   }
 };
 
-/// Rows are dealt round-robin to groups of `threads`.
+/// Rows go round-robin to groups of `threads`.
 template <int size_, int threads>
 struct CyclicRows : RowAxis<min(threads, warp_size), ceil_div(threads, warp_size)> {
   static_assert(block_threads % threads == 0 &&
@@ -85,7 +85,7 @@ struct CyclicRows : RowAxis<min(threads, warp_size), ceil_div(threads, warp_size
   static TILE_DEVICE bool holds(int slot) { return (slot + 1) * groups <= size || at(slot) < size; }
 };
 
-/// Runs of `run` contiguous columns are dealt round-robin to `threads` threads in each of `blocks`.
+/// Runs of `run` contiguous columns go round-robin to `threads` threads in each of `blocks`.
 template <int size_, int threads, int run_, int blocks>
 struct CyclicColumns : ColumnAxis<min(threads, warp_size), ceil_div(threads, warp_size), blocks> {
   static_assert(run_ > 0 && 8 % run_ == 0, "a run is 1, 2, 4 or 8 columns");
