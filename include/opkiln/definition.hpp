@@ -38,6 +38,8 @@ struct SourceFile {
 };
 
 OPKILN_API SourceFile read_source(const std::string& path);
+/// The paths that a .op file gives for its sources, which count from its folder.
+OPKILN_API std::vector<std::string> sources_named_by(const SourceFile& declaration);
 
 struct KernelDefinition {
   std::string name = "cuda";

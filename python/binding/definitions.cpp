@@ -1,5 +1,6 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
 
 #include <cstring>
 #include <memory>
@@ -82,6 +83,9 @@ void define_definitions(nb::module_& module) {
         return define_op(definition).name;
       },
       nb::arg("json"), nb::arg("reference").none());
+  module.def("sources_named_by", [](std::string name, std::string text) {
+    return sources_named_by({std::move(name), std::move(text)});
+  });
   module.def("read_source", [](const nb::bytes& path) {
     const std::string text = read_source({path.c_str(), path.size()}).text;
     return nb::bytes(text.data(), text.size());

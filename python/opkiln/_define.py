@@ -73,6 +73,8 @@ def define(
     rules = {name: rule for name, rule in rules.items() if rule is not None}
     if formula is None and rules:
         raise _core.ArgumentError(f"{next(iter(rules))} is given, but there is no formula")
+    if isinstance(signature, str) and "(" not in signature and signature.endswith(".op"):
+        raise _core.ArgumentError(f"signature is the text {signature!r}. For a file, pass a Path")
     is_file = isinstance(signature, os.PathLike)
     definition = {
         **(declaration_fields(Path(signature)) if is_file else {"signature": signature}),

@@ -6,7 +6,6 @@ import codecs
 import json
 import operator
 import os
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypedDict
@@ -54,11 +53,9 @@ def source_field(role: str, source: Source) -> dict[str, str] | str:
 
 def declaration_fields(path: os.PathLike[str]) -> dict[str, Any]:
     """A .op file, with the sources beside it that it names."""
-    text = _source_file(path)["text"]
-    entries = re.findall(r"^\s*(?:formula|headers|kernel [^:\n]*):(.*)", text, re.MULTILINE)
-    names = {name.strip() for entry in entries for name in entry.split(",")}
-    files = [_source_file(Path(path).parent / name) for name in sorted(names)]
-    return {"declaration": text, "files": files}
+    file = _source_file(path)
+    named = {Path(path).parent / name for name in _core.sources_named_by(*file.values())}
+    return {"declaration": file["text"], "files": [_source_file(each) for each in sorted(named)]}
 
 
 def kernel_fields(source: Source, options: Mapping[str, Any]) -> dict[str, Any]:

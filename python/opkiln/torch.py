@@ -47,9 +47,11 @@ def _schema_arguments(parameter: Parameter) -> dict[str, str]:
         }
     kind = _SCHEMA_TYPES[parameter.kind] + (f"({name}!)" if parameter.mutated else "")
     either = parameter.kind == "tensor_or_number"
+    # A schema cannot spell such escapes. The op applies its own default to None.
+    needs_escapes = isinstance(default, str) and "\\u" in json.dumps(default)
     if parameter.required and not either:
         text = f"{kind} {name}"
-    elif default is None or parameter.kind == "dtype":
+    elif default is None or parameter.kind == "dtype" or needs_escapes:
         text = f"{kind}? {name}=None"
     else:
         spelt = json.dumps(default) if isinstance(default, (str, tuple)) else default
@@ -251,18 +253,22 @@ class Operator:
             arguments |= {key: next(views) for key in self._mutated}
             self.op._run_directly((), arguments | {"out": list(views) or None})
 
+        # No parameter ends in an underscore, so these clash with no name of ours or PyTorch's.
+        marked = {f"{key}_": text.replace(f" {key}", f" {key}_", 1) for key, text in rest.items()}
         return self._register(
-            f"_{self.name}_on_bases", _torch_writes.SCHEMA | rest, "()", run, lambda *_: None
+            f"_{self.name}_on_bases", _torch_writes.SCHEMA | marked, "()", run, lambda *_: None
         )
 
     def _write_views(self, flat: dict[str, Any]) -> list[torch.Tensor] | None:
         """The results, or None if PyTorch can be left to functionalize the call."""
         mutated = [flat[name] for name in self._mutated]
-        if not _torch_writes.needs_bases([*mutated, *flat.get("out", ())]):
+        written = [*mutated, *flat.get("out", ())]
+        # PyTorch's own rewriting fails on a parameter named `mode`.
+        if "mode" not in self._kinds and not _torch_writes.needs_bases(written):
             return None
         made = empty_results(self.op, self._unflatten(tuple(flat), tuple(flat.values())))
         results: list[torch.Tensor] = flat.get("out", made)
-        rest = {name: x for name, x in flat.items() if name not in (*self._mutated, "out")}
+        rest = {f"{key}_": x for key, x in flat.items() if key not in (*self._mutated, "out")}
         _torch_writes.write_bases(partial(self._writing_bases, **rest), [*mutated, *results])
         return results
 

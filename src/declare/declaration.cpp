@@ -42,7 +42,7 @@ struct Entry {
   explicit Entry(std::span<const Line> lines) : lines(lines) {
     const std::string_view text = lines.front().text;
     const std::string_view head = text.substr(0, text.find(':'));
-    key = head.substr(0, head.find(' '));
+    key = head.substr(0, head.find_first_of(spaces));
     subject = trimmed(head.substr(key.size()));
     first_value = trimmed(text.substr(std::min(head.size() + 1, text.size())));
   }
@@ -74,12 +74,20 @@ std::vector<Entry> entries_of(std::span<const Line> lines) {
   return entries;
 }
 
+bool has_open_parenthesis(std::string_view text) {
+  int depth = 0;
+  for (Lexer lexer(text); lexer.peek().kind != Token::Kind::end;) {
+    const std::string_view token = lexer.take().text;
+    depth += int{token == "("} - int{token == ")"};
+  }
+  return depth > 0;
+}
+
 /// Takes the signature of an "op" section, which goes on while a parenthesis is open or at "->".
 std::string take_signature(std::span<const Line>& lines) {
   std::string text(trimmed(lines.front().text.substr(2)));
   for (lines = lines.subspan(1); !lines.empty(); lines = lines.subspan(1)) {
-    const bool is_open = std::ranges::count(text, '(') > std::ranges::count(text, ')');
-    if (!is_open && !lines.front().text.starts_with("->")) break;
+    if (!has_open_parenthesis(text) && !lines.front().text.starts_with("->")) break;
     text.append(" ").append(lines.front().text);
   }
   return text;
@@ -87,6 +95,29 @@ std::string take_signature(std::span<const Line>& lines) {
 
 [[noreturn]] void refuse(const Entry& entry, std::string_view keys) {
   fail(ErrorCode::invalid_argument, "found {}, expected {}", quoted(entry.key), keys);
+}
+
+/// Refuses an entry of a known key that lacks a part, has one too many, or repeats an earlier one.
+void check_form(const Entry& entry, std::span<const Entry> section) {
+  const auto key_is = [&](std::initializer_list<std::string_view> keys) {
+    return std::ranges::count(keys, entry.key) > 0;
+  };
+  const bool has_subject =
+      key_is({"about", "alias", "aligned", "constant", "derive", "follows", "hook", "kernel",
+              "launch", "random", "require", "scratch", "tiles", "workload"});
+  const std::string_view text = entry.lines.front().text;
+  const std::string value = entry.key == "kernel" ? std::string(entry.first_value) : entry.value();
+  if (text.find(':') == std::string_view::npos || entry.subject.empty() == has_subject ||
+      (value.empty() && entry.key != "workload")) {
+    fail(ErrorCode::invalid_argument, R"(found {}, expected the form "{}{}: ...")", quoted(text),
+         entry.key, has_subject ? " ..." : "");
+  }
+  if (key_is({"headers", "hook", "require", "static", "trait", "workloads"})) return;
+  for (const Entry& earlier : std::span(section.data(), &entry)) {
+    if (earlier.key != entry.key || earlier.subject != entry.subject) continue;
+    fail(ErrorCode::invalid_argument, "{} is given on line {} already",
+         quoted(text.substr(0, text.find(':'))), earlier.lines.front().number);
+  }
 }
 
 Argument only_value(const Entry& entry, ParameterKind kind) {
@@ -260,7 +291,8 @@ class Reader {
   }
 
   void read_entries(std::span<const Line> lines, std::size_t op) {
-    for (const Entry& entry : entries_of(lines)) {
+    const std::vector<Entry> entries = entries_of(lines);
+    for (const Entry& entry : entries) {
       line_ = entry.lines.front().number;
       if (entry.key == "kernel") {
         read_kernel(entry, family_[op].kernels.emplace_back());
@@ -271,6 +303,8 @@ class Reader {
       } else if (!read_about_names(entry, family_[op])) {
         read_option(entry, family_[op]);
       }
+      line_ = entry.lines.front().number;
+      check_form(entry, entries);
     }
   }
 
@@ -279,9 +313,11 @@ class Reader {
     kernel.definition.name = kernel.names.empty() ? "" : kernel.names.front();
     kernel.definition.source.name = section.first_value;
     if (kernel.names.size() == 1) kernel.names.clear();
-    for (const Entry& entry : entries_of(section.lines.subspan(1))) {
+    const std::vector<Entry> entries = entries_of(section.lines.subspan(1));
+    for (const Entry& entry : entries) {
       line_ = entry.lines.front().number;
       read_kernel_entry(entry, kernel);
+      check_form(entry, entries);
     }
   }
 
@@ -293,7 +329,8 @@ class Reader {
                                          "alias",  "derive", "random"};
     if (std::ranges::count(keys, key) == 0) return false;
     const std::string value = entry.value();
-    for (const std::string& name : split(entry.subject.empty() ? value : entry.subject)) {
+    for (const std::string& name :
+         split(key == "static" || key == "axes" ? value : entry.subject)) {
       if (!has(op, name)) continue;
       if (key == "axes") {
         const auto axis = op.axes.begin() + static_cast<std::ptrdiff_t>(op.axis_of(name));

@@ -205,13 +205,15 @@ void KernelRules::parse_tensors(const Op& op) {
 void KernelRules::parse_scratch(const Op& op) {
   for (const auto& [name, text] : definition.scratch) {
     const std::size_t open = text.find('[');
-    if (open == std::string::npos || !text.ends_with(']')) {
+    const auto* dtype = std::ranges::find_if(
+        all_dtypes, [&](DType each) { return to_string(each) == text.substr(0, open); });
+    if (open == std::string::npos || !text.ends_with(']') || dtype == std::end(all_dtypes)) {
       op.refuse(
           fmt::format("scratch {} is {}, expected the form float32[rows, n]", name, quoted(text)));
     }
     const std::string shape = text.substr(open + 1, text.size() - open - 2);
-    scratch.push_back({name, parse_dtype(text.substr(0, open)),
-                       parse(op, "the shape of " + name, shape, nullptr, expression::max_results)});
+    scratch.push_back(
+        {name, *dtype, parse(op, "the shape of " + name, shape, nullptr, expression::max_results)});
   }
 }
 

@@ -1,5 +1,6 @@
 #include "formula/arguments.hpp"
 
+#include <algorithm>
 #include <cmath>
 
 #include "core/call_key.hpp"
@@ -104,9 +105,10 @@ HostElements::Format format_of(DType dtype) {
   return dtype == DType::int64 ? int64 : other;
 }
 
-/// Drops the fraction for a dtype of whole numbers, as a GPU does.
+/// Drops the fraction for a dtype of whole numbers and saturates e4m3, as a GPU does.
 double converted(tile::u8 dtype, double value) {
   if (DType{dtype} == DType::boolean) return value != 0 ? 1 : 0;
+  if (DType{dtype} == DType::float8_e4m3fn) return std::clamp(value, -448.0, 448.0);
   return integer_dtypes.contains(DType{dtype}) ? std::trunc(value) : value;
 }
 

@@ -159,14 +159,12 @@ class CudaFormula final : public CudaKernel {
         R"(#include "tile/formula/team.cuh"
 using namespace tile;
 {}static_assert(sizeof(Arguments) == {});
-#include "{}"
-#include "tile/formula/entry.cuh"
-struct Parameters_ {{ Arguments arguments; TaskGrid grid; }};
+{}struct Parameters_ {{ Arguments arguments; TaskGrid grid; }};
 extern "C" __global__ void __launch_bounds__({}, 1)
 {}(const __grid_constant__ Parameters_ p) {{ run_tasks<{}>(p.arguments, p.grid); }}
 )",
         arguments_struct(declared.members, elements_of), device_size(problem),
-        declared.formula.source.name, grid.team * grid.block_teams, entry, grid.team);
+        formula_source(declared), grid.team * grid.block_teams, entry, grid.team);
     if (!is_built_in_) {
       source.headers.emplace_back(declared.formula.source.name, declared.formula.source.text);
     }
@@ -218,6 +216,17 @@ extern "C" __global__ void __launch_bounds__({}, 1)
 };
 
 }  // namespace
+
+std::string formula_source(const declare::Declaration& declared) {
+  const ParsedRule tasks("tasks", declared.formula.tasks.text, declare::Scope(declared.members), 2);
+  return fmt::format(R"(#include "{}"
+#line 1 "opkiln"
+#include "tile/formula/entry.cuh"
+static_assert(takes_two_indices<Team<float, 1>> == {},
+              "a formula takes one index for each result of the rule 'tasks'");
+)",
+                     declared.formula.source.name, tasks.result_count() == 2);
+}
 
 void give_reference(Op& op, const Code& code) {
   const auto rules = std::make_shared<const TaskRules>(op);

@@ -34,4 +34,7 @@ KernelProvider general_kernels(const Op& op, Code code);
 /// Of a formula that a program gives as it runs. The host's C++ compiler makes it.
 Code compiled_on_demand(const declare::Declaration& declared);
 
+/// Includes the formula and the loop over its tasks, for the host's compiler or for NVRTC.
+std::string formula_source(const declare::Declaration& declared);
+
 }  // namespace opkiln::formula

@@ -65,16 +65,14 @@ void run_compiler(std::vector<std::string> words, const std::string& log) {
   while (waitpid(child, nullptr, 0) < 0 && errno == EINTR) continue;
 }
 
-HostCode compile(const std::string& members, const SourceFile& formula) {
+HostCode compile(const std::string& body, const SourceFile& formula) {
   const KernelSource source{
       .module = fmt::format(R"(#include "tile/formula/team.cuh"
 using namespace tile;
-{}#include "{}"
-#include "tile/formula/entry.cuh"
-using Run = decltype(&run_tasks<float>);
+{}using Run = decltype(&run_tasks<float>);
 extern "C" [[gnu::visibility("default")]] const Run opkiln_code[] = {{run_tasks<float>, run_tasks<double>}};
 )",
-                            members, formula.name),
+                            body),
       .headers = {{formula.name, fmt::format("#line 1 \"{}\"\n{}", formula.name, formula.text)}}};
   const PrivateFolder folder;
   const std::string input = folder / "formula.cpp";
@@ -108,7 +106,8 @@ Code compiled_on_demand(const declare::Declaration& declared) {
     std::atomic<bool> is_ready = false;
     HostCode code;
   };
-  return {[compiled = std::make_shared<Compiled>(), members = arguments_struct(declared.members),
+  return {[compiled = std::make_shared<Compiled>(),
+           body = arguments_struct(declared.members) + formula_source(declared),
            formula = declared.formula.source](bool may_compile) {
     if (!compiled->is_ready) {
       const std::scoped_lock lock(compiled->mutex);
@@ -116,7 +115,7 @@ Code compiled_on_demand(const declare::Declaration& declared) {
         fail(ErrorCode::unavailable,
              "its formula is not compiled, and compiling is off (OPKILN_JIT=0 or jit=false)");
       }
-      if (!compiled->is_ready) compiled->code = compile(members, formula);
+      if (!compiled->is_ready) compiled->code = compile(body, formula);
       compiled->is_ready = true;
     }
     return compiled->code;

@@ -10,37 +10,46 @@ namespace {
 
 using declare::Declaration;
 
+Declaration only_op(std::string_view text, std::string_view file) {
+  std::vector<Declaration> ops = declare::parse_declarations(text, file);
+  if (ops.size() == 1) return std::move(ops.front());
+  fail(ErrorCode::invalid_argument, "{} has {} ops, expected 1", file, ops.size());
+}
+
+std::vector<SourceFile*> sources_of(Declaration& declared) {
+  std::vector<SourceFile*> sources;
+  if (!declared.formula.source.name.empty()) sources.push_back(&declared.formula.source);
+  for (declare::KernelDeclaration& kernel : declared.kernels) {
+    sources.push_back(&kernel.definition.source);
+    for (SourceFile& header : kernel.definition.headers) sources.push_back(&header);
+  }
+  return sources;
+}
+
 Declaration read_declaration(const OpDefinition& definition) {
   if (!definition.signature.empty()) {
     fail(ErrorCode::invalid_argument,
          "the definition has a signature and a declaration, expected one");
   }
-  std::vector<Declaration> ops =
-      declare::parse_declarations(definition.declaration, "the declaration");
-  if (ops.size() != 1) {
-    fail(ErrorCode::invalid_argument, "the declaration has {} ops, expected 1", ops.size());
-  }
-  Declaration declared = std::move(ops.front());
+  Declaration declared = only_op(definition.declaration, "the declaration");
   const Op& op = declared.op;
-  const auto attach = [&](SourceFile& named) {
-    const auto file = std::ranges::find(definition.files, named.name, &SourceFile::name);
-    if (file == definition.files.end()) {
-      op.refuse(
-          fmt::format("its declaration names the file {}, which is missing", quoted(named.name)));
+  for (SourceFile* source : sources_of(declared)) {
+    const std::string name = as_stored(*source).name;
+    const auto count = std::ranges::count(definition.files, name, &SourceFile::name);
+    if (count != 1) {
+      op.refuse(fmt::format("it comes with {} files named {}, expected 1", count, quoted(name)));
     }
-    named.text = file->text;
-  };
+    *source = *std::ranges::find(definition.files, name, &SourceFile::name);
+  }
   bool is_for_built_in = !declared.hooks.empty() || !declared.aliases.empty() ||
                          !declared.traits.empty() || !op.built_on.empty() ||
                          !declared.gives_cpu_kernel || !declared.gives_cuda_kernel;
-  if (!declared.formula.source.name.empty()) attach(declared.formula.source);
-  for (declare::KernelDeclaration& kernel : declared.kernels) {
-    attach(kernel.definition.source);
-    std::ranges::for_each(kernel.definition.headers, attach);
+  for (const declare::KernelDeclaration& kernel : declared.kernels) {
     is_for_built_in |= !kernel.hooked.names.empty();
   }
-  if (is_for_built_in)
+  if (is_for_built_in) {
     op.refuse("only a built-in op can have a hook, alias, trait, gives or built_on");
+  }
   return declared;
 }
 
@@ -73,6 +82,26 @@ void choose_token_axis(Op& op) {
 
 }  // namespace
 
+SourceFile as_stored(const SourceFile& file) {
+  std::string name = file.name.substr(file.name.rfind('/') + 1);
+  std::ranges::replace_if(
+      name, [](char c) { return c < ' ' || c > '~' || c == '"' || c == '\\'; }, '_');
+  if (name.empty()) fail(ErrorCode::invalid_argument, "a source has no name");
+  std::string_view given = file.text;
+  if (given.find('\0') != std::string_view::npos) {
+    fail(ErrorCode::invalid_argument, "{} has a zero byte, expected UTF-8 text and not UTF-16",
+         name);
+  }
+  constexpr std::string_view mark = "\xef\xbb\xbf";
+  if (given.starts_with(mark)) given.remove_prefix(mark.size());
+  std::string text;
+  for (std::size_t at = 0; at < given.size(); ++at) {
+    if (given.substr(at, 2) != "\r\n") text += given[at] == '\r' ? '\n' : given[at];
+  }
+  if (!text.ends_with('\n')) text += '\n';
+  return {name, text};
+}
+
 Declaration declaration_of(const OpDefinition& definition) {
   Declaration declared = definition.declaration.empty()
                              ? declare::declaration_of(definition.signature)
@@ -94,6 +123,11 @@ Declaration declaration_of(const OpDefinition& definition) {
   if (!declared.formula.source.name.empty() && declared.formula.tasks.text.empty()) {
     op.refuse("tasks is missing, expected a rule for the number of its formula's tasks");
   }
+  const FormulaDefinition& formula = declared.formula;
+  if (formula.source.name.empty() &&
+      !(formula.tasks.text + formula.team.text + formula.state.text).empty()) {
+    op.refuse("tasks, team or state is given, but there is no formula");
+  }
   if (definition.kernel) {
     declared.kernels.push_back({*definition.kernel});
     if (!definition.kernel->tiles.empty()) declared.tensor_cores = 1;
@@ -103,3 +137,11 @@ Declaration declaration_of(const OpDefinition& definition) {
 }
 
 }  // namespace opkiln::user
+
+std::vector<std::string> opkiln::sources_named_by(const SourceFile& declaration) {
+  declare::Declaration declared =
+      user::only_op(user::as_stored(declaration).text, declaration.name);
+  std::vector<std::string> names;
+  for (const SourceFile* source : user::sources_of(declared)) names.push_back(source->name);
+  return names;
+}

@@ -7,6 +7,7 @@
 #include "core/text.hpp"
 #include "opkiln/internal/json.hpp"
 #include "opkiln/internal/replacement.hpp"
+#include "user/declaration.hpp"
 #include "user/definitions.hpp"
 
 namespace opkiln {
@@ -23,23 +24,8 @@ constexpr std::size_t max_bytes = std::size_t{512} << 10U;
 constexpr std::size_t max_values = 1000;
 
 Json json_of(const SourceFile& file) {
-  std::string name = file.name.substr(file.name.rfind('/') + 1);
-  std::ranges::replace_if(
-      name, [](char c) { return c < ' ' || c > '~' || c == '"' || c == '\\'; }, '_');
-  if (name.empty()) fail(ErrorCode::invalid_argument, "a source has no name");
-  std::string_view given = file.text;
-  if (given.find('\0') != std::string_view::npos) {
-    fail(ErrorCode::invalid_argument, "{} has a zero byte, expected UTF-8 text and not UTF-16",
-         name);
-  }
-  constexpr std::string_view mark = "\xef\xbb\xbf";
-  if (given.starts_with(mark)) given.remove_prefix(mark.size());
-  std::string text;
-  for (std::size_t at = 0; at < given.size(); ++at) {
-    if (given.substr(at, 2) != "\r\n") text += given[at] == '\r' ? '\n' : given[at];
-  }
-  if (!text.ends_with('\n')) text += '\n';
-  return {{"name", name}, {"text", text}};
+  const SourceFile stored = user::as_stored(file);
+  return {{"name", stored.name}, {"text", stored.text}};
 }
 
 void put_once(Json& object, const std::string& key, Json value) {
@@ -291,7 +277,7 @@ std::string to_json(const OpDefinition& definition) {
     put_rule(json["formula"], "state", formula->state);
   }
   if (!definition.declaration.empty()) {
-    json["declaration"] = json_of(SourceFile{"the declaration", definition.declaration})["text"];
+    json["declaration"] = as_stored({"the declaration", definition.declaration}).text;
   }
   for (const SourceFile& file : definition.files) json["files"].push_back(json_of(file));
   return with_version(std::move(json)).dump();

@@ -152,6 +152,62 @@ def test_an_integer_result_drops_the_fraction():
     assert op.check(x).passed
 
 
+def test_a_number_is_copied_as_every_element(dtype):
+    op = opkiln.define(
+        "my_filled(x: float[rows, n], value: float[n] | number) -> y: x[rows, n]",
+        formula=f"{HEAD}i64 row, Team team) {{ team.copy(p.y.row(row), p.value.row()); }}",
+        tasks="rows",
+    )
+    assert op(normal(2, 300, dtype=dtype), 3.0).unique().tolist() == [3]
+
+
+def test_the_reference_saturates_as_the_result_does():
+    formula = f"{HEAD}i64 i, Team) {{ p.y.set(p.x.get(i) * 1e6F, i); }}"
+    op = opkiln.define(
+        "my_saturated(x: float32[n]) -> y: float8_e4m3fn[n]", formula=formula, tasks="n", team=1
+    )
+    assert op.check(torch.tensor([2, -2, 1e-5])).passed
+
+
+@pytest.mark.parametrize(("indices", "tasks"), [("i64", "m, n"), ("i64, i64", "m")])
+def test_a_formula_has_an_index_for_each_count_of_tasks(indices, tasks):
+    formula = f"{HEAD}{indices}, Team) {{}}"
+    op = opkiln.define("my_miscounted(mut x: float32[m, n])", formula=formula, tasks=tasks)
+    with pytest.raises(opkiln.Error, match="one index for each result of the rule"):
+        op(torch.ones(2, 3))
+
+
+def test_any_name_and_default_survive_torch_compile():
+    op = opkiln.define(
+        'my_awkward(mut x: float32[n], bases: x[n], mode: text = "é")',
+        formula=f"""{HEAD}i64 i, Team) {{
+          p.x.set(p.bases.get(i) * (p.mode == "é" ? 2 : 3), i);
+        }}""",
+        tasks="n",
+        team=1,
+    )
+
+    def step(x, y, ones):
+        op(x, ones)
+        op(y, ones, mode="e")
+
+    x, y, ones = torch.ones(4), torch.ones(4), torch.ones(4)
+    with torch.no_grad():
+        torch.compile(step, fullgraph=True)(x, y, ones)
+    assert (x.tolist(), y.tolist()) == ([2] * 4, [3] * 4)
+
+
+def test_a_kernels_own_name_may_be_one_of_the_languages():
+    source = "using namespace tile;\nTILE_DEVICE void kernel(const Arguments& p) {"
+    op = opkiln.define(
+        "my_shadowed(mut x: float32[n], transpose: flag = false)",
+        source=f"{source} p.x.set(::transpose ? 1.0F : 2.0F, 0); }}",
+        threads=32,
+        grid=1,
+    )
+    assert compiled(op, fake((3,), "float32"))
+
+
 def test_a_requirement_sees_the_dtype_of_a_result(tmp_path):
     op = define_file(
         tmp_path,
@@ -284,6 +340,17 @@ op my_pick(table: float[rows, n], ids: index[tokens],
         ("  kernel cuda: k.cuh\n    treads: 32", 'line 3: found "treads"'),
         ("  kernel a, b: k.cuh\n    threads: 32\n    grid: 1", "2 names, expected one for each"),
         ("  formula: absent.cuh", "cannot read .*absent.cuh"),
+        ("  state n", 'mine.op, line 2: found "state n", expected the form "state: ..."'),
+        ("  state:", 'line 2: .*expected the form "state: ..."'),
+        ("  team 64: 1", 'line 2: .*expected the form "team: ..."'),
+        ("  kernel: k.cuh", 'line 2: .*expected the form "kernel ...: ..."'),
+        ("  kernel cuda: k.cuh\n    aligned: 16", 'line 3: .*the form "aligned ...: ..."'),
+        ("  flops: n\n  flops: 2 * n", 'line 3: "flops" is given on line 2 already'),
+        ("  tasks: n", "there is no formula"),
+        (
+            "  kernel cuda: k.cuh\n    threads: 32\n    grid: 1\n    scratch s: float[n]",
+            r"my_bad. scratch s is .*expected the form float32",
+        ),
         ("  slack: 2 steps", 'line 2: .*found "steps", expected nothing after the value'),
         ("  slack: -1", "line 2: .*slack is -1, expected 0 or more"),
         ("  flops: m", 'flops: at column 1, unknown name "m"'),
@@ -296,6 +363,30 @@ def test_a_bad_file_is_refused(entry, message, tmp_path):
     with pytest.raises((ArgumentError, opkiln.Error), match=message):
         define_file(tmp_path, f"op my_bad(x: float[n]) -> y: x[n]\n{entry}\n", k=EMPTY)
     assert "my_bad" not in opkiln.ops()
+
+
+def test_only_entries_name_sources_and_those_may_lie_anywhere(tmp_path):
+    (tmp_path / "sub").mkdir()
+    (tmp_path / "sub/é.cuh").write_text(f"{HEAD}i64 i, Team) {{ p.y.set(2 * p.x.get(i), i); }}")
+    text = """op\tmy_found(x: float32[n], face: text = ":(") -> y: x[n]
+  doc: Doubles.
+    formula: y = 2 x
+  formula :
+    ./sub/é.cuh
+  tasks: n
+  kernel\tcuda: k.cuh
+    headers: a.cuh,
+      b.cuh
+    threads: 32
+    grid: 1
+    require n > 9: x is short
+"""
+    op = define_file(tmp_path, text.replace("\n", "\r"), k=EMPTY, a="", b="")
+    assert op(torch.ones(3)).tolist() == [2, 2, 2]
+    with pytest.raises(ArgumentError, match="For a file, pass a Path"):
+        opkiln.define(str(tmp_path / "mine.op"))
+    with pytest.raises(ArgumentError, match=r"mine\.op has 0 ops"):
+        define_file(tmp_path, "")
 
 
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path):

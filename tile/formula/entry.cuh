@@ -1,8 +1,12 @@
 // The loop over a formula's tasks. It is included after each formula, in the same namespace.
 
+template <class Team>
+constexpr bool takes_two_indices =
+    requires(const Arguments& p, tile::i64 i, Team team) { formula<float>(p, i, i, team); };
+
 template <class Real, class Team>
 TILE_PORTABLE void run_task(const Arguments& p, tile::i64 task, tile::i64 columns, Team team) {
-  if constexpr (requires { formula<Real>(p, task, task, team); }) {
+  if constexpr (takes_two_indices<Team>) {
     formula<Real>(p, task / columns, task % columns, team);
   } else {
     formula<Real>(p, task, team);

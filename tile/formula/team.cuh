@@ -81,7 +81,8 @@ struct Team {
     for (i64 i = 0; i < shared; i += run) {
       __builtin_memmove(address(to, i), address(from, i), run * bytes);
     }
-    if (moves_bits && is_dense(to) && shared < to.size) {
+    const bool pads_with_zeros = bit_cast<u32>(from.tensor->number) == 0;
+    if (moves_bits && pads_with_zeros && is_dense(to) && shared < to.size) {
       __builtin_memset(address(to, shared), 0, (to.size - shared) * bytes);
     } else {
       for (i64 i = shared; i < to.size; ++i) to.set(from.get(i), i);
@@ -100,15 +101,16 @@ struct Team {
     if constexpr (is_same<T, Source>) {
       // A thread puts this many loads in flight before its first store.
       constexpr int batch = 8;
+      const T padding = narrow<T>(from.tensor->number);
       sync();
 #pragma unroll 1
       for (i64 first = member; first < to.size; first += batch * threads) {
-        T values[batch] = {};
+        T values[batch];
 #pragma unroll
         for (int n = 0; n < batch; ++n) {
           const i64 i = first + n * threads;
-          if (from.holds(i))
-            values[n] = static_cast<const T*>(from.tensor->data)[from.offset_of(i)];
+          values[n] =
+              from.holds(i) ? static_cast<const T*>(from.tensor->data)[from.offset_of(i)] : padding;
         }
 #pragma unroll
         for (int n = 0; n < batch; ++n) {
