@@ -105,7 +105,8 @@ struct Moments {
 
 /// `read(block)` gives each block of the row. Once this is inlined, an unused moment costs nothing.
 template <class Read>
-HWY_INLINE HWY_FLATTEN Moments moments_about(Floats center, std::int64_t width, const Read& read) {
+[[gnu::always_inline]] inline HWY_FLATTEN Moments moments_about(Floats center, std::int64_t width,
+                                                                const Read& read) {
   Moments total;
   for_each_block(width, [&](Block block) HWY_ATTR {
     const auto* x = read(block);
@@ -156,11 +157,19 @@ class Normalizer {
   }
 
   void run(std::int64_t begin, std::int64_t end) {
-    for (std::int64_t index = begin; index < end; ++index) {
-      start_ = axes_.locate(index);
-      next_ = static_cast<const T*>(first_rows_[of_x].data) +
-              axes_.locate(std::min(index + 1, end - 1))[of_x];
+    const bool is_even = axes_.inner_count == 0;
+    const tile::Offsets<5> step = is_even ? axes_.outer_strides : axes_.inner[0].strides;
+    const std::int64_t run = is_even ? end : axes_.inner[0].extent.value;
+    for (std::int64_t index = begin, left = 0; index < end; ++index, --left) {
+      // Only the first row along the innermost axis needs a search.
+      if (left > 0) {
+        start_.advance(1, step);
+      } else {
+        start_ = axes_.locate(index);
+        left = run - (index % run);
+      }
       const Row<T> x = row(of_x);
+      next_ = x.data + (left > 1 ? step[of_x] : 0);
       const auto read = [&](Block block) HWY_ATTR { return x.read(block, scratch_[0]); };
       if (op_.centered) {
         layer_norm(read);

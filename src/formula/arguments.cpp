@@ -101,6 +101,8 @@ HostElements::Format format_of(DType dtype) {
   using enum HostElements::Format;
   if (dtype == DType::float32) return float32;
   if (dtype == DType::bfloat16) return bfloat16;
+  if (dtype == DType::float16) return float16;
+  if (dtype == DType::uint8) return uint8;
   if (dtype == DType::int32) return int32;
   return dtype == DType::int64 ? int64 : other;
 }

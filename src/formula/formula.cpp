@@ -20,6 +20,10 @@ namespace {
 using declare::Facts;
 using declare::ParsedRule;
 
+/// States of up to this many numbers, for a thread or a block, lie on the stack or in shared
+/// memory.
+constexpr std::int64_t most_local_floats = 8192;
+
 /// How a call is cut into tasks, and what each needs.
 class TaskRules {
  public:
@@ -33,21 +37,22 @@ class TaskRules {
     team_.require_static(scope_);
   }
 
-  [[nodiscard]] Tasks tasks(const Problem& problem) const {
-    const Facts known = facts_of(problem);
+  [[nodiscard]] Facts facts_of(const Problem& problem) const {
+    return declare::facts_of(declared_->members, problem);
+  }
+  [[nodiscard]] Tasks tasks(const Facts& known) const {
     const std::int64_t rows = tasks_.whole(known, {0, most});
     if (tasks_.result_count() == 1) return {rows};
     return {rows, tasks_.whole(known, {0, most / std::max<std::int64_t>(rows, 1)}, 1)};
   }
-  [[nodiscard]] int team(const Problem& problem) const {
-    const Facts known = facts_of(problem);
+  [[nodiscard]] int team(const Facts& known) const {
     for (int lanes = 1; lanes < tile::warp_size; lanes *= 2) {
       if (team_.value(known) == lanes) return lanes;
     }
     return static_cast<int>(team_.whole(known, {tile::warp_size, 1024, tile::warp_size}));
   }
-  [[nodiscard]] std::int64_t state(const Problem& problem) const {
-    return state_.whole(facts_of(problem), {0, std::int64_t{1} << 32});
+  [[nodiscard]] std::int64_t state(const Facts& known) const {
+    return state_.whole(known, {0, std::int64_t{1} << 32});
   }
   [[nodiscard]] double microseconds(const Problem& problem) const {
     return microseconds_.value(facts_of(problem));
@@ -60,9 +65,6 @@ class TaskRules {
                                  const char* otherwise, std::size_t most_results = 1) const {
     return {fmt::format("[{}] {}", op.name, field), rule.text.empty() ? otherwise : rule.text,
             scope_, most_results};
-  }
-  [[nodiscard]] Facts facts_of(const Problem& problem) const {
-    return declare::facts_of(declared_->members, problem);
   }
 
   std::shared_ptr<const declare::Declaration> declared_;
@@ -87,32 +89,43 @@ class CpuFormula final : public CpuKernel {
 
   [[nodiscard]] WorkspaceNeed workspace(const Problem& problem,
                                         const Target& /*target*/) const override {
-    return {static_cast<std::size_t>(state_floats(problem) * cpu::thread_count()) * sizeof(float)};
+    const std::int64_t state = state_floats(rules_.facts_of(problem));
+    if (state <= most_local_floats) return {};
+    return {static_cast<std::size_t>(state * cpu::thread_count()) * sizeof(float)};
   }
 
   void prepare(bool may_compile) const override { code_.host(may_compile); }
 
   void run(const Problem& problem, const Bindings& bindings) const override {
-    const Tasks tasks = rules_.tasks(problem);
+    const Facts known = rules_.facts_of(problem);
+    const Tasks tasks = rules_.tasks(known);
     const std::int64_t count = tasks.rows * tasks.columns;
-    const std::int64_t state = state_floats(problem);
+    const std::int64_t state = state_floats(known);
     const RunTasks run_tasks = code_.host(true).in_float32;
     const HostArguments arguments(problem, bindings);
-    // The least work, in bytes or operations, that pays for handing it to another thread.
-    constexpr double least_work = 1 << 16;
-    const Cost cost = roofline(problem);
-    const double share = std::min(1.0, least_work / std::max(cost.bytes, cost.flops));
-    cpu::parallel_for(count, 1 + std::llround(share * static_cast<double>(count)),
+    cpu::parallel_for(count, least_tasks(problem, count),
                       [&](std::int64_t begin, std::int64_t end, int worker) {
+                        std::array<float, most_local_floats> local;
                         run_tasks(arguments.data(), begin, end, tasks.columns,
-                                  static_cast<float*>(bindings.workspace) + (worker * state));
+                                  state <= most_local_floats
+                                      ? local.data()
+                                      : static_cast<float*>(bindings.workspace) + (worker * state));
                       });
   }
 
  private:
+  /// That pay for handing them to another thread.
+  static std::int64_t least_tasks(const Problem& problem, std::int64_t count) {
+    if (count == 1 || cpu::thread_count() == 1) return count;
+    constexpr double least_work = 1 << 16;  // In bytes or operations.
+    const Cost cost = roofline(problem);
+    const double share = std::min(1.0, least_work / std::max(cost.bytes, cost.flops));
+    return 1 + std::llround(share * static_cast<double>(count));
+  }
+
   /// Whole cache lines, so that threads share none.
-  [[nodiscard]] std::int64_t state_floats(const Problem& problem) const {
-    return round_up(rules_.state(problem), 16);
+  [[nodiscard]] std::int64_t state_floats(const Facts& known) const {
+    return round_up(rules_.state(known), 16);
   }
 
   TaskRules rules_;
@@ -138,8 +151,8 @@ class CudaFormula final : public CudaKernel {
   [[nodiscard]] WorkspaceNeed workspace(const Problem& problem,
                                         const Target& target) const override {
     const Grid grid = grid_of(problem, target);
-    return {static_cast<std::size_t>(grid.blocks * grid.block_teams * grid.tasks.state_size) *
-            sizeof(float)};
+    if (grid.block_floats <= most_local_floats) return {};
+    return {static_cast<std::size_t>(grid.blocks * grid.block_floats) * sizeof(float)};
   }
 
   [[nodiscard]] KernelSource source(const Problem& problem, const Target& target) const override {
@@ -179,7 +192,9 @@ extern "C" __global__ void __launch_bounds__({}, 1)
     for (const auto size : {grid.tasks.count, grid.tasks.columns, grid.tasks.state_size}) {
       writer.put(size);
     }
-    writer.bind({.kind = Patch::Kind::workspace}, sizeof(void*), grid.tasks.state_size > 0);
+    const bool is_shared = grid.block_floats <= most_local_floats;
+    writer.bind({.kind = Patch::Kind::workspace}, sizeof(void*), !is_shared);
+    if (is_shared) launch.shared_bytes = grid.block_floats * sizeof(float);
   }
 
  protected:
@@ -195,19 +210,27 @@ extern "C" __global__ void __launch_bounds__({}, 1)
     tile::TaskGrid tasks;
     int team;
     int block_teams;
+    std::int64_t block_floats;  ///< The states of its teams.
     std::int64_t blocks;
   };
 
   [[nodiscard]] Grid grid_of(const Problem& problem, const Target& target) const {
-    const auto [rows, columns] = rules_.tasks(problem);
-    const std::int64_t state = rules_.state(problem);
-    const int team = rules_.team(problem);
+    const Facts known = rules_.facts_of(problem);
+    const auto [rows, columns] = rules_.tasks(known);
+    const std::int64_t state = rules_.state(known);
+    const int team = rules_.team(known);
     const int block_teams = team > tile::warp_size ? 1 : tile::least_formula_threads / team;
-    // Every team has a state of its own, so no more start than keep the GPU busy.
-    const std::int64_t most = state > 0 ? std::int64_t{4} * target.sm_count : cuda::max_grid;
+    const std::int64_t block_floats = state * block_teams;
+    // Each block takes workspace for its states, so only as many start as keep the GPU busy and
+    // fit in 256 MiB.
+    const std::int64_t most = block_floats <= most_local_floats
+                                  ? cuda::max_grid
+                                  : std::clamp<std::int64_t>((1 << 26) / block_floats, 1,
+                                                             std::int64_t{4} * target.sm_count);
     return {{rows * columns, columns, state},
             team,
             block_teams,
+            block_floats,
             std::clamp<std::int64_t>(ceil_div(rows * columns, block_teams), 1, most)};
   }
 
@@ -230,15 +253,18 @@ static_assert(takes_two_indices<Team<float, 1>> == {},
 
 void give_reference(Op& op, const Code& code) {
   const auto rules = std::make_shared<const TaskRules>(op);
-  op.reference.tasks = [rules](const Problem& problem) { return rules->tasks(problem); };
+  op.reference.tasks = [rules](const Problem& problem) {
+    return rules->tasks(rules->facts_of(problem));
+  };
   if (op.declaration->formula.source.name.empty()) return;
   op.reference.run = [rules, code](const Problem& problem, const Call& host, std::int64_t row,
                                    std::span<const std::int64_t> columns, ExactValues& exact) {
     const RunTasks run_tasks = code.host(true).in_float64;
     const HostArguments arguments(problem, host, &exact);
+    const Facts known = rules->facts_of(problem);
     // NaN shows a formula that reads its state before it writes it.
-    std::vector<double> state(static_cast<std::size_t>(rules->state(problem)), std::nan(""));
-    const std::int64_t width = rules->tasks(problem).columns;
+    std::vector<double> state(static_cast<std::size_t>(rules->state(known)), std::nan(""));
+    const std::int64_t width = rules->tasks(known).columns;
     for (const std::int64_t column : columns) {
       const std::int64_t task = (row * width) + column;
       run_tasks(arguments.data(), task, task + 1, width, state.data());

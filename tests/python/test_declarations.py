@@ -95,7 +95,8 @@ def test_a_formula_compiles_in_no_size_or_layout(target):
     assert len(keys) == 1
 
 
-def test_a_task_may_be_a_sequence_that_updates_a_state():
+@pytest.mark.parametrize(("batch", "n"), [(700, 45), (30, 9001)])
+def test_a_task_may_be_a_sequence_that_updates_a_state(batch, n):
     op = opkiln.define(
         "my_scan(x: float[batch, length, n], slots: index[batch], mut states: float32[pool, n])"
         " -> (y: float32[batch, length])",
@@ -103,8 +104,9 @@ def test_a_task_may_be_a_sequence_that_updates_a_state():
         tasks="batch",
         state="n",
     )
-    x, states = normal(700, 5, 45), normal(800, 45, dtype=torch.float32)
-    slots = torch.randperm(800)[:700]
+    x, states = normal(batch, 5, n), normal(batch + 100, n, dtype=torch.float32)
+    slots = torch.randperm(batch + 100)[:batch]
+    assert (op.plan(x, slots, states).workspace_size > 0) == (n > 8192)
     assert op.check(x, slots, states).passed
     expected, dots = states.double(), []
     for step in x.double().unbind(1):
@@ -159,6 +161,16 @@ def test_a_number_is_copied_as_every_element(dtype):
         tasks="rows",
     )
     assert op(normal(2, 300, dtype=dtype), 3.0).unique().tolist() == [3]
+
+
+def test_a_formula_reads_every_float16():
+    formula = f"{HEAD}i64 i, Team) {{ p.y.set(p.x.get(i), i); }}"
+    op = opkiln.define(
+        "my_widened(x: half[n]) -> y: float32[n]", formula=formula, tasks="n", team=1
+    )
+    x = torch.arange(-(2**15), 2**15).short().view(torch.float16)
+    assert torch.equal(op(x).isnan(), x.isnan())
+    assert_same_bits(op(x)[~x.isnan()], x[~x.isnan()].float())
 
 
 def test_the_reference_saturates_as_the_result_does():

@@ -31,9 +31,19 @@ struct alignas(8) Elements {
 
 inline constexpr float infinity = __builtin_inff();
 
+inline float widen_float16(u32 bits) {
+  const u32 sign = (bits & 0x8000) << 16;
+  const u32 magnitude = (bits & 0x7fff) << 13;
+  if (magnitude >= 0x7c00 << 13) return bit_cast<float>(sign | magnitude | 0x7f800000);
+  // A float32 subnormal would be slow, or flushed to zero.
+  const float value = magnitude < 0x400 << 13 ? static_cast<float>(bits & 0x3ff) * 0x1P-24F
+                                              : bit_cast<float>(magnitude + (112 << 23));
+  return bit_cast<float>(sign | bit_cast<u32>(value));
+}
+
 /// How a tensor's elements are read and written. The host has one formula for every dtype.
 struct HostElements {
-  enum class Format : u8 { float32, bfloat16, int32, int64, other };
+  enum class Format : u8 { float32, bfloat16, float16, uint8, int32, int64, other };
 
   template <class Value>
   [[nodiscard]] Value load(const void* data, i64 offset) const {
@@ -43,6 +53,10 @@ struct HostElements {
       case Format::bfloat16:
         return static_cast<Value>(
             bit_cast<float>(u32{static_cast<const u16*>(data)[offset]} << 16));
+      case Format::float16:
+        return static_cast<Value>(widen_float16(static_cast<const u16*>(data)[offset]));
+      case Format::uint8:
+        return static_cast<Value>(static_cast<const u8*>(data)[offset]);
       case Format::int32:
         return static_cast<Value>(static_cast<const i32*>(data)[offset]);
       case Format::int64:
@@ -57,6 +71,8 @@ struct HostElements {
       report(exact, slot, dtype, index, static_cast<double>(value));
     } else if (format == Format::float32) {
       static_cast<float*>(data)[offset] = static_cast<float>(value);
+    } else if (format == Format::uint8 && value >= 0 && value <= 255) {
+      static_cast<u8*>(data)[offset] = static_cast<u8>(value);
     } else if (format == Format::int64) {
       static_cast<long*>(data)[offset] = static_cast<long>(value);
     } else {

@@ -20,8 +20,11 @@ TILE_DEVICE void run_tasks(const Arguments& p, const tile::TaskGrid& grid) {
   tile::release_successor();
   const int block_teams = blockDim.x / threads;
   const tile::i64 index = tile::i64{blockIdx.x} * block_teams + threadIdx.x / threads;
-  const tile::Team<float, threads> team{static_cast<int>(threadIdx.x % threads),
-                                        grid.states + index * grid.state_size};
+  extern __shared__ float shared_states_[];
+  float* const state = grid.states != nullptr
+                           ? grid.states + index * grid.state_size
+                           : shared_states_ + threadIdx.x / threads * grid.state_size;
+  const tile::Team<float, threads> team{static_cast<int>(threadIdx.x % threads), state};
   for (tile::i64 task = index; task < grid.count; task += tile::i64{gridDim.x} * block_teams) {
     run_task<float>(p, task, grid.columns, team);
   }

@@ -77,9 +77,17 @@ struct Team {
     const bool moves_bits =
         elements.exact == nullptr && elements.dtype == from.tensor->elements.dtype;
     const i64 shared = moves_bits ? min(to.size, from.size) : 0;
-    const i64 run = is_dense(to) && is_dense(from) ? shared : 1;
-    for (i64 i = 0; i < shared; i += run) {
-      __builtin_memmove(address(to, i), address(from, i), run * bytes);
+    const auto copy_each = [&](auto bits) {
+      const auto* source = static_cast<const decltype(bits)*>(from.tensor->data);
+      auto* target = static_cast<decltype(bits)*>(to.tensor->data);
+      for (i64 i = 0; i < shared; ++i) target[to.offset_of(i)] = source[from.offset_of(i)];
+    };
+    if (shared > 0 && is_dense(to) && is_dense(from)) {
+      __builtin_memmove(address(to, 0), address(from, 0), shared * bytes);
+    } else if (bytes <= 2) {
+      bytes == 1 ? copy_each(u8{}) : copy_each(u16{});
+    } else {
+      bytes == 4 ? copy_each(u32{}) : copy_each(u64{});
     }
     const bool pads_with_zeros = bit_cast<u32>(from.tensor->number) == 0;
     if (moves_bits && pads_with_zeros && is_dense(to) && shared < to.size) {
@@ -182,7 +190,7 @@ struct TaskGrid {
   i64 count;
   i64 columns;
   i64 state_size;
-  float* states;
+  float* states;  ///< Null if they lie in shared memory.
 };
 
 /// Smaller teams share a block of this many threads.
