@@ -68,7 +68,7 @@ class Barrier {
 };
 
 /// Call it after initialising barriers and before the block or cluster synchronises.
-TILE_DEVICE void publish_barriers() {
+TILE_DEVICE void fence_barrier_init() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 #endif
@@ -80,14 +80,14 @@ TILE_DEVICE void sync_threads() {
   asm volatile("bar.sync 1, %0;" ::"n"(threads) : "memory");
 }
 
-/// Named barriers 2 to 15. Each completes once `threads` threads have arrived: wait_at() blocks
-/// until then, and signal_at() does not.
+/// Named barriers 2 to 15. Each completes once `threads` threads have arrived: named_barrier_sync()
+/// blocks until then, and named_barrier_arrive() does not.
 template <int threads>
-TILE_DEVICE void wait_at(int barrier) {
+TILE_DEVICE void named_barrier_sync(int barrier) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(threads) : "memory");
 }
 template <int threads>
-TILE_DEVICE void signal_at(int barrier) {
+TILE_DEVICE void named_barrier_arrive(int barrier) {
   asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(threads) : "memory");
 }
 

@@ -83,7 +83,7 @@ struct EntryWith<Arguments, kernel, Shared*> {
 
  private:
   static TILE_DEVICE void run_after_waiting(const Arguments& p) {
-    if (p.releases_at_once_) release_successor();
+    if (p.releases_early_) release_successor();
     if constexpr (requires { prefetch(p); }) {
       prefetch(p);
     } else {

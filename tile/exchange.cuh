@@ -60,7 +60,7 @@ TILE_DEVICE void start_exchanges() {
     if (threadIdx.x == 0) {
       cluster_barrier(0).initialize(1);
       cluster_barrier(1).initialize(1);
-      publish_barriers();
+      fence_barrier_init();
     }
     cluster_arrive_relaxed();
   }

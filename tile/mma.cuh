@@ -14,12 +14,12 @@ struct Fragment {
   u32 blocks[4];
 };
 
-/// ldmatrix.x4. Lane l gives the address of row l % 8 of block l / 8. `flipped` adds .trans.
-template <bool flipped>
+/// ldmatrix.x4. Lane l gives the address of row l % 8 of block l / 8. `transposes` adds .trans.
+template <bool transposes>
 TILE_DEVICE Fragment load_fragment(u32 address) {
   Fragment fragment;
   u32* b = fragment.blocks;
-  if constexpr (flipped) {
+  if constexpr (transposes) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(b[0]), "=r"(b[1]), "=r"(b[2]), "=r"(b[3])
                  : "r"(address)
@@ -34,9 +34,9 @@ TILE_DEVICE Fragment load_fragment(u32 address) {
 }
 
 /// The same for two blocks, whose addresses come from the first 16 lanes.
-template <bool flipped>
+template <bool transposes>
 TILE_DEVICE void load_blocks(u32 (&blocks)[2], u32 address) {
-  if constexpr (flipped) {
+  if constexpr (transposes) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];"
                  : "=r"(blocks[0]), "=r"(blocks[1])
                  : "r"(address)
@@ -58,7 +58,7 @@ TILE_DEVICE void store_fragment(u32 address, const Fragment& fragment) {
 }
 
 /// The same, with each block transposed.
-TILE_DEVICE void store_flipped_fragment(u32 address, const Fragment& fragment) {
+TILE_DEVICE void store_transposed_fragment(u32 address, const Fragment& fragment) {
   const u32* b = fragment.blocks;
   asm volatile(
       "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),

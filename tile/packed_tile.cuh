@@ -105,7 +105,8 @@ TILE_DEVICE auto unpack(const Tile& tile) {
 /// Returns `tile` with a fake dependency on `after`. The compiler then recomputes whatever derives
 /// from the tile, instead of keeping earlier results in registers.
 template <class T, class Tile>
-TILE_DEVICE Packed<T, Tile> anew(Packed<T, Tile> tile, const typename Tile::PerRow& after) {
+TILE_DEVICE Packed<T, Tile> rematerialize(Packed<T, Tile> tile,
+                                          const typename Tile::PerRow& after) {
 #pragma unroll
   for (int row = 0; row < Tile::Rows::slots; ++row) {
     // Adding zero never gives a negative zero, but the compiler cannot tell.

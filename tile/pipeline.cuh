@@ -51,7 +51,7 @@ TILE_DEVICE void copy_chunks(Tile& tile, const View& matrix, int first_row, int 
 TILE_DEVICE void finish_chunks() {
   commit_copies();
   wait_for_copies<0>();
-  if constexpr (is_hopper) publish_to_copy_engine();
+  if constexpr (is_hopper) fence_async_proxy();
 }
 
 }  // namespace detail
@@ -165,7 +165,7 @@ class Producer {
  private:
   Pipeline<Stage, stages>& pipeline_;
   int warp_;
-  Cursor<stages> at_;
+  PipelineState<stages> at_;
 };
 
 /// The consumer side, for `kernel`. Each push needs one wait and one release, in order.
@@ -190,8 +190,8 @@ class Consumer {
 
  private:
   Pipeline<Stage, stages>& pipeline_;
-  Cursor<stages> next_;
-  Cursor<stages> oldest_;
+  PipelineState<stages> next_;
+  PipelineState<stages> oldest_;
 };
 
 }  // namespace tile

@@ -7,16 +7,16 @@ namespace tile {
 
 /// The pipeline state: a stage index and a phase. Each producer and consumer keeps its own.
 template <int stages>
-struct Cursor {
+struct PipelineState {
   u32 stage = 0;
   u32 phase = 0;  ///< The parity of the barrier's phase.
 
-  static TILE_DEVICE Cursor after(u32 steps) { return {steps % stages, steps / stages % 2}; }
+  static TILE_DEVICE PipelineState after(u32 steps) { return {steps % stages, steps / stages % 2}; }
 
   /// Returns `tile` with a fake dependency on the stage (stage / 4 is 0). The compiler then
   /// recomputes addresses into it at each stage, instead of holding them in registers throughout.
   template <class Tile>
-  TILE_DEVICE const Tile& anew(const Tile& tile) const {
+  TILE_DEVICE const Tile& rematerialize(const Tile& tile) const {
     static_assert(stages <= 4);
     return (&tile)[stage / 4];
   }
@@ -40,24 +40,26 @@ class StageBarriers {
       full_[stage].initialize(producers);
       free_[stage].initialize(consumer_warps * sharers);
     }
-    publish_barriers();
+    fence_barrier_init();
   }
 
   /// A producer waits until the stage is free, and sets the bytes that its TMA loads will bring.
-  TILE_DEVICE void acquire(const Cursor<stages>& at, u32 bytes) {
+  TILE_DEVICE void acquire(const PipelineState<stages>& at, u32 bytes) {
     free_[at.stage].wait(at.phase ^ 1);
     full_[at.stage].arrive_expecting(bytes);
   }
   /// For a producer that writes the stage itself, and then arrives at full().
-  TILE_DEVICE void wait_until_free(const Cursor<stages>& at) { free_[at.stage].wait(at.phase ^ 1); }
+  TILE_DEVICE void wait_until_free(const PipelineState<stages>& at) {
+    free_[at.stage].wait(at.phase ^ 1);
+  }
   TILE_DEVICE Barrier& full(u32 stage) { return full_[stage]; }
   /// The producer waits until every stage that it filled has been released.
-  TILE_DEVICE void drain(Cursor<stages> at) {
+  TILE_DEVICE void drain(PipelineState<stages> at) {
 #pragma unroll 1
     for (int i = 0; i < stages; ++i, at.advance()) free_[at.stage].wait(at.phase ^ 1);
   }
 
-  TILE_DEVICE void wait(const Cursor<stages>& at) { full_[at.stage].wait(at.phase); }
+  TILE_DEVICE void wait(const PipelineState<stages>& at) { full_[at.stage].wait(at.phase); }
   /// By a whole consumer warp. elect_lane() keeps the address uniform, so wgmma is not held up.
   TILE_DEVICE void release(u32 stage) {
     if (elect_lane()) free_[stage].arrive();
@@ -74,7 +76,7 @@ class StageBarriers {
 };
 
 /// A stage that each thread has read with plain loads, and so releases for itself.
-struct ReadStage {
+struct PerThreadRelease {
   u32 stage;
 };
 
@@ -92,7 +94,7 @@ class ThreadStageBarriers : public StageBarriers<stages> {
   TILE_DEVICE void release(u32 stage) {
     if (lane_index() == 0) this->free_[stage].arrive(warp_size);
   }
-  TILE_DEVICE void release(ReadStage read, u32 sharers = 1, u32 /*first_rank*/ = 0) {
+  TILE_DEVICE void release(PerThreadRelease read, u32 sharers = 1, u32 /*first_rank*/ = 0) {
     Barrier& barrier = this->free_[read.stage];
     barrier.arrive();
     if (sharers > 1 && lane_index() == 0) barrier.arrive_in_block(cluster_rank() ^ 1, warp_size);

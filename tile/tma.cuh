@@ -77,7 +77,7 @@ TILE_DEVICE void prefetch_bytes(const void* address, u32 bytes) {
 }
 
 /// The async proxy fence. Call it after writing shared memory that TMA or wgmma will read.
-TILE_DEVICE void publish_to_copy_engine() {
+TILE_DEVICE void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 

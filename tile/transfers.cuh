@@ -21,7 +21,7 @@ TILE_PORTABLE constexpr bool moves_runs() {
 
 /// Transposes within each quad first, so that each lane stores 16 contiguous bytes.
 template <class Tile, class View, class Values>
-TILE_DEVICE void store_traded(const Place<Tile, View>& place, const Values& tile) {
+TILE_DEVICE void store_quad_transposed(const Place<Tile, View>& place, const Values& tile) {
   using T = typename View::Element;
   const int first = threadIdx.x % 4 * 8;
 #pragma unroll
@@ -118,7 +118,7 @@ TILE_DEVICE void store(const Place<Tile, View>& place, const Values& tile) {
     if (place.first_column % (Columns::is_mma ? 8 : run) == 0) {
       if constexpr (Values::slab_rows == 2 && Columns::warps == 1 && sizeof(T) == 2 &&
                     Tile::columns % 32 == 0 && View::access.aligned && View::access.whole_chunks) {
-        detail::store_traded(place, tile);
+        detail::store_quad_transposed(place, tile);
       } else {
         place.template for_each<run>([&](int r, int c, T* at, bool inside) {
           if (!inside) return;
@@ -259,7 +259,7 @@ TILE_DEVICE void store(SharedTile<T, rows, columns>& shared, const Tile& tile, i
       reinterpret_cast<detail::Neighbours<T, 2>&>(first) = {tile.slot(r, c), tile.slot(r, c + 1)};
     }
   });
-  if constexpr (is_hopper) publish_to_copy_engine();
+  if constexpr (is_hopper) fence_async_proxy();
   sync_block();
 }
 template <class T, int rows, int columns, class Tile>

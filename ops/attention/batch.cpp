@@ -66,7 +66,7 @@ Batch batch_of(const CallView& call) {
               .indexing = {call.has_q_offsets, call.has_kv_offsets, call.has_page_table},
               .causal = call.causal,
               .has_lse = call.has_lse,
-              .has_extras = call.lse || call.sinks || call.v_scale.tensor != nullptr,
+              .has_slow_epilogue = call.lse || call.sinks || call.v_scale.tensor != nullptr,
               .has_float8_cache = call.k->dtype == DType::float8_e4m3fn};
   const i64 longest = batch.kv_rows * batch.page_size;
   batch.window = call.window > 0 ? std::min<i64>(call.window, longest) : longest;

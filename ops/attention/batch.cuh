@@ -130,8 +130,8 @@ struct Batch {
   Indexing indexing;
   bool causal;
   bool has_lse;
-  bool has_extras;        ///< Whether the epilogue has an lse, sinks, or a tensor for v_scale.
-  bool has_float8_cache;  ///< Otherwise the keys and values have the dtype of q.
+  bool has_slow_epilogue;  ///< Whether the epilogue has an lse, sinks, or a tensor for v_scale.
+  bool has_float8_cache;   ///< Otherwise the keys and values have the dtype of q.
 
   /// A softcap of 0 means no cap, as does one near the end of float32's range, or infinite.
   [[nodiscard]] TILE_PORTABLE bool caps_scores() const {

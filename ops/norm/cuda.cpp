@@ -119,7 +119,7 @@ class RowsKernel final : public CudaKernel {
     launch.bind_number(p.eps, op_.eps.slot);
     if (op_.has_weight_offset) launch.bind_number(p.weight_offset, op_.weight_offset.slot);
     p.rows = static_cast<tile::u32>(rows);
-    p.releases_at_once = rows * split.chunks * chunk_bytes <= tiny_bytes;
+    p.releases_early = rows * split.chunks * chunk_bytes <= tiny_bytes;
     p.axes = row_axes_of<tile::u32, quantizes>(problem, op_);
     if constexpr (quantizes) {
       bind(p.scales, op_.scales);

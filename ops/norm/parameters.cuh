@@ -34,7 +34,7 @@ struct Parameters : ScaleParameters<quantizes> {
   tile::u32 rows;
   /// Releases the next kernel before the PDL wait, so a whole chain of kernels can become resident
   /// and prefetch. It pays only while they are tiny: larger ones crowd onto the same SMs.
-  bool releases_at_once;
+  bool releases_early;
   RowAxes<tile::u32, quantizes> axes;
 };
 

@@ -36,7 +36,7 @@ TILE_DEVICE void normalize_rows(const Parameters<scale_columns != 0>& p) {
   constexpr int count = tile::ceil_div(split.segment_chunks, row_threads);
   using Chunk = tile::Vector<T, chunk_size>;
 
-  if (p.releases_at_once) tile::release_successor();
+  if (p.releases_early) tile::release_successor();
   if constexpr (segments > 1) tile::cluster_arrive_relaxed();
 
   // Find this thread's chunks. A thread past the last row loads nothing but joins the sums.

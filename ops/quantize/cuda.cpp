@@ -86,7 +86,7 @@ class BlocksKernel final : public CudaKernel {
     p.blocks = static_cast<tile::u32>(blocks.scales.numel());
     p.matrix_rows = static_cast<tile::u32>(blocks.matrix_rows);
     p.matrix_bands = tile::Divisor::of(blocks.matrix_bands);
-    p.releases_at_once = blocks.x.numel() * size_of(blocks.x.dtype) <= tiny_bytes;
+    p.releases_early = blocks.x.numel() * size_of(blocks.x.dtype) <= tiny_bytes;
     if (blocks.rows > 1) p.row_strides = {{blocks.x.stride(-2), blocks.codes.stride(-2)}};
     bind_tensors(launch, p.tensors, blocks);
   }

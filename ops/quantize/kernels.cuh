@@ -58,7 +58,7 @@ TILE_DEVICE void quantize_blocks(const BlocksParameters& p) {
   constexpr tile::u32 band_blocks = tile::ceil_div(width, block_columns);
   using Chunk = Loader<T, Gate, chunk_size>;
 
-  if (p.releases_at_once) tile::release_successor();
+  if (p.releases_early) tile::release_successor();
 
   // Find this thread's chunks. A thread past the last block loads nothing but joins its team.
   const int thread = threadIdx.x % team_threads;

@@ -30,7 +30,7 @@ struct BlocksParameters {
   tile::u32 blocks;
   tile::u32 matrix_rows;
   tile::Divisor matrix_bands;
-  bool releases_at_once;
+  bool releases_early;
   tile::Offsets<2> row_strides;  ///< Within a block of several rows.
   Tensors<tile::u32> tensors;
 };

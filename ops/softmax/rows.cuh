@@ -44,7 +44,7 @@ TILE_DEVICE void kernel(const Arguments& p, Predecessor& predecessor) {
   const auto sum = map([](float sum) { return sum == 0 ? 1 : sum; }, all.sum);
   const auto scale = map(exponential, peak, all.peak) * map(fn::quick_reciprocal, sum);
   // Recomputing from the packed 16-bit inputs takes half the registers of keeping the floats.
-  const auto inputs = has_pairs ? anew(x, sum) : x;
+  const auto inputs = has_pairs ? rematerialize(x, sum) : x;
   if constexpr (log_) {
     const auto result = [](float x, float peak, float log_sum) { return x - peak - log_sum; };
     store_map(to, result, inputs, all.peak, map(fn::log, sum));

@@ -35,7 +35,7 @@ PrefetchSizes prefetch_sizes(std::int64_t bytes, std::int64_t blocks) {
 }
 
 /// Whether the next kernel may start as soon as this one has.
-bool releases_at_once(double all_bytes, std::int64_t blocks, const Target& target) {
+bool releases_early(double all_bytes, std::int64_t blocks, const Target& target) {
   return blocks <= target.sm_count && all_bytes <= 256 << 10;
 }
 
@@ -335,7 +335,7 @@ std::string ArgumentLayout::declarations() const {
   }
   for (const Member* axis : dynamic_axes_) fields += fmt::format("  int {};\n", axis->name);
   return fmt::format(
-      "{}struct Arguments {{\n{}  int releases_at_once_;\n}};\n"
+      "{}struct Arguments {{\n{}  int releases_early_;\n}};\n"
       "static_assert(sizeof(Arguments) == {});\n",
       text, fields, size());
 }
@@ -367,7 +367,7 @@ void ArgumentLayout::fill(Launch& launch, const Target& target, bool has_workspa
   for (const Slot slot : call.tensor_slots()) {
     all_bytes += static_cast<double>(call.tensor(slot).numel() * size_of(call.tensor(slot).dtype));
   }
-  writer.put(releases_at_once(all_bytes, blocks, target) ? 1 : 0);
+  writer.put(releases_early(all_bytes, blocks, target) ? 1 : 0);
 }
 
 }  // namespace opkiln::declare

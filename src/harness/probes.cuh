@@ -85,7 +85,7 @@ __device__ inline void warpgroup_mma(const Parameters& parameters) {
   for (int i = threadIdx.x; i < sizeof rows / sizeof(T); i += block_threads) {
     rows.elements[i].bits = noise(i);
   }
-  tile::publish_to_copy_engine();
+  tile::fence_async_proxy();
   __syncthreads();
 
   float sums[128] = {};

@@ -34,7 +34,7 @@ TEST_F(UserOps, LaunchWithTheirRulesAndArguments) {
     std::uint32_t share, total;
     std::byte *grid_counters, *workspace;
     float by;
-    int m, n, releases_at_once;
+    int m, n, releases_early;
   };
   const Op& copy =
       define_copy("waits", {.grid = "m, 2", .workspace = "4 * n", .cooperative = true});
@@ -57,7 +57,7 @@ TEST_F(UserOps, LaunchWithTheirRulesAndArguments) {
   EXPECT_EQ(std::pair(p.share, p.total), std::pair(512U, 6U * 72 * 2));
   EXPECT_EQ(p.grid_counters, scratch.data);
   EXPECT_EQ(p.workspace, p.grid_counters + 16);
-  EXPECT_EQ(std::tuple(p.by, p.m, p.n, p.releases_at_once), std::tuple(0.5F, 6, 72, 1));
+  EXPECT_EQ(std::tuple(p.by, p.m, p.n, p.releases_early), std::tuple(0.5F, 6, 72, 1));
 
   const Problem crowded(Call(copy).set("x", Tensor::fake({100'000, 72}, DType::float16)));
   EXPECT_ERROR(Plan(crowded, {.target = target_of(h100)}), unsupported, "waits", "resident");

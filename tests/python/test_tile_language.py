@@ -570,7 +570,7 @@ def test_rows_are_reduced_in_turn_and_in_a_loop(run, portable, tile, threads, cl
           const auto [peaks, sums] = gather_parts<Tile>(peak, part_sum(map(fn::exp, x - peak)));
           const auto top = part_max(peaks);
           const auto total = row_sum(sums * map(fn::exp, peaks - top));
-          store(p.y, map(fn::exp, anew(x, total) - top) / total, job * Tile::rows, 0);
+          store(p.y, map(fn::exp, rematerialize(x, total) - top) / total, job * Tile::rows, 0);
           store(p.sums, row_sum(x) + row_max(x), job * Tile::rows);
         }}
         """,

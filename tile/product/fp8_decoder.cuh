@@ -202,7 +202,7 @@ class Fp8Decoder : public DenseDecoder<float8_e4m3fn, config_> {
       __syncwarp();
       if (has_final_scales && step.left == 1) return;
       if constexpr (StepScales::has_any) {
-        step.release(ReadStage{step.at.stage});
+        step.release(PerThreadRelease{step.at.stage});
       } else {
         step.release(step.at.stage);
       }
@@ -252,7 +252,7 @@ class Fp8Decoder : public DenseDecoder<float8_e4m3fn, config_> {
 #pragma unroll
       for (int i = 0; i < count; ++i) sums[i] *= scales[i];
       __syncwarp();
-      step.release(ReadStage{step.previous});
+      step.release(PerThreadRelease{step.previous});
     }
   }
 

@@ -18,7 +18,7 @@ template <class T>
 struct Dequantizer {
   u32 offsets;
   u32 scales;
-  u32 rests;
+  u32 zero_remainders;
 
   static TILE_DEVICE Dequantizer of(const float (&scale)[2], const float (&zero)[2]) {
     const float whole[2] = {clamp(rintf(zero[0]), -64.0F, 64.0F),
@@ -31,7 +31,7 @@ struct Dequantizer {
   /// Fetches the Dequantizer of `lane`, one of the four lanes that share these rows.
   TILE_DEVICE Dequantizer from_lane(int lane) const {
     return {__shfl_sync(all_lanes, offsets, lane, 4), __shfl_sync(all_lanes, scales, lane, 4),
-            __shfl_sync(all_lanes, rests, lane, 4)};
+            __shfl_sync(all_lanes, zero_remainders, lane, 4)};
   }
 
   TILE_DEVICE Fragment operator()(u32 word) const {
@@ -46,7 +46,7 @@ struct Dequantizer {
       "};\n"                                                                   \
       "sub.rn." type " %0, %0, offset; fma.rn." type " %0, %0, scale, rest; }" \
       : "+r"(fragment.blocks[i])                                               \
-      : "r"(offsets), "r"(scales), "r"(rests))
+      : "r"(offsets), "r"(scales), "r"(zero_remainders))
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       if constexpr (is_same<T, bfloat16>) {

@@ -86,7 +86,7 @@ struct MainLoop {
   using Element = typename Decoder::Element;
   using Pipeline = typename Decoder::Pipeline;
   static constexpr TileConfig config = Decoder::config;
-  using Cursor = tile::Cursor<config.stages>;
+  using PipelineState = tile::PipelineState<config.stages>;
   using ATile = SharedPanel<Element, config.tile_m, config.a.k_major>;
   template <int loaders, bool may_multicast>
   using ALoader = TileLoader<ATile, config.a.box_rows, 1, loaders, may_multicast>;
@@ -126,7 +126,7 @@ struct MainLoop {
   /// Loads `steps` stages of one input, from depth `k`, into the member `tiles` of each.
   template <class Loader, class Tiles>
   static TILE_DEVICE void fill(const Loader& loader, Tiles tiles, int k, int steps, Stage* ring,
-                               Pipeline& pipeline, Cursor& at) {
+                               Pipeline& pipeline, PipelineState& at) {
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, at.advance(), k += step_depth) {
       pipeline.acquire(at, config.stage_lines * loader.bytes());
@@ -135,7 +135,7 @@ struct MainLoop {
   }
   /// Loads `steps` stages of the scales of one input or both, by a whole warp.
   template <class... Loaders>
-  static TILE_DEVICE void fill_scales(int k, int steps, Pipeline& pipeline, Cursor& at,
+  static TILE_DEVICE void fill_scales(int k, int steps, Pipeline& pipeline, PipelineState& at,
                                       const Loaders&... loaders) {
 #pragma unroll 1
     for (int left = steps; left > 0; --left, at.advance(), k += step_depth) {
@@ -149,7 +149,7 @@ struct MainLoop {
   template <int loaders>
   static TILE_DEVICE void produce(const LoopInputs& in, int warp, const TileGrid::Place& place,
                                   KRange range, bool is_first_tile, Stage* ring, Pipeline& pipeline,
-                                  Cursor& at) {
+                                  PipelineState& at) {
     constexpr int warps = has_scale_warps ? 1 : loaders;
     constexpr bool may_multicast = loaders == 2;
     const auto [first_k, steps] = range;
@@ -201,7 +201,7 @@ struct MainLoop {
 
     int row;  ///< The warpgroup's first row in wgmma's left operand.
     Barriers& pipeline;
-    Cursor& at;
+    PipelineState& at;
     Release release;
     int left;          ///< The steps that remain, with this one.
     int index = 0;     ///< The steps that are done.
@@ -212,7 +212,7 @@ struct MainLoop {
   /// rows of b times all of a. `steps` is at least 1, and `release(stage)` frees a stage.
   template <bool swapped, int count, class Barriers, class Release>
   static TILE_DEVICE void consume(Decoder& decoder, float (&sums)[count], int row, int steps,
-                                  const Stage* ring, Barriers& pipeline, Cursor& at,
+                                  const Stage* ring, Barriers& pipeline, PipelineState& at,
                                   Release release) {
     constexpr bool waits_ahead = Decoder::waits_ahead(count);
     Step<swapped, Barriers, Release> step{row, pipeline, at, release, steps};

@@ -162,8 +162,6 @@ struct InputLayout {
   bool scales_each_step = true;
 };
 
-inline constexpr int hopper_shared_bytes = 227 * 1024;
-
 /// The row pitch of sums in shared memory, in floats. The padding avoids bank conflicts.
 TILE_PORTABLE constexpr int sums_pitch(int tile_n) { return tile_n + 4; }
 

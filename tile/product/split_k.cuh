@@ -9,7 +9,7 @@
 namespace tile::gemm {
 
 /// It reuses the ring's shared memory, so a block that uses it computes only one tile. Every warp
-/// of the cluster calls `gather` or `stand_by`, and then `leave`.
+/// of the cluster calls `gather` or `arrive_without_sums`, and then `leave`.
 template <int consumer_warps, int count>
 class SplitK {
  public:
@@ -46,7 +46,7 @@ class SplitK {
   }
 
   /// By a producer warp, or a consumer whose rows are past the edge.
-  static TILE_DEVICE void stand_by(bool is_consumer) {
+  static TILE_DEVICE void arrive_without_sums(bool is_consumer) {
     if (is_consumer) sync_threads<consumers>();
     cluster_sync_shared();
     cluster_arrive_relaxed();

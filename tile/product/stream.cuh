@@ -47,7 +47,7 @@ TILE_DEVICE void multiply_streaming(const StreamParameters<E::view_count>& p) {
   const auto range = Loop::k_range(in, rank);
   __syncthreads();
 
-  typename Loop::Cursor at;
+  typename Loop::PipelineState at;
   if (warp >= consumer_warps) {
     if constexpr (moves_registers) shrink_registers_to<32>();
     // The warps that are there only to give up their registers load nothing.

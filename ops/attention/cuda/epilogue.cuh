@@ -29,7 +29,7 @@ struct ResultRow {
 
   /// Adds the sink, stores the log-sum-exp if asked, and returns what normalises the row's sums.
   TILE_DEVICE float finish(const Batch& batch, tile::SoftmaxState state, bool stores_lse) const {
-    if (!batch.has_extras) return reciprocal_or_zero(state.sum);
+    if (!batch.has_slow_epilogue) return reciprocal_or_zero(state.sum);
     float factor = 1;
     if (batch.sinks.kind != FloatTensor::Kind::number) {
       const float sink = read(batch.sinks, head) * tile::fn::log2_e;
@@ -86,7 +86,7 @@ TILE_DEVICE void store_results(const Batch& batch, const Sequence<int>& sequence
                       rows.result(sequence, 1).template out<T>(batch)};
   wait_for_sums();
   // The rare cases share one branch, which the usual call skips.
-  if (batch.has_extras || !promoted.is_empty()) {
+  if (batch.has_slow_epilogue || !promoted.is_empty()) {
     promoted.restore(sums);
     own_factor =
         read(batch.v_scale) *

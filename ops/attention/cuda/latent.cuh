@@ -39,7 +39,7 @@ class ScoreWarpgroup {
   /// When the tensor cores are the bottleneck, a block's P V is delayed until the next block's Q
   /// K^T has been issued, so that it overlaps that block's softmax. The price is that each stage is
   /// held longer.
-  static constexpr bool staggers = config.group > Shared::rows;
+  static constexpr bool delays_pv = config.group > Shared::rows;
   using Stage = typename Shared::Stage;
   using Work = typename Shared::Work;
 
@@ -60,7 +60,7 @@ class ScoreWarpgroup {
       shared_.wait_until_ready(at_);
       float scores[keys / 2] = {};
       start_scores(scores, q);
-      if (staggers && block > 0) signal_weights((at_.stage + latent_stages - 1) % latent_stages);
+      if (delays_pv && block > 0) signal_weights((at_.stage + latent_stages - 1) % latent_stages);
       const int key = work.first_key + block * keys;
       const bool is_unmasked = __all_sync(
           tile::all_lanes, key >= work.unmasked.begin && key + keys <= work.unmasked.end);
@@ -89,9 +89,9 @@ class ScoreWarpgroup {
         tile::store_fragment(address_of(stage.tail, step), weights[step]);
       }
       if (!is_unmasked) clear_dead_values(stage, {batch_, segment.sequence, segment.kv_head}, key);
-      tile::publish_to_copy_engine();
+      tile::fence_async_proxy();
       if (__all_sync(tile::all_lanes, block + 1 == work.blocks)) break;
-      if (!staggers) signal_weights(at_.stage);
+      if (!delays_pv) signal_weights(at_.stage);
       at_.advance();
     }
     finish(work, softmax);
@@ -107,7 +107,7 @@ class ScoreWarpgroup {
   /// first k step uses mma.sync, which can use any register.
   template <int steps>
   TILE_DEVICE void start_scores(float (&scores)[keys / 2], const tile::Fragment (&q)[steps]) const {
-    const tile::Cursor<latent_stages> at{tile::uniform(at_.stage)};
+    const tile::PipelineState<latent_stages> at{tile::uniform(at_.stage)};
     const Stage& stage = shared_.stages[at.stage];
 #pragma unroll
     for (int key = 0; key < keys; key += 16) {
@@ -115,7 +115,7 @@ class ScoreWarpgroup {
     }
     tile::pin_registers(scores);
     tile::wgmma_begin();
-    tile::multiply_by_warpgroup(scores, at.anew(shared_.q_tail), 0, stage.tail, true);
+    tile::multiply_by_warpgroup(scores, at.rematerialize(shared_.q_tail), 0, stage.tail, true);
 #pragma unroll
     for (int step = 1; step < steps; ++step) {
       tile::wgmma<T, true>(scores, q[step], stage.values.descriptor(0, step * tile::wgmma_depth),
@@ -145,7 +145,7 @@ class ScoreWarpgroup {
     }
 #pragma unroll
     for (int step = 0; step < steps; ++step) q[step] = read(stage.values, step);
-    tile::publish_to_copy_engine();
+    tile::fence_async_proxy();
     pass_stage();
     sync();
   }
@@ -153,7 +153,8 @@ class ScoreWarpgroup {
   /// This lane's ldmatrix or stmatrix address for the warp's rows, at a step of 16 columns.
   template <class Tile>
   TILE_DEVICE u32 address_of(const Tile& rows, int step) const {
-    const u32 first = at_.anew(rows).panels[0].fragment_address(tile::Side::left, 16 * warp_, 0);
+    const u32 first =
+        at_.rematerialize(rows).panels[0].fragment_address(tile::Side::left, 16 * warp_, 0);
     return (first ^ (step % 4 * 32)) + step / 4 * Tile::panel_bytes;
   }
 
@@ -191,7 +192,7 @@ class ScoreWarpgroup {
   const ScoreScale<config.has_softcap> scaling_;
   const bool has_own_values_;
   const int warp_;
-  tile::Cursor<latent_stages> at_;
+  tile::PipelineState<latent_stages> at_;
 };
 
 template <class T, Config config, int cluster_size>
@@ -208,7 +209,7 @@ class ValueWarpgroup {
       loader_.look_up();
       loader_.load(stage);
     }
-    tile::Cursor<latent_stages> ahead;
+    tile::PipelineState<latent_stages> ahead;
 #pragma unroll 1
     for (int i = 1; i < latent_stages; ++i, ahead.advance()) loader_.widen(ahead);
     for (u32 index = 0;; ++index) {
@@ -226,7 +227,7 @@ class ValueWarpgroup {
   TILE_DEVICE int own_row(int h) const { return warp_ % 4 * 16 + tile::lane_index() / 4 + 8 * h; }
 
   /// A segment's first stage holds its queries, and `count` stages of keys or values follow.
-  TILE_DEVICE void add_segment(u32 index, int count, tile::Cursor<latent_stages>& ahead) {
+  TILE_DEVICE void add_segment(u32 index, int count, tile::PipelineState<latent_stages>& ahead) {
     float sums[width / 2] = {};
     int i = 0;
     const auto add_stage = [&](const tile::PromotedSums<width / 2>& promoted, auto then) {
@@ -281,7 +282,7 @@ class ValueWarpgroup {
   /// Frees the stage and starts its next load. It waits even with nothing left to load, so that no
   /// block exits before the other block of its cluster has signalled its barrier.
   TILE_DEVICE void refill() {
-    tile::wait_at<value_warps * tile::warp_size>(own_barrier);
+    tile::named_barrier_sync<value_warps * tile::warp_size>(own_barrier);
     if constexpr (cluster_size > 1) {
       shared_.ring.release(at_.stage, cluster_size);
     } else {
@@ -312,7 +313,7 @@ class ValueWarpgroup {
   Shared& shared_;
   LatentLoader<T, config, cluster_size> loader_;
   const int warp_;
-  tile::Cursor<latent_stages> at_;
+  tile::PipelineState<latent_stages> at_;
 };
 
 template <class T, Config config, int cluster_size>

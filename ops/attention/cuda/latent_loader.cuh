@@ -46,7 +46,7 @@ struct LatentShared {
     ring.initialize(1, value_warps, cluster_size);
   }
   /// Waits until a stage is loaded and, with an fp8 cache, widened.
-  TILE_DEVICE void wait_until_ready(const tile::Cursor<latent_stages>& at) {
+  TILE_DEVICE void wait_until_ready(const tile::PipelineState<latent_stages>& at) {
     config.has_float8_cache ? widened[at.stage].wait(at.phase) : ring.wait(at);
   }
   TILE_DEVICE Work& work(u32 index) { return works[index % work_slots]; }
@@ -149,13 +149,13 @@ class LatentLoader {
   }
 
   /// With an fp8 cache, each warp widens some rows of a stage before it is scored.
-  TILE_DEVICE void widen(const tile::Cursor<latent_stages>& at) const {
+  TILE_DEVICE void widen(const tile::PipelineState<latent_stages>& at) const {
     if (!config.has_float8_cache || (contents_ >> at.stage & loaded) == 0) return;
     constexpr int own_rows = keys / value_warps;
     shared_.ring.wait(at);
     if ((contents_ >> at.stage & of_cache) != 0) {
       widen_in_place(whole(at.stage), warp_ * own_rows, own_rows);
-      tile::publish_to_copy_engine();
+      tile::fence_async_proxy();
     }
     shared_.widened[at.stage].arrive();
   }

@@ -127,7 +127,7 @@ inline constexpr int latent_d = 576;
 inline constexpr int latent_dv = 512;
 inline constexpr Tiling latent_tiling{.rows = 64, .keys = 64, .stages = 3, .q_in_registers = true};
 inline constexpr int latent_threads = 3 * tile::warpgroup_size;
-inline constexpr int latent_bytes = 227 * 1024;
+inline constexpr int latent_bytes = tile::hopper_shared_bytes;
 
 /// The rows of a TMA box: the most that divide both a stage and `run`, which is the keys of a page
 /// or the heads of a group.

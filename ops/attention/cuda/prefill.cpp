@@ -10,8 +10,6 @@
 namespace opkiln::attention {
 namespace {
 
-constexpr int hopper_shared_bytes = 227 * 1024;
-
 struct Variant {
   bool is_wgmma;
   int rows;
@@ -24,7 +22,7 @@ Tiling wgmma_tiling(const Config& config, int rows) {
                 .keys = config.dv > 128 ? 80 : 128,
                 .stages = 3,
                 .q_in_registers = config.d <= 128 && config.dv <= 192 && rows <= 128};
-  if (tiling.shared_bytes(config.widened()) > hopper_shared_bytes) tiling.stages = 2;
+  if (tiling.shared_bytes(config.widened()) > tile::hopper_shared_bytes) tiling.stages = 2;
   return tiling;
 }
 
@@ -180,7 +178,7 @@ class Prefill {
                        config_.page_size);
       }
     }
-    if (shared_bytes() > hopper_shared_bytes) {
+    if (shared_bytes() > tile::hopper_shared_bytes) {
       return decline("d is {} and dv is {}, too wide for {} rows", d, dv, tiling_.rows);
     }
     return is_float8 ? job_.can_map({job_.call.q})

@@ -45,7 +45,7 @@ TILE_DEVICE void clear_spare_queries(WgmmaShared<T, config, tiling>& shared) {
         reinterpret_cast<u32*>(panel.from_row(tiling.rows - spare))[i] = 0;
       }
     }
-    tile::publish_to_copy_engine();
+    tile::fence_async_proxy();
   }
 }
 
@@ -57,7 +57,7 @@ TILE_DEVICE void schedule_tiles(const WgmmaParameters& p, WgmmaShared<T, config,
   constexpr bool is_dense = config.indexing.is_dense();
   ScanState scan_state;
   for (u32 round = 0;; ++round) {
-    const auto at = tile::Cursor<work_stages>::after(round);
+    const auto at = tile::PipelineState<work_stages>::after(round);
     // A dense call's tiles follow from its shapes, so it can be scheduled before the PDL wait.
     if (!is_dense) tile::wait_for_predecessor();
     const WorkTile work = Scheduler::at(p.prefill, round, scan_state);
@@ -69,7 +69,7 @@ TILE_DEVICE void schedule_tiles(const WgmmaParameters& p, WgmmaShared<T, config,
     if (work.blocks == 0) return;
     tile::wait_for_predecessor();
     if (is_leader) {
-      shared.q_ring.acquire(tile::Cursor<1>::after(round),
+      shared.q_ring.acquire(tile::PipelineState<1>::after(round),
                             Scheduler::tokens * Scheduler::pack * config.q_row_bytes());
 #pragma unroll
       for (int panel = 0; panel < shared.q.panel_count; ++panel) {
@@ -96,11 +96,11 @@ TILE_DEVICE void load_kv(const WgmmaParameters& p, WgmmaShared<T, config, tiling
   const Batch& batch = p.prefill.batch;
   const int lane = tile::lane_index();
 
-  tile::Cursor<tiling.stages> at{static_cast<u32>(stage)};
+  tile::PipelineState<tiling.stages> at{static_cast<u32>(stage)};
   tile::wait_for_predecessor();
   int block = stage;
   for (u32 round = 0;; ++round) {
-    const auto work_at = tile::Cursor<work_stages>::after(round);
+    const auto work_at = tile::PipelineState<work_stages>::after(round);
     shared.work_ring.wait(work_at);
     const WorkTile& work = shared.work[work_at.stage];
     if (work.blocks == 0) return;
@@ -149,7 +149,7 @@ TILE_DEVICE void load_kv(const WgmmaParameters& p, WgmmaShared<T, config, tiling
           __syncwarp();
           widen_in_place(to);
         }
-        tile::publish_to_copy_engine();
+        tile::fence_async_proxy();
         __syncwarp();
         if (lane == 0) ring.full(stage).arrive();
       };

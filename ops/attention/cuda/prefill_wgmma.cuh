@@ -28,7 +28,7 @@ class Consumer {
     tile::define_registers(scores_);
     tile::define_registers(weights_);
     tile::define_registers(sums_);
-    tile::Cursor<work_stages> work_at;
+    tile::PipelineState<work_stages> work_at;
     int unstored = -1;  // The work stage of the last tile, whose final P V is still to come.
     for (;; work_at.advance()) {
       shared_.work_ring.wait(work_at);
@@ -83,13 +83,13 @@ class Consumer {
   TILE_DEVICE int warpgroup() const { return warp_ / 4; }
   TILE_DEVICE void wait_for_turn() const {
     if constexpr (warpgroups > 1) {
-      tile::wait_at<2 * tile::warpgroup_size>(first_turn_barrier + warpgroup());
+      tile::named_barrier_sync<2 * tile::warpgroup_size>(first_turn_barrier + warpgroup());
     }
   }
   TILE_DEVICE void pass_turn() const {
     if constexpr (warpgroups > 1) {
-      tile::signal_at<2 * tile::warpgroup_size>(first_turn_barrier +
-                                                (warpgroup() + 1) % warpgroups);
+      tile::named_barrier_arrive<2 * tile::warpgroup_size>(first_turn_barrier +
+                                                           (warpgroup() + 1) % warpgroups);
     }
   }
 
@@ -104,12 +104,12 @@ class Consumer {
           row_scales_[h] = convert_q_for_float8<false>(shared_.q, 16 * warp_ + 8 * h);
         __syncwarp();
       }
-      tile::publish_to_copy_engine();
-      tile::wait_at<tile::warpgroup_size>(first_own_barrier + warpgroup());
+      tile::fence_async_proxy();
+      tile::named_barrier_sync<tile::warpgroup_size>(first_own_barrier + warpgroup());
     }
     if constexpr (tiling.q_in_registers) {
       // Only with a single consumer warpgroup are there registers to keep q's addresses live.
-      const auto& q = warpgroups > 1 ? k_at_.anew(shared_.q) : shared_.q;
+      const auto& q = warpgroups > 1 ? k_at_.rematerialize(shared_.q) : shared_.q;
 #pragma unroll
       for (int step = 0; step < depth_steps; ++step) {
         q_[step] = q.fragment(tile::Side::left, 16 * warp_, step * tile::wgmma_depth);
@@ -148,7 +148,7 @@ class Consumer {
     if constexpr (tiling.q_in_registers) {
       tile::multiply_by_warpgroup(scores_, q_, k, false);
     } else {
-      tile::multiply_by_warpgroup(scores_, k_at_.anew(shared_.q), q_row, k, false);
+      tile::multiply_by_warpgroup(scores_, k_at_.rematerialize(shared_.q), q_row, k, false);
     }
     tile::wgmma_commit();
   }
@@ -181,9 +181,9 @@ class Consumer {
   Shared& shared_;
   const ScoreScale<config.has_softcap> scaling_;
   const int warp_;
-  tile::Cursor<1> q_at_;
-  tile::Cursor<tiling.stages> k_at_;
-  tile::Cursor<tiling.stages> v_at_;
+  tile::PipelineState<1> q_at_;
+  tile::PipelineState<tiling.stages> k_at_;
+  tile::PipelineState<tiling.stages> v_at_;
   bool adds_ = false;  ///< Whether the next P V adds to the sums. A tile's first replaces them.
   tile::OnlineSoftmax softmax_;
   float row_scales_[2];  ///< What undoes convert_q_for_float8() in the scores.

@@ -91,7 +91,7 @@ class SplitWarp {
 
     Attention attention(batch_, sequence, rows, tile::ceil_div(live_rows, 16));
     attention.template convert_queries<stages>(own().q, 0);
-    tile::Cursor<stages> at;
+    tile::PipelineState<stages> at;
     // The outer loop promotes long sums (see promoted_sums.cuh). The total is kept in the warp's
     // second partial result, which is unused until the worker's last segment ends.
 #pragma unroll 1
@@ -104,7 +104,7 @@ class SplitWarp {
         // In these variants, keeping the addresses of 32 rows of q in registers would spill.
         constexpr bool would_spill =
             m_tiles > 1 && !config.has_float8_cache && (config.has_softcap || !tile::is_hopper);
-        const auto& q = would_spill ? at.anew(own().q) : own().q;
+        const auto& q = would_spill ? at.rematerialize(own().q) : own().q;
         attention.score(q, 0, own().ring[at.stage].k, scaling, key);
         attention.add_values(own().ring[at.stage].v);
         __syncwarp();

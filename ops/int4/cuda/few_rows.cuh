@@ -57,12 +57,12 @@ class FewRows {
   static constexpr int span_groups = config.span / config.group;
   static constexpr int span_steps = config.span / 16;
   static constexpr int group_steps = config.group / 16;
-  static constexpr int octets = tile::ceil_div(config.rows, 8);  ///< mma's n is 8 rows of x.
-  static constexpr int octet_rows = config.rows / octets;
+  static constexpr int n_tiles = tile::ceil_div(config.rows, 8);  ///< mma's n is 8 rows of x.
+  static constexpr int n_tile_rows = config.rows / n_tiles;
   /// With 16 rows a span is short, so two stages go together to amortise the waits.
-  static constexpr int stages_together = config.group > 32 ? octets : 1;
+  static constexpr int stages_together = config.group > 32 ? n_tiles : 1;
   static constexpr int pass_column_slabs = config.pass_slabs / parts;
-  using Cursor = tile::Cursor<stages>;
+  using PipelineState = tile::PipelineState<stages>;
 
   /// One group's scales and offsets for rows r and r + 8 of a slab. An offset is -(bias + zero).
   struct alignas(16) GroupScales {
@@ -73,9 +73,9 @@ class FewRows {
     Brick bricks[chunk_bricks];
     GroupScales factors[chunk_groups][8];
   };
-  /// A warp's sums for one slab: [octet][r][row of x][r or r + 8], where r is a row of the slab.
+  /// A warp's sums for one slab: [n_tile][r][row of x][r or r + 8], where r is a row of the slab.
   struct alignas(16) WarpSums {
-    float values[octets][8][octet_rows][2];
+    float values[n_tiles][8][n_tile_rows][2];
   };
   struct Shared {
     alignas(128) Stage ring[stages];
@@ -109,7 +109,7 @@ class FewRows {
       const u32 slabs = tile::min(end - first, pass_column_slabs) * parts;
       const int chunk = step % pass_stages / slabs;
       const int slab = slab_of(p, first, step % pass_stages % slabs);
-      const Cursor at = Cursor::after(step);
+      const PipelineState at = PipelineState::after(step);
       Stage& stage = shared.ring[at.stage];
       tile::Barrier& full = shared.pipeline.full(at.stage);
 
@@ -180,11 +180,11 @@ class FewRows {
 
   /// A warp's span of x as right operands, and the sum of each group of each row.
   struct Span {
-    u32 blocks[octets][span_steps][2];
-    float totals[octets][span_groups][2];
+    u32 blocks[n_tiles][span_steps][2];
+    float totals[n_tiles][span_groups][2];
 
-    TILE_DEVICE void multiply(float* sums, const tile::Fragment& left, int octet, int step) const {
-      tile::mma_eight_columns<T>(sums, left, blocks[octet][step][0], blocks[octet][step][1]);
+    TILE_DEVICE void multiply(float* sums, const tile::Fragment& left, int n_tile, int step) const {
+      tile::mma_eight_columns<T>(sums, left, blocks[n_tile][step][0], blocks[n_tile][step][1]);
     }
   };
 
@@ -215,31 +215,31 @@ class FewRows {
     tile::wait_for_copies<x_chunks - 1>();
     __syncwarp();
 #pragma unroll
-    for (int octet = 0; octet < octets; ++octet) {
-      const T* row = shared.x[x_load % x_chunks][warp][(8 * octet + lane % 8) % config.rows];
+    for (int n_tile = 0; n_tile < n_tiles; ++n_tile) {
+      const T* row = shared.x[x_load % x_chunks][warp][(8 * n_tile + lane % 8) % config.rows];
 #pragma unroll
       for (int step = 0; step < span_steps; step += 2) {
         const tile::Fragment two =
             tile::load_fragment<false>(tile::shared_address(row + 16 * step + lane / 8 * 8));
 #pragma unroll
-        for (int i = 0; i < 4; ++i) span.blocks[octet][step + i / 2][i % 2] = two.blocks[i];
+        for (int i = 0; i < 4; ++i) span.blocks[n_tile][step + i / 2][i % 2] = two.blocks[i];
       }
 #pragma unroll
       for (int group = 0; group < span_groups; ++group) {
         float totals[4] = {};
 #pragma unroll
         for (int step = 0; step < group_steps; ++step) {
-          span.multiply(totals, {{one, one, one, one}}, octet, group * group_steps + step);
+          span.multiply(totals, {{one, one, one, one}}, n_tile, group * group_steps + step);
         }
-        span.totals[octet][group][0] = totals[0];
-        span.totals[octet][group][1] = totals[1];
+        span.totals[n_tile][group][0] = totals[0];
+        span.totals[n_tile][group][1] = totals[1];
       }
     }
     __syncwarp();
   }
 
   /// Adds the product of a warp's span of one stage to `sums`, which are in the accumulator layout.
-  static TILE_DEVICE void multiply(float (&sums)[octets][4], const Span& span, const Stage& stage,
+  static TILE_DEVICE void multiply(float (&sums)[n_tiles][4], const Span& span, const Stage& stage,
                                    int warp) {
     const int lane = tile::lane_index();
     LaneCodes codes[span_bricks];
@@ -249,21 +249,21 @@ class FewRows {
 #pragma unroll
     for (int group = 0; group < span_groups; ++group) {
       const GroupScales factors = stage.factors[warp * span_groups + group][lane / 4];
-      float partial[octets][4];
+      float partial[n_tiles][4];
 #pragma unroll
-      for (int i = 0; i < 4 * octets; ++i) {
+      for (int i = 0; i < 4 * n_tiles; ++i) {
         partial[i / 4][i % 4] = factors.offsets[i % 4 / 2] * span.totals[i / 4][group][i % 2];
       }
 #pragma unroll
       for (int step = group * group_steps; step < (group + 1) * group_steps; ++step) {
         const tile::Fragment left = biased_codes<T>(codes[step / 4].words[step % 4]);
 #pragma unroll
-        for (int octet = 0; octet < octets; ++octet) {
-          span.multiply(partial[octet], left, octet, step);
+        for (int n_tile = 0; n_tile < n_tiles; ++n_tile) {
+          span.multiply(partial[n_tile], left, n_tile, step);
         }
       }
 #pragma unroll
-      for (int i = 0; i < 4 * octets; ++i) {
+      for (int i = 0; i < 4 * n_tiles; ++i) {
         sums[i / 4][i % 4] =
             fmaf(partial[i / 4][i % 4], factors.scales[i % 4 / 2], sums[i / 4][i % 4]);
       }
@@ -272,24 +272,24 @@ class FewRows {
 
   /// Calls `action(sum, stored)` for each of a lane's sums and its place in shared memory.
   template <class Action>
-  static TILE_DEVICE void with_stored(float (&sums)[octets][4], WarpSums& stored, Action action) {
-    constexpr int lane_rows = tile::min(octet_rows, 2);
+  static TILE_DEVICE void with_stored(float (&sums)[n_tiles][4], WarpSums& stored, Action action) {
+    constexpr int lane_rows = tile::min(n_tile_rows, 2);
     const int lane = tile::lane_index();
-    if (lane % 4 * 2 >= octet_rows) return;
+    if (lane % 4 * 2 >= n_tile_rows) return;
 #pragma unroll
-    for (int octet = 0; octet < octets; ++octet) {
+    for (int n_tile = 0; n_tile < n_tiles; ++n_tile) {
       auto* own = static_cast<float*>(
-          __builtin_assume_aligned(stored.values[octet][lane / 4][lane % 4 * 2], 8 * lane_rows));
+          __builtin_assume_aligned(stored.values[n_tile][lane / 4][lane % 4 * 2], 8 * lane_rows));
 #pragma unroll
-      for (int i = 0; i < 2 * lane_rows; ++i) action(sums[octet][i % 2 * 2 + i / 2], own[i]);
+      for (int i = 0; i < 2 * lane_rows; ++i) action(sums[n_tile][i % 2 * 2 + i / 2], own[i]);
     }
   }
 
   /// Multiplies the next `count` stages, which hold the pass's slabs from `slab` on.
   template <int count>
-  static TILE_DEVICE void multiply_stages(Shared& shared, const Span& span, Cursor& at, int warp,
-                                          int slab, bool adds) {
-    float sums[count][octets][4] = {};
+  static TILE_DEVICE void multiply_stages(Shared& shared, const Span& span, PipelineState& at,
+                                          int warp, int slab, bool adds) {
+    float sums[count][n_tiles][4] = {};
     u32 taken[count];
 #pragma unroll
     for (int i = 0; i < count; ++i) {
@@ -341,7 +341,7 @@ class FewRows {
 #pragma unroll
     for (int x_load = 0; x_load < x_chunks; ++x_load) request_x(p, shared, warp, x_load, x_loads);
 
-    Cursor at;
+    PipelineState at;
     int x_load = 0;
 #pragma unroll 1
     for (int first = begin; first < end; first += pass_column_slabs) {
@@ -401,7 +401,7 @@ class FewRows {
   static TILE_DEVICE void add_warp_sums(typename E::template Columns<2>& pair, const Shared& shared,
                                         const ResultPair& place) {
     // Half of the lanes take the second column first, to avoid bank conflicts.
-    const int swap = octets > 1 ? place.block_row / 8 : place.slab_column / 2 % 2;
+    const int swap = n_tiles > 1 ? place.block_row / 8 : place.slab_column / 2 % 2;
 #pragma unroll
     for (int part = 0; part < parts; ++part) {
       float sums[2] = {};

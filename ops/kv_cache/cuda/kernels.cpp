@@ -179,7 +179,7 @@ class RopeKernel final : public CudaKernel {
         .key_heads = static_cast<u32>(call.heads),
         .page_size = divisor_of(call.page_size),
         // Release early only if this kernel leaves most of each SM to those before and after it.
-        .releases_at_once = warps <= sm_warps / 4 * target.sm_count};
+        .releases_early = warps <= sm_warps / 4 * target.sm_count};
     bind_rope(launch, p.rope, call);
     if (call.slots) bind_append(launch, p.append, call);
   }

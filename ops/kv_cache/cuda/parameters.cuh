@@ -78,7 +78,7 @@ struct RopeParameters {
   u32 key_heads;
   tile::Divisor page_size;
   /// Lets the next kernel become resident before the previous one has finished.
-  bool releases_at_once;
+  bool releases_early;
   RopeOperands rope;
   AppendOperands append;
 };

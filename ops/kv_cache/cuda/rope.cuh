@@ -151,7 +151,7 @@ template <class T, class Position, class Table, class QueryNorm, class KeyNorm, 
           bool interleaved, bool constant_indices>
 struct Rope {
   static TILE_DEVICE void run(const RopeParameters& p) {
-    if (p.releases_at_once) tile::release_successor();
+    if (p.releases_early) tile::release_successor();
     const u32 warp = blockIdx.x * (rope_threads / tile::warp_size) + tile::warp_index();
     if (warp >= p.warps) return tile::wait_for_predecessor();
     const u32 token = p.token_warps.quotient(warp);

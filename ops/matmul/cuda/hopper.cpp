@@ -120,7 +120,7 @@ class PersistentKernel final : public HopperKernel {
  private:
   /// A tile is loaded in halves, so that each block of a cluster can load one.
   [[nodiscard]] TileConfig config_for(const Product& product) const {
-    return fitted(config_, product, 2, 2);
+    return specialized(config_, product, 2, 2);
   }
 
   Status accepts(const Problem& problem, const Target& target) const override {

@@ -44,7 +44,7 @@ class MmaKernel final : public CudaKernel {
     const Product product(problem);
     return instantiate(problem, product, "matmul", {"ops/matmul/cuda/mma.cuh"},
                        {metadata().name,
-                        templated("multiply_mma", "T", to_source(fitted(config_, product)),
+                        templated("multiply_mma", "T", to_source(specialized(config_, product)),
                                   warps_m_, warps_n_, alignment_, "E"),
                         "MmaParameters", threads(), 1});
   }

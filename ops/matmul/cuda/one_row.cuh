@@ -39,7 +39,7 @@ class OneRow {
  private:
   using T = typename Dot::T;
   static constexpr OneRowConfig config = Dot::config;
-  using Cursor = tile::Cursor<config.stages>;
+  using PipelineState = tile::PipelineState<config.stages>;
   static constexpr int warps = OneRowConfig::consumer_warps;
   static constexpr int threads = warps * tile::warp_size;
   static constexpr int pass_columns = OneRowConfig::pass_sums / E::accumulators;
@@ -54,7 +54,7 @@ class OneRow {
 
   /// Calls `action(part, row, count)` for each stage of the pass over columns [first, end).
   template <class Action>
-  static TILE_DEVICE void for_each_stage(int first, int end, Cursor& at, Action action) {
+  static TILE_DEVICE void for_each_stage(int first, int end, PipelineState& at, Action action) {
 #pragma unroll 1
     for (int part = 0; part < E::accumulators; ++part) {
 #pragma unroll 1
@@ -68,8 +68,8 @@ class OneRow {
                                   int begin, int end) {
     constexpr u32 row_bytes = config.k * sizeof(T);
     if (!p.constant_b) tile::wait_for_predecessor();
-    Cursor at;
-    Cursor oldest;
+    PipelineState at;
+    PipelineState oldest;
     int asked = 0;
 
 #pragma unroll 1
@@ -114,7 +114,7 @@ class OneRow {
     if (!p.constant_b) request_scales(begin);
     const Dot a(p);
 
-    Cursor at;
+    PipelineState at;
 #pragma unroll 1
     for (int first = begin; first < end; first += pass_columns) {
       const int pass_end = tile::min(first + pass_columns, end);
@@ -128,7 +128,7 @@ class OneRow {
         float sums[config.stage_rows];
         a.multiply(sums, shared.ring[at.stage], shared.scales, part, part * p.n + first,
                    part * p.n + row);
-        shared.pipeline.release(tile::ReadStage{at.stage});
+        shared.pipeline.release(tile::PerThreadRelease{at.stage});
 #pragma unroll
         for (int i = 0; i < config.stage_rows; ++i) {
           if (tile::lane_index() == 0 && i < count) {

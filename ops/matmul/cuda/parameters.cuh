@@ -33,7 +33,7 @@ struct PersistentBlock {
         threads((consumer_warps * tile::warp_size) + tile::warpgroup_size) {
     const int ring = (config.stages * config.stage_bytes()) + config.pipeline_bytes();
     const int box_for_each_warp = consumer_warps * 16 * tile::line_bytes;
-    boxes_per_warp = tile::min((hopper_shared_bytes - ring) / box_for_each_warp, 4);
+    boxes_per_warp = tile::min((tile::hopper_shared_bytes - ring) / box_for_each_warp, 4);
     shared_bytes = ring + (boxes_per_warp * box_for_each_warp);
   }
 

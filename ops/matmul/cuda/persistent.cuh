@@ -88,7 +88,7 @@ class WarpEpilogue {
     for (int g = 0; g < box_groups; ++g) {
       tile::store_fragment(box.fragment_address(tile::Side::left, 0, 16 * g), fragments[g]);
     }
-    tile::publish_to_copy_engine();
+    tile::fence_async_proxy();
     __syncwarp();
     if (leader) tile::store_box(map, at, &box);
   }
@@ -143,7 +143,7 @@ TILE_DEVICE void multiply_persistent(const PersistentParameters<E::view_count>& 
   const bool splits = in.cluster_k > 1;
   const u32 part = splits ? tile::cluster_rank() : 0;
   const auto range = Loop::k_range(in, part);
-  typename Loop::Cursor at;
+  typename Loop::PipelineState at;
 
   if (warp >= consumer_warps) {
     if constexpr (consumer_warps > 4) tile::shrink_registers_to<producer_registers>();
@@ -157,7 +157,7 @@ TILE_DEVICE void multiply_persistent(const PersistentParameters<E::view_count>& 
       if (pair_blocks > 1) shared.pipeline.drain(at);
     }
     __syncwarp();
-    if (splits) Split::stand_by(false);
+    if (splits) Split::arrive_without_sums(false);
   } else {
     if constexpr (consumer_warps > 4) tile::grow_registers_to<consumer_registers>();
     tile::wait_for_predecessor();
@@ -178,7 +178,7 @@ TILE_DEVICE void multiply_persistent(const PersistentParameters<E::view_count>& 
           shared.pipeline.wait(at);
           release(at.stage);
         }
-        if (splits) Split::stand_by(true);
+        if (splits) Split::arrive_without_sums(true);
         continue;
       }
       float sums[config.tile_n / 2];

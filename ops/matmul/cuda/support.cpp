@@ -218,7 +218,7 @@ Status accepts_tiled(const Problem& problem, const Product& product, const TileC
 
 // ---- Its source ---------------------------------------------------------------------------------
 
-TileConfig fitted(TileConfig config, const Product& product, int a_boxes, int b_boxes) {
+TileConfig specialized(TileConfig config, const Product& product, int a_boxes, int b_boxes) {
   config.parts = product.epilogue.accumulators;
   const bool is_short = ceil_div(product.k, scale_block * config.stage_lines) < config.stages;
   const auto fit = [&](InputLayout& layout, const Input& input, int box_rows) {
@@ -309,7 +309,7 @@ KernelSource instantiate(const Problem& problem, const Product& product, std::st
 KernelSource stream_source(const Problem& problem, const TileConfig& config,
                            std::string_view family, std::string_view name) {
   const Product product(problem);
-  const TileConfig fit = fitted(config, product, 1, product.epilogue.accumulators);
+  const TileConfig fit = specialized(config, product, 1, product.epilogue.accumulators);
   return instantiate(problem, product, family, {decoder_header(product), "tile/product/stream.cuh"},
                      {fmt::format("{}_{}x{}", name, fit.tile_m, fit.tile_n),
                       templated("multiply_streaming", decoder_source(product, fit), "E"),
@@ -404,7 +404,7 @@ TileGrid tile_grid(const Product& product, const TileConfig& config, const Clust
 void describe_stream(const Problem& problem, const TileConfig& config, int split,
                      LaunchList& launches) {
   const Product product(problem);
-  const TileConfig fit = fitted(config, product, 1, product.epilogue.accumulators);
+  const TileConfig fit = specialized(config, product, 1, product.epilogue.accumulators);
   Launch& launch = add_launch(launches, std::int64_t{tile_grid(product, fit).count} * split,
                               fit.stream_threads(), fit.stream_bytes());
   auto& p = launch.parameters<StreamParameters<max_views>>();

@@ -46,7 +46,7 @@ Status accepts_tiled(const Problem& problem, const Product& product, const TileC
 // ---- Its source ---------------------------------------------------------------------------------
 
 /// Specialises `config` for the product. k-major tiles load in `a_boxes` and `b_boxes` TMA boxes.
-TileConfig fitted(TileConfig config, const Product& product, int a_boxes = 1, int b_boxes = 1);
+TileConfig specialized(TileConfig config, const Product& product, int a_boxes = 1, int b_boxes = 1);
 
 /// These give device source text: the config, the main loop's decoder, the general kernel's reader.
 std::string to_source(const TileConfig& config);

@@ -70,7 +70,7 @@ class HopperKernel final : public GroupedKernel {
 
  private:
   [[nodiscard]] GroupedConfig config_for(const GroupedProduct& product) const {
-    TileConfig config = fitted(config_, product, 1, 2);
+    TileConfig config = specialized(config_, product, 1, 2);
     config.a.k_major = true;
     // A tile loads only the boxes that cover its group's rows, so short boxes waste less.
     config.a.box_rows = std::clamp(config.tile_m / 64 * 16, 16, 48);

@@ -65,7 +65,7 @@ class HopperProduct {
   static constexpr int least_width = tile::clamp(tile_rows / 2, 16, is_fp8 ? 32 : 96);
   static constexpr bool is_wide = tile_rows > (is_fp8 ? 96 : 128);
 
-  using Cursor = typename Loop::Cursor;
+  using PipelineState = typename Loop::PipelineState;
   using Staging = tile::SharedTile<Out, staged_rows, config.tile_n>;
   using Rounded = tile::Fragment[tile_rows / 16];
   using BLoader = typename Decoder::template Loader<b_warps, b_warps == 2>;
@@ -73,9 +73,9 @@ class HopperProduct {
 
   /// Rows gathered by cp.async, unlike TMA boxes, need a proxy fence before wgmma reads them.
   struct Pipeline : Loop::Pipeline {
-    TILE_DEVICE void wait(const Cursor& at) {
+    TILE_DEVICE void wait(const PipelineState& at) {
       Loop::Pipeline::wait(at);
-      if constexpr (gathers) tile::publish_to_copy_engine();
+      if constexpr (gathers) tile::fence_async_proxy();
     }
   };
 
@@ -129,7 +129,7 @@ class HopperProduct {
   /// The first `b_warps` warps load b, the next two load a, and any left copies the scales. If a is
   /// gathered, all four warps copy its rows instead.
   static TILE_DEVICE void produce(const HopperParameters& p, Shared& shared, int warp) {
-    Cursor at;
+    PipelineState at;
     if (warp >= b_warps || gathers) {
       if (!gathers && tile::elect_lane()) tile::prefetch_descriptor(p.inputs.a.whole);
       tile::wait_for_predecessor();
@@ -144,7 +144,7 @@ class HopperProduct {
           load(p, shared, own, warp, at);
         }
         __syncwarp();
-        at = Cursor::after(at.phase * config.stages + at.stage + steps_of(p));
+        at = PipelineState::after(at.phase * config.stages + at.stage + steps_of(p));
       }
     });
     // The other block's consumers arrive on this block's barriers, so it must not exit first.
@@ -152,7 +152,7 @@ class HopperProduct {
   }
 
   static TILE_DEVICE void load(const HopperParameters& p, Shared& shared, const GroupTile& own,
-                               int warp, Cursor at) {
+                               int warp, PipelineState at) {
     const auto fill = [&](const auto& loader, auto tiles) {
       Loop::fill(loader, tiles, 0, steps_of(p), shared.ring, shared.pipeline, at);
     };
@@ -167,7 +167,7 @@ class HopperProduct {
   }
 
   static TILE_DEVICE void copy_scales(const HopperParameters& p, Shared& shared,
-                                      const GroupTile& own, Cursor at) {
+                                      const GroupTile& own, PipelineState at) {
     const LoopInputs& in = p.inputs;
     const LoadedRows rows(own, in.grid.m);
     Loop::fill_scales(0, steps_of(p), shared.pipeline, at,
@@ -179,7 +179,7 @@ class HopperProduct {
 
   /// Copies each pick's row of a with cp.async, eight threads to a line, and loads b with TMA.
   static TILE_DEVICE void gather(const HopperParameters& p, Shared& shared, const GroupTile& own,
-                                 int warp, Cursor& at) {
+                                 int warp, PipelineState& at) {
     constexpr int pass_rows = tile::warpgroup_size / 8;
     constexpr int passes = tile_rows / pass_rows;
     const int first_row = warp * 4 + tile::lane_index() / 8;
@@ -225,7 +225,7 @@ class HopperProduct {
   /// own, since ptxas serialises wgmma whose registers overlap in part.
   template <int width>
   static TILE_DEVICE void multiply(const HopperParameters& p, Shared& shared, Decoder& decoder,
-                                   int rows, int warp, Cursor& at, Rounded& rounded) {
+                                   int rows, int warp, PipelineState& at, Rounded& rounded) {
     constexpr int wider = tile::min(width + (3 * width < 2 * tile_rows ? 32 : 16), tile_rows);
     if (width < tile_rows && rows > width) {
       if constexpr (width < tile_rows) multiply<wider>(p, shared, decoder, rows, warp, at, rounded);
@@ -248,7 +248,7 @@ class HopperProduct {
         clear(p, warp, shared.table.end_row(), p.inputs.grid.m);
       }
     }
-    Cursor at;
+    PipelineState at;
     int buffer = 0;
     for_each_tile(p, shared, [&](const GroupTile& own) {
       const int begin = tile::uniform(LoadedRows(own, p.inputs.grid.m).begin);
@@ -279,7 +279,7 @@ class HopperProduct {
       buffer ^= 1;
 #pragma unroll
       for (int row = 0; row < tile::min(staged_rows, tile_rows - first); row += 16) {
-        tile::store_flipped_fragment(
+        tile::store_transposed_fragment(
             staging.panels[warp / 4].fragment_address(tile::Side::right, row, warp % 4 * 16),
             rounded[(first + row) / 16]);
       }

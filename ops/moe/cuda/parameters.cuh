@@ -79,7 +79,7 @@ struct GroupedConfig {
 
   /// Results pass through two buffers of this many rows.
   [[nodiscard]] TILE_PORTABLE constexpr int staged_rows() const {
-    return loop.tile_m > 32 && bytes_staging(32) <= hopper_shared_bytes ? 32 : 16;
+    return loop.tile_m > 32 && bytes_staging(32) <= tile::hopper_shared_bytes ? 32 : 16;
   }
   [[nodiscard]] TILE_PORTABLE constexpr int shared_bytes() const {
     return bytes_staging(staged_rows());

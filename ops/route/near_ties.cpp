@@ -23,8 +23,8 @@ bool has_close_pair(std::span<double> values, i64 count) {
 
 }  // namespace
 
-bool is_close_call(const Problem& problem, const Call& host, std::size_t result, std::int64_t token,
-                   std::int64_t /*pick*/, double value) {
+bool is_near_tie(const Problem& problem, const Call& host, std::size_t result, std::int64_t token,
+                 std::int64_t /*pick*/, double value) {
   const CallView call(problem);
   const bool is_id = result_slot(result) == call.ids.slot;
   const auto experts = static_cast<double>(call.experts);

@@ -16,7 +16,7 @@ bool excuses(std::vector<float> bias, double id, std::int64_t groups = 1) {
                         .set("top_k", std::int64_t{1})
                         .set("score", std::string_view("sigmoid"))
                         .set("groups", groups);
-  return is_close_call(Problem(call), call, 0, 0, 0, id);
+  return is_near_tie(Problem(call), call, 0, 0, 0, id);
 }
 
 TEST(RouteReference, AllowsAnotherExpertOnlyForACloseCall) {
