@@ -18,12 +18,8 @@ TILE_DEVICE float ordered_sum(Team<float, threads> team, Elements<T>, i64 width,
       const int chunk = c * threads + team.member;
       const i64 begin = (segment * split.segment_chunks + chunk) * chunk_size;
       const i64 end = chunk < split.segment_chunks ? tile::min(begin + chunk_size, width) : 0;
-      float sum = 0;
-#pragma unroll
-      for (int i = 0; i < chunk_size; ++i) {
-        if (begin + i < end) sum = add(sum, begin + i);
-      }
-      terms[c] = sum;
+#pragma unroll 1
+      for (i64 column = begin; column < end; ++column) terms[c] = add(terms[c], column);
     }
     total += group_sum(tree_sum(terms), team.member);
     if constexpr (threads > warp_size) __syncthreads();

@@ -27,7 +27,7 @@ struct WgmmaShared {
   tile::SharedTile<Operand<T, config>, tiling.keys, config.dv> v[tiling.stages];
   WorkTile work[work_stages];
 
-  tile::StageBarriers<work_stages> work_ring;
+  tile::ThreadStageBarriers<work_stages> work_ring;
   tile::StageBarriers<1> q_ring;
   tile::StageBarriers<tiling.stages> k_ring;
   tile::StageBarriers<tiling.stages> v_ring;
@@ -158,7 +158,7 @@ TILE_DEVICE void load_kv(const WgmmaParameters& p, WgmmaShared<T, config, tiling
     }
     block -= work.blocks;
     __syncwarp();
-    shared.work_ring.release(work_at.stage);
+    shared.work_ring.release(tile::PerThreadRelease{work_at.stage});
   }
 }
 

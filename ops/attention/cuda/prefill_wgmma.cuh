@@ -169,12 +169,12 @@ class Consumer {
   }
 
   template <class Wait>
-  TILE_DEVICE void store(int work_stage, Wait wait_for_sums) {
+  TILE_DEVICE void store(u32 work_stage, Wait wait_for_sums) {
     const WorkTile& work = shared_.work[work_stage];
     store_results<T, config.dv>(batch_, work.sequence, Scheduler::rows_of(work, 16 * warp_),
                                 softmax_, sums_, promoted_, wait_for_sums);
     __syncwarp();
-    shared_.work_ring.release(work_stage);
+    shared_.work_ring.release(tile::PerThreadRelease{work_stage});
   }
 
   const Batch& batch_;
