@@ -114,7 +114,7 @@ class CpuFormula final : public CpuKernel {
   }
 
  private:
-  /// That pay for handing them to another thread.
+  /// The fewest tasks that are worth handing to another thread.
   static std::int64_t least_tasks(const Problem& problem, std::int64_t count) {
     if (count == 1 || cpu::thread_count() == 1) return count;
     constexpr double least_work = 1 << 16;  // In bytes or operations.
