@@ -74,20 +74,23 @@ std::vector<Entry> entries_of(std::span<const Line> lines) {
   return entries;
 }
 
-bool has_open_parenthesis(std::string_view text) {
+/// The parentheses that the text opens, less those that it closes.
+int depth_gained(std::string_view text) {
   int depth = 0;
   for (Lexer lexer(text); lexer.peek().kind != Token::Kind::end;) {
     const std::string_view token = lexer.take().text;
     depth += int{token == "("} - int{token == ")"};
   }
-  return depth > 0;
+  return depth;
 }
 
 /// Takes the signature of an "op" section, which goes on while a parenthesis is open or at "->".
 std::string take_signature(std::span<const Line>& lines) {
   std::string text(trimmed(lines.front().text.substr(2)));
+  int depth = depth_gained(text);
   for (lines = lines.subspan(1); !lines.empty(); lines = lines.subspan(1)) {
-    if (!has_open_parenthesis(text) && !lines.front().text.starts_with("->")) break;
+    if (depth <= 0 && !lines.front().text.starts_with("->")) break;
+    depth += depth_gained(lines.front().text);
     text.append(" ").append(lines.front().text);
   }
   return text;

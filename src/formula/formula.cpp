@@ -46,8 +46,9 @@ class TaskRules {
     return {rows, tasks_.whole(known, {0, most / std::max<std::int64_t>(rows, 1)}, 1)};
   }
   [[nodiscard]] int team(const Facts& known) const {
+    const double asked = team_.value(known);
     for (int lanes = 1; lanes < tile::warp_size; lanes *= 2) {
-      if (team_.value(known) == lanes) return lanes;
+      if (asked == lanes) return lanes;
     }
     return static_cast<int>(team_.whole(known, {tile::warp_size, 1024, tile::warp_size}));
   }
@@ -151,7 +152,7 @@ class CudaFormula final : public CudaKernel {
   [[nodiscard]] WorkspaceNeed workspace(const Problem& problem,
                                         const Target& target) const override {
     const Grid grid = grid_of(problem, target);
-    if (grid.block_floats <= most_local_floats) return {};
+    if (grid.is_shared) return {};
     return {static_cast<std::size_t>(grid.blocks * grid.block_floats) * sizeof(float)};
   }
 
@@ -192,9 +193,8 @@ extern "C" __global__ void __launch_bounds__({}, 1)
     for (const auto size : {grid.tasks.count, grid.tasks.columns, grid.tasks.state_size}) {
       writer.put(size);
     }
-    const bool is_shared = grid.block_floats <= most_local_floats;
-    writer.bind({.kind = Patch::Kind::workspace}, sizeof(void*), !is_shared);
-    if (is_shared) launch.shared_bytes = grid.block_floats * sizeof(float);
+    writer.bind({.kind = Patch::Kind::workspace}, sizeof(void*), !grid.is_shared);
+    if (grid.is_shared) launch.shared_bytes = grid.block_floats * sizeof(float);
   }
 
  protected:
@@ -211,6 +211,7 @@ extern "C" __global__ void __launch_bounds__({}, 1)
     int team;
     int block_teams;
     std::int64_t block_floats;  ///< The states of its teams.
+    bool is_shared;             ///< Whether those lie in shared memory, and not in the workspace.
     std::int64_t blocks;
   };
 
@@ -221,9 +222,10 @@ extern "C" __global__ void __launch_bounds__({}, 1)
     const int team = rules_.team(known);
     const int block_teams = team > tile::warp_size ? 1 : tile::least_formula_threads / team;
     const std::int64_t block_floats = state * block_teams;
+    const bool is_shared = block_floats <= most_local_floats;
     // Each block takes workspace for its states, so only as many start as keep the GPU busy and
     // fit in 256 MiB.
-    const std::int64_t most = block_floats <= most_local_floats
+    const std::int64_t most = is_shared
                                   ? cuda::max_grid
                                   : std::clamp<std::int64_t>((1 << 26) / block_floats, 1,
                                                              std::int64_t{4} * target.sm_count);
@@ -231,6 +233,7 @@ extern "C" __global__ void __launch_bounds__({}, 1)
             team,
             block_teams,
             block_floats,
+            is_shared,
             std::clamp<std::int64_t>(ceil_div(rows * columns, block_teams), 1, most)};
   }
 

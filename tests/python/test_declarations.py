@@ -377,6 +377,11 @@ def test_a_bad_file_is_refused(entry, message, tmp_path):
     assert "my_bad" not in opkiln.ops()
 
 
+def test_a_signature_that_never_closes_is_refused(tmp_path):
+    with pytest.raises(ArgumentError, match="past the limit of 4096 characters"):
+        define_file(tmp_path, "op my_open(\n" + " x\n" * 150_000)
+
+
 def test_only_entries_name_sources_and_those_may_lie_anywhere(tmp_path):
     (tmp_path / "sub").mkdir()
     (tmp_path / "sub/é.cuh").write_text(f"{HEAD}i64 i, Team) {{ p.y.set(2 * p.x.get(i), i); }}")
