@@ -44,7 +44,8 @@ class TorchRules {
 
   nb::object adapter_;
   nb::object forward_ad_;  ///< The module's variables.
-  nb::str level_name_{"_current_level"};
+  /// Interned, so that the look-up for each tensor compares no characters.
+  nb::object level_name_ = nb::steal(PyUnicode_InternFromString("_current_level"));
   std::string wrapper_name_;  ///< Empty for a type with plain memory.
 
   bool has_shortcuts_ = false;
