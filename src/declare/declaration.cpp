@@ -2,6 +2,7 @@
 #include "declare/declaration.hpp"
 
 #include <algorithm>
+#include <map>
 #include <span>
 
 #include "core/fail.hpp"
@@ -100,8 +101,11 @@ std::string take_signature(std::span<const Line>& lines) {
   fail(ErrorCode::invalid_argument, "found {}, expected {}", quoted(entry.key), keys);
 }
 
+/// The line of each key and subject that a section has given.
+using GivenLines = std::map<std::pair<std::string_view, std::string_view>, std::size_t>;
+
 /// Refuses an entry of a known key that lacks a part, has one too many, or repeats an earlier one.
-void check_form(const Entry& entry, std::span<const Entry> section) {
+void check_form(const Entry& entry, GivenLines& given) {
   const auto key_is = [&](std::initializer_list<std::string_view> keys) {
     return std::ranges::count(keys, entry.key) > 0;
   };
@@ -116,10 +120,11 @@ void check_form(const Entry& entry, std::span<const Entry> section) {
          entry.key, has_subject ? " ..." : "");
   }
   if (key_is({"headers", "hook", "require", "static", "trait", "workloads"})) return;
-  for (const Entry& earlier : std::span(section.data(), &entry)) {
-    if (earlier.key != entry.key || earlier.subject != entry.subject) continue;
+  const auto [earlier, is_new] =
+      given.try_emplace({entry.key, entry.subject}, entry.lines.front().number);
+  if (!is_new) {
     fail(ErrorCode::invalid_argument, "{} is given on line {} already",
-         quoted(text.substr(0, text.find(':'))), earlier.lines.front().number);
+         quoted(text.substr(0, text.find(':'))), earlier->second);
   }
 }
 
@@ -294,8 +299,8 @@ class Reader {
   }
 
   void read_entries(std::span<const Line> lines, std::size_t op) {
-    const std::vector<Entry> entries = entries_of(lines);
-    for (const Entry& entry : entries) {
+    GivenLines given;
+    for (const Entry& entry : entries_of(lines)) {
       line_ = entry.lines.front().number;
       if (entry.key == "kernel") {
         read_kernel(entry, family_[op].kernels.emplace_back());
@@ -307,7 +312,7 @@ class Reader {
         read_option(entry, family_[op]);
       }
       line_ = entry.lines.front().number;
-      check_form(entry, entries);
+      check_form(entry, given);
     }
   }
 
@@ -316,11 +321,11 @@ class Reader {
     kernel.definition.name = kernel.names.empty() ? "" : kernel.names.front();
     kernel.definition.source.name = section.first_value;
     if (kernel.names.size() == 1) kernel.names.clear();
-    const std::vector<Entry> entries = entries_of(section.lines.subspan(1));
-    for (const Entry& entry : entries) {
+    GivenLines given;
+    for (const Entry& entry : entries_of(section.lines.subspan(1))) {
       line_ = entry.lines.front().number;
       read_kernel_entry(entry, kernel);
-      check_form(entry, entries);
+      check_form(entry, given);
     }
   }
 
