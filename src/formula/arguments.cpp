@@ -8,6 +8,7 @@
 #include "declare/declaration.hpp"
 #include "formula/fields.hpp"
 #include "tile/formula/arguments.cuh"
+#include "tile/fp8_scale.cuh"
 
 namespace opkiln::formula {
 namespace {
@@ -110,7 +111,9 @@ HostElements::Format format_of(DType dtype) {
 /// Drops the fraction for a dtype of whole numbers and saturates e4m3, as a GPU does.
 double converted(tile::u8 dtype, double value) {
   if (DType{dtype} == DType::boolean) return value != 0 ? 1 : 0;
-  if (DType{dtype} == DType::float8_e4m3fn) return std::clamp(value, -448.0, 448.0);
+  if (DType{dtype} == DType::float8_e4m3fn) {
+    return std::clamp<double>(value, -tile::fp8::largest_code, tile::fp8::largest_code);
+  }
   return integer_dtypes.contains(DType{dtype}) ? std::trunc(value) : value;
 }
 
