@@ -21,6 +21,7 @@ from typing import Any
 import opkiln
 import torch
 import torch.nn.functional as F
+from recipes import RECIPES, Recipe
 from torch import Tensor
 
 ROTATED_BYTES = 256 << 20
@@ -43,6 +44,7 @@ class Case:
     label: str = ""  # The first shape, by default.
     usual_size: float = 1.0  # Of an element of the result.
     settings: Mapping[str, Any] = field(default_factory=dict)
+    recipe: Recipe | None = None  # Runs in place of the op.
 
 
 def norm_cases() -> Iterator[Case]:
@@ -106,15 +108,28 @@ def attention_cases() -> Iterator[Case]:
             yield Case("attention", shapes, dtype, peer, floor, label, usual_size, settings)
 
 
+def formula_cases() -> Iterator[Case]:
+    for recipe in RECIPES:
+        for tokens in (1, recipe.tokens[1] // 16):
+            label, shapes = f"{recipe.name}, {tokens}", recipe.shapes(tokens)
+            yield Case(recipe.op.name, shapes, torch.bfloat16, recipe.peer, 1.0, label, recipe=recipe)
+    for rows, n, k in ((64, 131072, 2048), (32, 151936, 20), (4096, 256, 8)):
+        peer, label = functools.partial(torch.topk, k=k), f"{k} of {rows}x{n}"
+        yield Case("top_k", [(rows, n)], torch.float32, peer, label=label, settings={"k": k})
+
+
 FAMILIES: dict[str, Callable[[], Iterator[Case]]] = {
     "norm": norm_cases,
     "matmul": matmul_cases,
     "attention": attention_cases,
+    "formulas": formula_cases,
 }
 
 
 def input_sets(case: Case) -> list[list[Tensor]]:
     first = [torch.randn(shape).to(case.dtype) for shape in case.shapes]
+    if case.recipe:
+        first = list(case.recipe.arrange(*first))
     count = min(MAX_INPUT_SETS, 2 + ROTATED_BYTES // sum(tensor.nbytes for tensor in first))
     return [[tensor.clone() for tensor in first] for _ in range(count)]
 
@@ -139,13 +154,15 @@ def agree(ours: Any, theirs: Any, case: Case) -> bool:
     """Loose enough for a peer that rounds between its steps; `opkiln check` is the strict test."""
     if isinstance(ours, tuple):
         return all(agree(a, b, case) for a, b in zip(ours, theirs, strict=True))
+    if not ours.is_floating_point():  # A tie or a rounding may go either way.
+        return bool((ours != theirs).float().mean() < 0.01)
     tolerance = max(4 * torch.finfo(case.dtype).eps, 1e-4)
     return bool(torch.allclose(ours, theirs, rtol=tolerance, atol=tolerance * case.usual_size))
 
 
 def report(case: Case, rounds: int) -> bool:
     """Prints one row of the table and says whether it passed."""
-    op = opkiln.ops()[case.op]
+    op: Callable[..., Any] = case.recipe.run if case.recipe else opkiln.ops()[case.op]
     sets = input_sets(case)
     out = op(*sets[0], **case.settings)
     same = agree(out, case.peer(*sets[0]), case)

@@ -18,6 +18,7 @@ from attention_caches import caches
 from cases import Case, inductor
 from experts import experts
 from float8 import float8
+from formulas import formulas, top_k
 from int4 import int4
 from quantizing import quantizing
 from stopwatch import Contender, device_microseconds, rotating
@@ -285,6 +286,8 @@ FAMILIES: dict[str, Callable[[], Iterator[Case]]] = {
         experts,
         int4,
         quantizing,
+        formulas,
+        top_k,
         tutorial,
     )
 }

@@ -71,11 +71,22 @@ DType parse_dtype_of(const Op& op, const Assignment& given) {
   }
 }
 
+/// Where a number may stand in for a tensor, a dtype asks for the tensor.
+bool names_a_tensor(const Parameter& parameter, const Assignment& given) {
+  if (parameter.kind != ParameterKind::tensor_or_number) return parameter.kind == ParameterKind::tensor;
+  return std::holds_alternative<std::monostate>(parameter.default_value) &&
+         std::ranges::any_of(all_dtypes, [&](DType dtype) { return to_string(dtype) == given.value; });
+}
+
 Argument parse_setting(const Op& op, const Parameter& parameter, const Assignment& given) {
   if (parameter.optional && given.value == "none") return {};
   switch (parameter.kind) {
-    case ParameterKind::number:
     case ParameterKind::tensor_or_number:
+      if (parameter.dtypes.contains(DType::int64)) {
+        return parse_number<std::int64_t>(op, given, "a whole number");
+      }
+      [[fallthrough]];
+    case ParameterKind::number:
       return parse_number<double>(op, given, "a number");
     case ParameterKind::integer:
       return parse_number<std::int64_t>(op, given, "a whole number");
@@ -121,7 +132,7 @@ Case make_case(const Op& op, Workload workload, const std::vector<Assignment>& a
     } else if (parameter == op.parameters.end()) {
       if (given.name != "dtype") refuse_name(op, given.name);
       workload.dtype = parse_dtype_of(op, given);
-    } else if (parameter->kind == ParameterKind::tensor) {
+    } else if (names_a_tensor(*parameter, given)) {
       std::erase(workload.optional_tensors, given.name);
       if (parameter->optional && given.value == "none") continue;
       if (parameter->optional) workload.optional_tensors.emplace_back(given.name);

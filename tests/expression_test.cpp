@@ -10,6 +10,9 @@
 
 #include "device_functions_on_host.hpp"
 #include "each_simd_target.hpp"
+#include "expression/blocks.hpp"
+#include "expression/emit.hpp"
+#include "expression/exact.hpp"
 #include "support/allocations.hpp"
 #include "support/expect.hpp"
 
@@ -45,6 +48,10 @@ TEST(Expression, FollowsPythonsPrecedence) {
   EXPECT_EQ(value_of("c - a * b"), -1);
   EXPECT_EQ(value_of("where(a + b >= c, 1, 0)"), 1);
   EXPECT_EQ(value_of("where((a + b > c), 1, 0,)"), 0);
+  EXPECT_EQ(value_of("1 | 6 ^ 3 & 5 << 1 + 1"), 1 | (6 ^ (3 & (5 << 2))));
+  EXPECT_EQ(value_of("7 & 3 == 3"), 1);
+  EXPECT_EQ(value_of("-7 // 2 * 3 % 5"), 3);
+  EXPECT_EQ(value_of("~-4 - -~4"), -2);
   EXPECT_EQ(value_of("\tclamp(a, c) +\n clamp(c, 0, b)"), 8);
 }
 
@@ -83,10 +90,38 @@ TEST(Expression, MergesFoldsAndDrops) {
   EXPECT_EQ(values_of(parse("a / 0.0, a / -0.0")), (std::vector{HUGE_VAL, -HUGE_VAL}));
 }
 
+TEST(Expression, KeepsWholeNumbersFloatsAmongFloats) {
+  EXPECT_EQ(values_of(parse("pow(2, -1), 1 / 2, 9999999999 * 9999999999, 1 / -0")),
+            (std::vector{0.5, 0.5, 9999999999.0 * 9999999999.0, -HUGE_VAL}));
+  const std::array inputs{Input::of("k", std::int64_t{3}), Input{"x"}, Input{"i", DType::int32}};
+  const auto integers_in = [&](std::string_view text) {
+    return Expression::parse(text, Context{inputs}).integer_inputs() & 1U;
+  };
+  EXPECT_EQ(integers_in("where(k > 0, k * k, 1) * x"), 0);
+  EXPECT_EQ(integers_in("i + 2 * k"), 1);
+  EXPECT_EQ(integers_in("unused = k & 1; x"), 1);
+}
+
+TEST(Expression, OrdersFoldsIntoStages) {
+  const std::array inputs{Input{"x"}, Input{.name = "s", .varies = false}};
+  const Context context{.inputs = inputs, .width = 8};
+  const Expression parsed =
+      Expression::parse("d = x - mean(x); sum(s), cumsum(d) / amax(x), mean(d * d)", context);
+  ASSERT_EQ(parsed.stages().size(), 3);
+  EXPECT_EQ(parsed.stages()[0].folds.size(), 2);
+  EXPECT_EQ(parsed.stages()[1].folds.size(), 2);
+  EXPECT_FALSE(parsed.varies(parsed.results()[0]));
+  EXPECT_TRUE(parsed.varies(parsed.results()[1]));
+  const auto nested = [](std::size_t n) { return repeated("cumsum(", n) + "x" + repeated(")", n); };
+  EXPECT_EQ(Expression::parse(nested(max_folds), context).fold_count(), max_folds);
+  EXPECT_ERROR(Expression::parse(nested(max_folds + 1), context), invalid_argument,
+               "limit of 14 reductions");
+}
+
 TEST(Expression, ErrorsNameTheCauseAndTheColumn) {
   const std::tuple<std::string_view, int, std::string_view> errors[] = {
       {"a + bais", 5, "unknown name \"bais\", expected a, b or c\n  a + bais\n      ^"},
-      {"swish(a)", 1, "unknown function \"swish\", expected abs, ceil, clamp, cos"},
+      {"swish(a)", 1, "unknown function \"swish\", expected abs, all, amax, amin"},
       {"z = z; a", 5, "unknown name \"z\""},
       {"", 1, "found the end"},
       {"a +", 4, "found the end"},
@@ -101,12 +136,16 @@ TEST(Expression, ErrorsNameTheCauseAndTheColumn) {
       {"exp + 1", 5, "expected \"(\" after exp"},
       {"exp(a, b)", 1, "exp got 2 arguments, expected 1"},
       {"clamp(a)", 1, "clamp got 1 argument, expected 2 or 3"},
-      {"where(a, b, c)", 8, "expected a comparison"},
       {"where(a < b < c, 1, 0)", 13, "chained"},
-      {"a < b", 3, "only be where's first argument"},
-      {"z = a == b; z", 7, "only be where's first argument"},
-      {"where((a < b) * 2 > 0, 1, 0)", 10, "only be where's first argument"},
-      {"where(a < b, a != b, 0)", 16, "only be where's first argument"}};
+      {"a < b and b < c", 7, "joined by & and |"},
+      {"a ^ 2", 3, "got a float, expected an integer or a bool; a power is pow(x, y)"},
+      {"1 + ~a", 5, "\"~\" got a float"},
+      {"(a < b) << 1.5", 9, "got a float"},
+      {"a + random(0.5, 1)", 5, "got a float"},
+      {"a + random(1)", 5, "no elements to count"},
+      {"a * sum(a)", 5, "only rowwise"},
+      {"index(a)", 1, "written as a whole number"},
+      {"int8(a, b)", 1, "int8 got 2 arguments, expected 1"}};
   for (const auto& error : errors) {
     EXPECT_ERROR(parse(std::get<0>(error)), invalid_argument,
                  fmt::format("at column {},", std::get<1>(error)), std::get<2>(error));
@@ -190,7 +229,7 @@ void expect_accurate(const OperationInfo& operation, const std::vector<float>& r
       std::ranges::count(activations, operation.operation) > 0 ? 0x1P-118 : 0x1P-146;
   for (std::size_t i = 0; i < results.size(); ++i) {
     const auto [a, b, c] = samples()[i];
-    const double exact = apply(operation.operation, a, b, c);
+    const double exact = apply(operation.operation, {a}, {b}, {c}).real;
     const bool right = std::isnan(exact)
                            ? std::isnan(results[i])
                            : results[i] == static_cast<float>(exact) ||
@@ -213,7 +252,7 @@ std::vector<float> on_samples(Result (*function)(Arguments...)) {
 }
 
 TEST(DeviceFunctions, AreAccurateOverAllOfFloat32){
-#define OPKILN_ROW(name, arity, formula) \
+#define OPKILN_ROW(name, kinds, formula) \
   expect_accurate(info(Operation::name), on_samples(tile::fn::name));
     OPKILN_EXPRESSION_FUNCTIONS(OPKILN_ROW) OPKILN_ROW(divide, 2, )
 #undef OPKILN_ROW
@@ -229,17 +268,21 @@ TEST(DeviceFunctions, KeepExactQuotientsAndRootsExact) {
   EXPECT_TRUE(std::signbit(tile::fn::divide(-0.0F, 3)));
 }
 
-/// The first result for each of `inputs`, worked out in place.
+/// The first result for each of `inputs`.
 std::vector<float> evaluate_blocks(const Expression& expression, std::span<const Inputs> inputs) {
-  std::vector<float> results;
-  for (std::size_t begin = 0; begin < inputs.size(); begin += block_size) {
-    const std::size_t count = std::min(block_size, inputs.size() - begin);
-    float blocks[3][block_size] = {};
-    for (std::size_t i = 0; i < 3 * count; ++i)
-      blocks[i % 3][i / 3] = inputs[begin + (i / 3)][i % 3];
-    evaluate_block(expression, std::array<const float*, 3>{blocks[0], blocks[1], blocks[2]},
-                   std::array{&blocks[0][0]}, count);
-    results.insert(results.end(), blocks[0], blocks[0] + count);
+  std::vector<float> results(inputs.size());
+  Blocks blocks(expression, std::ssize(inputs));
+  for (std::int64_t begin = 0; begin < std::ssize(inputs); begin += blocks.size()) {
+    const std::int64_t count = std::min(blocks.size(), std::ssize(inputs) - begin);
+    for (NodeIndex index = 0; const Node& node : expression.nodes()) {
+      if (node.operation == Operation::input) {
+        blocks.load(index, {const_cast<float*>(&inputs[begin][node.number]), DType::float32, 0, 3},
+                    count);
+      }
+      ++index;
+    }
+    blocks.compute_all(count);
+    blocks.store(expression.results()[0].node, {&results[begin], DType::float32}, count);
   }
   return results;
 }
@@ -250,7 +293,7 @@ OPKILN_ON_EACH_SIMD_TARGET(ExpressionBlock);
 TEST_P(ExpressionBlock, IsAccurateOverAllOfFloat32) {
   for (const OperationInfo& function : functions) {
     const std::string_view arguments[] = {"a", "a, b", "a != 0, b, c"};
-    const std::string text = fmt::format("{}({})", function.name, arguments[function.arity - 1]);
+    const std::string text = fmt::format("{}({})", function.name, arguments[function.arity() - 1]);
     expect_accurate(function, evaluate_blocks(parse(text), samples()));
   }
   expect_accurate(info(Operation::divide), evaluate_blocks(parse("a / b"), samples()));
@@ -261,18 +304,21 @@ TEST_P(ExpressionBlock, AgreesOnRandomPrograms) {
   const auto step = rc::gen::element<std::string>(
       "{0} * {1} + {2}", "{0} * {1} - {2}", "{0} - {1} * {2}", "-{0}", "floor({0} / 2)",
       "ceil({0} / 4) + {1}", "abs({0}) - relu({1})", "where({0} < {1}, {2}, 1)",
-      "where({0} >= {1}, 2, {2})", "where({0} == {1}, {2}, {0})");
+      "where({0} >= {1}, 2, {2})", "where({0} == {1}, {2}, {0})",
+      "int8({0} * 9) // int32({1})", "int32({0}) % int16({1}) + sign({2})", "{0} // 3 + {1} % 4",
+      "(int32({0}) ^ int32({1})) >> 1", "({0} < {1}) & ~({2} > 0) | ({0} == 1)",
+      "uint8({0}) << (int8({1}) & 3)", "round({0} / 2) + trunc({1} / 4)");
   const auto name = rc::gen::elementOf(names);
   const auto value = rc::gen::cast<float>(rc::gen::inRange(-9, 10));
   EXPECT_TRUE(rc::check([&] {
     std::string text;
     for (int count = *rc::gen::inRange(0, 40); count > 0; --count) {
-      text += fmt::format("{} = clamp({}, -99, 99);", *name,
+      text += fmt::format("{} = clamp(float32({}), -99, 99);", *name,
                           fmt::format(fmt::runtime(*step), *name, *name, *name));
     }
     const Expression expression = parse(text + "a + b - c");
     const auto distinct = *rc::gen::container<std::vector<float>>(23, value);
-    std::vector<Inputs> inputs(*rc::gen::inRange<std::size_t>(1, block_size + 1));
+    std::vector<Inputs> inputs(*rc::gen::inRange<std::size_t>(1, 600));
     for (std::size_t i = 0; i < 3 * inputs.size(); ++i)
       inputs[i / 3][i % 3] = distinct[i % distinct.size()];
     const std::vector<float> results = evaluate_blocks(expression, inputs);
@@ -285,14 +331,44 @@ TEST_P(ExpressionBlock, AgreesOnRandomPrograms) {
 }
 
 TEST_P(ExpressionBlock, SwapsInPlaceWithoutAllocatingOrWritingPastTheCount) {
-  std::array<float, block_size> a{1, 2, 3};
-  std::array<float, block_size> b{4, 5, 6};
+  std::array<std::array<float, 17>, 2> values{{{1, 2, 3}, {4, 5, 6}}};
+  values[0].back() = 7;
   const Expression swap = parse("b, a");
-  const std::array<const float*, 3> inputs{a.data(), b.data(), nullptr};
-  const std::array results{a.data(), b.data()};
-  EXPECT_EQ(test::allocations_in([&] { evaluate_block(swap, inputs, results, 2); }), 0);
-  EXPECT_EQ(a, (std::array<float, block_size>{4, 5, 3}));
-  EXPECT_EQ(b, (std::array<float, block_size>{1, 2, 6}));
+  const auto run = [&] {
+    Blocks blocks(swap, 16);
+    for (NodeIndex node = 0; node < 2; ++node) {
+      blocks.load(node, {values[swap.nodes()[node].number].data(), DType::float32}, 16);
+    }
+    for (std::size_t i = 0; i < 2; ++i) {
+      blocks.store(swap.results()[i].node, {values[i].data(), DType::float32}, 2);
+    }
+  };
+  EXPECT_EQ(test::allocations_in(run), 0);
+  EXPECT_EQ(values[1], (std::array<float, 17>{1, 2, 6}));
+  EXPECT_EQ((std::array{values[0][0], values[0][1], values[0][2], values[0][16]}),
+            (std::array<float, 4>{4, 5, 3, 7}));
+}
+
+TEST_P(ExpressionBlock, ReducesAnyCountAndPassesNanOn) {
+  const std::array inputs{Input{"a"}};
+  const Expression folds =
+      Expression::parse("sum(a), prod(a), amax(a), amin(a)", {.inputs = inputs, .width = 100});
+  for (std::int64_t count = 1; count <= 100; ++count) {
+    for (const float odd_one : {2.0F, -3.0F, NAN}) {
+      std::vector<float> values(count, 1);
+      values[count * 2 / 3] = odd_one;
+      Blocks blocks(folds, count);
+      blocks.load(0, {values.data(), DType::float32}, count);
+      for (const NodeIndex index : folds.stages()[0].folds) {
+        const Node& fold = folds.nodes()[index];
+        Scalar total = identity_of(fold.combine);
+        Scalar expected = total;
+        blocks.reduce(fold, count, total);
+        for (const float value : values) expected = apply(fold.combine, expected, {value});
+        ASSERT_TRUE(std::isnan(odd_one) ? std::isnan(total.real) : total.real == expected.real);
+      }
+    }
+  }
 }
 
 }  // namespace

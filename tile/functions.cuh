@@ -33,6 +33,7 @@ TILE_BINARY(maximum, "max.NaN.f32")
 #endif
 
 inline constexpr float log2_e = 1.442695041F;
+inline constexpr float ln_2 = 0.6931471806F;
 inline constexpr float largest = 0x1.fffffeP127F;
 
 template <int terms>
@@ -57,11 +58,16 @@ TILE_DEVICE bool less(float a, float b) { return a < b; }
 TILE_DEVICE bool less_equal(float a, float b) { return a <= b; }
 TILE_DEVICE bool equal(float a, float b) { return a == b; }
 TILE_DEVICE bool not_equal(float a, float b) { return a != b; }
+TILE_DEVICE bool both(bool a, bool b) { return a & b; }
+TILE_DEVICE bool either(bool a, bool b) { return a | b; }
+TILE_DEVICE bool just_one(bool a, bool b) { return a != b; }
 TILE_DEVICE float where(bool condition, float yes, float no) { return condition ? yes : no; }
 
 TILE_DEVICE float abs(float x) { return fabsf(x); }
 TILE_DEVICE float floor(float x) { return floorf(x); }
 TILE_DEVICE float ceil(float x) { return ceilf(x); }
+TILE_DEVICE float trunc(float x) { return truncf(x); }
+TILE_DEVICE float round(float x) { return rintf(x); }
 TILE_DEVICE float relu(float x) { return maximum(x, 0); }
 
 /// The Newton step makes an exact quotient come out exactly, as floor(a / b) needs.
@@ -89,15 +95,22 @@ TILE_DEVICE float exp4(float x) {
   return root * root;
 }
 
-/// Uses a polynomial near 1, where lg2.approx bounds only its absolute error.
-TILE_DEVICE float log2(float x) {
+/// Uses a polynomial in `excess`, which is x - 1, near 1. There lg2.approx bounds only its absolute
+/// error.
+TILE_DEVICE float log2(float x, float excess) {
   const float rough = quick_log2(x);
-  const float s = (x - 1) * quick_reciprocal(x + 1);
+  const float s = excess * quick_reciprocal(x + 1);
   return where(abs(rough) < 1, s * polynomial(polynomials::log2_ratio, s * s), rough);
 }
+TILE_DEVICE float log2(float x) { return log2(x, x - 1); }
 
 TILE_DEVICE float exp(float x) { return exp4(x * (log2_e / 2)); }
-TILE_DEVICE float log(float x) { return log2(x) * 0.6931471806F; }
+TILE_DEVICE float log(float x) { return log2(x) * ln_2; }
+TILE_DEVICE float log1p(float x) { return log2(1 + x, x) * ln_2; }
+TILE_DEVICE float expm1(float x) {
+  return where(abs(x) < 0.25F, x * polynomial(polynomials::expm1_ratio, x), exp(x) - 1);
+}
+TILE_DEVICE float softplus(float x) { return relu(x) + log1p(exp(-abs(x))); }
 
 TILE_DEVICE float pow(float x, float y) {
   // && and || would compile to branches.

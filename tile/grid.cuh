@@ -89,6 +89,13 @@ TILE_DEVICE u32 address_in_block(u32 shared, u32 rank) {
   return address;
 }
 
+/// The same for a pointer. That block must have started, and must not have exited.
+template <class T>
+TILE_DEVICE T* in_block(T* shared, u32 rank) {
+  asm("mapa.u64 %0, %0, %1;" : "+l"(shared) : "r"(rank));
+  return shared;
+}
+
 /// Loads four floats from `shared + index` in block `rank`, aligned to 16 bytes. That block must
 /// have started, and must not have exited.
 TILE_DEVICE Vector<float, 4> load_from_block(const float* shared, u32 rank, u32 index = 0) {

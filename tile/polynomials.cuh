@@ -19,4 +19,7 @@ inline constexpr float log2_ratio[] = {0.4065306F, 0.40338564F, 0.57743746F, 0.9
 /// sin(pi x) = x p(x^2) for |x| <= 1/2.
 inline constexpr float sin_pi[] = {0.07756026F, -0.59824204F, 2.5500698F, -5.16771F, 3.1415927F};
 
+/// expm1(x) / x by its Taylor series, for |x| below 1/4.
+inline constexpr float expm1_ratio[] = {1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1};
+
 }  // namespace tile::polynomials

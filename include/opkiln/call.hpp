@@ -17,7 +17,7 @@ struct Op;
 using Integers = Extents;
 
 /// One argument. Text is borrowed. A double is a run-time value, like a tensor's pointer: changing
-/// it needs no new plan.
+/// it needs no new plan. So is an integer that stands in a number's or a tensor's place.
 using Argument = std::variant<std::monostate, Tensor, double, std::int64_t, bool, std::string_view,
                               DType, Integers>;
 

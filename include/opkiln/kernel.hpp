@@ -60,7 +60,16 @@ class Bindings {
   void set_pointer(Slot slot, void* pointer) noexcept { set(slot).pointer = pointer; }
   /// Rounds to nearest even.
   void set_number(Slot slot, double number) noexcept {
-    set(slot).number = static_cast<float>(number);
+    set(slot) = {.integer = 0, .number = static_cast<float>(number)};
+  }
+  /// It can be read as a number too.
+  void set_integer(Slot slot, std::int64_t integer) noexcept {
+    set(slot) = {.integer = integer, .number = static_cast<float>(integer)};
+  }
+  /// If the argument is a double or an integer.
+  void set_number(Slot slot, const Argument& argument) noexcept {
+    if (const auto* number = std::get_if<double>(&argument)) set_number(slot, *number);
+    if (const auto* integer = std::get_if<std::int64_t>(&argument)) set_integer(slot, *integer);
   }
 
   /// Null for a tensor that the call leaves out.
@@ -72,11 +81,18 @@ class Bindings {
     return is_set(slot) ? values_[slot].number : 0;
   }
 
+  [[nodiscard]] std::int64_t integer(Slot slot) const noexcept {
+    return is_set(slot) ? values_[slot].integer : 0;
+  }
+
   void* workspace = nullptr;
 
  private:
-  union Value {
-    void* pointer;
+  struct Value {
+    union {
+      void* pointer;
+      std::int64_t integer;
+    };
     float number;
   };
   static_assert(slot_count <= 64, "the mask has a bit for each slot");

@@ -33,7 +33,7 @@ struct TensorMapSpec {
 
 /// A place in the parameter bytes that is filled in on every run.
 struct Patch {
-  enum class Kind : std::uint8_t { pointer, number, workspace, tensor_map, workspace_map };
+  enum class Kind : std::uint8_t { pointer, number, workspace, tensor_map, workspace_map, integer };
 
   Kind kind = Kind::pointer;
   std::uint16_t offset = 0;
@@ -93,6 +93,11 @@ class Launch {
     add(Patch::Kind::pointer, &field, slot, displacement);
   }
   void bind_number(float& field, Slot slot) { add(Patch::Kind::number, &field, slot, 0); }
+  template <class Integer>
+  void bind_integer(Integer& field, Slot slot) {
+    static_assert(sizeof(Integer) == sizeof(std::int64_t));
+    add(Patch::Kind::integer, &field, slot, 0);
+  }
   template <class T>
   void bind_workspace(T*& field, std::int64_t displacement = 0) {
     add(Patch::Kind::workspace, &field, 0, displacement);

@@ -83,6 +83,8 @@ struct Inference {
   /// Anything worked out from the settings alone, such as a parsed expression. It arrives set
   /// when a plan re-checks a smaller call, and then the rules must not allocate.
   std::shared_ptr<const void> details;
+  /// A bit for each named operand that has to stay a whole number. The others become doubles.
+  std::uint32_t integer_operands = 0;
 };
 
 struct Cost {

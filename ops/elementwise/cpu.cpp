@@ -1,136 +1,48 @@
-// elementwise on the CPU. Each block of elements is widened to float32, evaluated and rounded back.
-// A block may span several rows, so that short rows still fill the vectors.
+// elementwise on the CPU. A block may span several rows, so that short rows still fill the vectors.
 #include <algorithm>
-#include <array>
 
 #include "core/arithmetic.hpp"
 #include "core/collapse.hpp"
-#include "cpu/simd_targets.hpp"
 #include "cpu/thread_pool.hpp"
-#include "ops/elementwise/elementwise.hpp"
+#include "ops/elementwise/declared.hpp"
+#include "ops/elementwise/operands.hpp"
 
-#undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "ops/elementwise/cpu.cpp"
-#include <hwy/foreach_target.h>
-
-#include "cpu/simd-inl.hpp"
-
-HWY_BEFORE_NAMESPACE();
-namespace opkiln::elementwise::HWY_NAMESPACE {
-namespace {
-
-using namespace cpu::HWY_NAMESPACE;  // NOLINT(google-build-using-namespace)
-
-constexpr std::int64_t block_size = expression::block_size;
-
-/// One block, padded so that a whole vector can start at any element.
-struct Buffer {
-  HWY_ALIGN float values[block_size + lanes];
-};
-
-/// One tensor of a call, indexed by the elements of the result in row-major order.
-class Elements {
- public:
-  Elements(const Problem& problem, const Bindings& bindings, const Layout& layout,
-           std::size_t tensor)
-      : data_(static_cast<std::byte*>(bindings.pointer(layout.slots[tensor])) +
-              layout.displacements[tensor]),
-        dtype_(problem.tensor(layout.slots[tensor]).dtype),
-        shape_(&layout.shape),
-        strides_(&layout.strides[tensor]) {}
-
-  /// The block at `begin` if it is whole, contiguous and float32, and otherwise null.
-  [[nodiscard]] float* block_in_place(std::int64_t begin) const {
-    const bool is_dense = dtype_ == DType::float32 && strides_->back() == 1 &&
-                          (begin % shape_->back()) + block_size <= shape_->back();
-    return is_dense ? static_cast<float*>(data_) + offset_at(*shape_, *strides_, begin) : nullptr;
-  }
-
-  void read(std::int64_t begin, std::int64_t size, float* to) const {
-    const std::int64_t stride = strides_->back();
-    for_each_run(begin, size, [=](const auto* run, std::int64_t at, std::int64_t length) HWY_ATTR {
-      if (stride != 0) return widen(run, stride, length, to + at);
-      const Floats value = hn::Set(f32, hn::GetLane(load(run, 1)));
-      for (std::int64_t i = 0; i < length; i += lanes) store(value, to + at + i);
-    });
-  }
-
-  void write(std::int64_t begin, std::int64_t size, const float* from) const {
-    const std::int64_t stride = strides_->back();
-    for_each_run(begin, size, [=](auto* run, std::int64_t at, std::int64_t length) HWY_ATTR {
-      narrow(from + at, length, run, stride);
-    });
-  }
-
- private:
-  /// Calls `body(address, place in the block, length)` for each part of a row.
-  template <class Body>
-  HWY_INLINE void for_each_run(std::int64_t begin, std::int64_t size, const Body& body) const {
-    with_element_type(dtype_, [&]<class T>(std::type_identity<T>) HWY_ATTR {
-      std::int64_t column = begin % shape_->back();
-      for (std::int64_t at = 0; at < size; column = 0) {
-        const std::int64_t length = std::min(size - at, shape_->back() - column);
-        body(static_cast<T*>(data_) + offset_at(*shape_, *strides_, begin + at), at, length);
-        at += length;
-      }
-    });
-  }
-
-  void* data_;
-  DType dtype_;
-  const Extents* shape_;
-  const Extents* strides_;
-};
-
-}  // namespace
-
-void map_blocks(const Problem& problem, const Bindings& bindings, const Layout& layout,
-                std::int64_t first_block, std::int64_t end_block) {
-  const Call& call = problem.call();
-  std::array<Buffer, max_operands> input_buffers;
-  std::array<Buffer, max_results> result_buffers;
-  InlineVector<const float*, max_operands> inputs;
-  inputs.resize(expression_of(problem).input_count());
-  for (std::size_t operand = 0; operand < call.operand_names.size(); ++operand) {
-    const Slot slot = call.operand_slot(operand);
-    float* values = input_buffers[operand].values;
-    if (call.find_tensor(slot) == nullptr) std::fill_n(values, block_size, bindings.number(slot));
-    inputs[operand] = values;
-  }
-  InlineVector<Elements, Layout::max_tensors> tensors;
-  for (std::size_t t = 0; t < layout.slots.size(); ++t)
-    tensors.emplace_back(problem, bindings, layout, t);
-  const std::span outputs = std::span(tensors).subspan(layout.operands.size());
-
-  for (std::int64_t block = first_block; block < end_block; ++block) {
-    const std::int64_t begin = block * block_size;
-    const std::int64_t size = std::min(block_size, layout.count - begin);
-    for (std::size_t t = 0; t < layout.operands.size(); ++t) {
-      float* buffer = input_buffers[layout.operands[t]].values;
-      const float* in_place = tensors[t].block_in_place(begin);
-      if (in_place == nullptr) tensors[t].read(begin, size, buffer);
-      inputs[layout.operands[t]] = in_place != nullptr ? in_place : buffer;
-    }
-    InlineVector<float*, max_results> results;
-    for (std::size_t r = 0; r < outputs.size(); ++r) {
-      float* in_place = outputs[r].block_in_place(begin);
-      results.push_back(in_place != nullptr ? in_place : result_buffers[r].values);
-    }
-    evaluate_block(expression_of(problem), inputs, results, static_cast<std::size_t>(size));
-    for (std::size_t r = 0; r < outputs.size(); ++r) {
-      if (results[r] == result_buffers[r].values) outputs[r].write(begin, size, results[r]);
-    }
-  }
-}
-
-}  // namespace opkiln::elementwise::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
-
-#if HWY_ONCE
 namespace opkiln::elementwise {
 namespace {
 
-HWY_EXPORT(map_blocks);
+using expression::NodeIndex;
+
+/// Elements `begin` to `end` of the results, in row-major order.
+void map_range(const Problem& problem, const Bindings& bindings, const Layout& layout,
+               std::int64_t begin, std::int64_t end) {
+  const expression::Expression& parsed = expression_of(problem);
+  expression::Blocks blocks(parsed, end - begin);
+  layout.fill_numbers(problem, bindings, blocks);
+  std::array<NodeIndex, Layout::max_streams> nodes{};
+  for (NodeIndex node = 0; node < parsed.nodes().size(); ++node) {
+    if (const auto stream = layout.stream_of(parsed.nodes()[node])) nodes[*stream] = node;
+  }
+  std::ranges::transform(parsed.results(), &nodes[layout.input_count], &expression::Result::node);
+
+  const std::int64_t width = layout.shape.back();
+  for (; begin < end; begin += blocks.size()) {
+    const std::int64_t count = std::min(blocks.size(), end - begin);
+    const auto for_each_run = [&](std::size_t first_stream, std::size_t end_stream, auto action) {
+      for (std::int64_t at = 0, column = begin % width; at < count; column = 0) {
+        const std::int64_t length = std::min(count - at, width - column);
+        for (std::size_t s = first_stream; s < end_stream; ++s) {
+          const std::int64_t offset = offset_at(layout.shape, layout.strides[s], begin + at);
+          (blocks.*action)(nodes[s], layout.run(s, bindings, offset, layout.strides[s].back()),
+                           length, at);
+        }
+        at += length;
+      }
+    };
+    for_each_run(0, layout.input_count, &expression::Blocks::load);
+    blocks.compute_all(count);
+    for_each_run(layout.input_count, layout.streams.size(), &expression::Blocks::store);
+  }
+}
 
 class GeneralKernel final : public CpuKernel {
  public:
@@ -143,12 +55,13 @@ class GeneralKernel final : public CpuKernel {
 
   void run(const Problem& problem, const Bindings& bindings) const override {
     // The least work that pays for handing it to another thread.
-    constexpr std::int64_t blocks_per_task = 64;
-    const Layout layout(problem);
-    cpu::parallel_for(ceil_div(layout.count, expression::block_size), blocks_per_task,
-                      [&](std::int64_t begin, std::int64_t end, int /*worker*/) {
-                        HWY_DYNAMIC_DISPATCH(map_blocks)(problem, bindings, layout, begin, end);
-                      });
+    constexpr std::int64_t task_size = 16384;
+    const Layout layout = flat_layout(problem);
+    const std::int64_t count = product_of(layout.shape);
+    cpu::parallel_for(
+        ceil_div(count, task_size), 1, [&](std::int64_t begin, std::int64_t end, int /*worker*/) {
+          map_range(problem, bindings, layout, begin * task_size, std::min(end * task_size, count));
+        });
   }
 };
 
@@ -159,4 +72,3 @@ void provide_cpu_kernels(const Op& op, const Target& /*target*/, KernelList& ker
 }
 
 }  // namespace opkiln::elementwise
-#endif

@@ -2,39 +2,45 @@
 //
 // Only the expression and the dtypes are compiled in. Which operands broadcast changes with the
 // sizes, even within one plan, so the launch carries it.
-#include <bit>
-
 #include "core/arithmetic.hpp"
 #include "core/fail.hpp"
 #include "core/strided_axes.hpp"
+#include "core/text.hpp"
 #include "cuda/general.hpp"
 #include "cuda/instantiate.hpp"
-#include "ops/elementwise/elementwise.hpp"
+#include "expression/emit.hpp"
+#include "ops/elementwise/declared.hpp"
+#include "ops/elementwise/operands.hpp"
 #include "ops/elementwise/parameters.cuh"
 
 namespace opkiln::elementwise {
 namespace {
 
-static_assert(many_tensors == Layout::max_tensors && max_numbers == max_operands);
+static_assert(many_tensors == Layout::max_streams && max_numbers == max_operands);
 
 int capacity_for(const Layout& layout) {
-  return layout.slots.size() <= few_tensors ? few_tensors : many_tensors;
+  return layout.streams.size() <= few_tensors ? few_tensors : many_tensors;
 }
 
 /// `function` is a member of Kernels.
-KernelSource source_of(const Problem& problem, const KernelMetadata& metadata, int chunk_bytes,
+KernelSource source_of(const Problem& problem, const KernelMetadata& metadata, int width,
                        const std::string& function) {
-  const Layout layout(problem);
-  const DType dtype = problem.results()[0].dtype;
-  std::string types(cuda::device_type(dtype));
-  for (std::size_t t = 0; t < layout.operands.size(); ++t) {
-    types += ", " + cuda::templated("TensorOperand", t, layout.operands[t],
-                                    problem.tensor(layout.slots[t]).dtype);
+  const Layout layout = flat_layout(problem);
+  std::vector<std::string> inputs;
+  std::vector<std::string> results;
+  for (std::size_t s = 0; const Layout::Stream& stream : layout.streams) {
+    (s < layout.input_count ? inputs : results)
+        .push_back(cuda::templated("Stream", s, stream.place,
+                                   stream.is_index() ? "void" : cuda::device_type(stream.dtype)));
+    ++s;
   }
+  const std::string kernels = cuda::templated(
+      "Kernels", "Expression", width, expression_of(problem).integer_inputs(),
+      cuda::templated("tile::TypeList", join(inputs)), cuda::templated("tile::TypeList", join(results)));
   return cuda::instantiate(
       "ops/elementwise/kernels.cuh",
-      {{.name = cuda::entry_name(metadata.op, metadata.name, {dtype}),
-        .function = cuda::templated("Kernels", "Expression", chunk_bytes, types) + "::" + function,
+      {{.name = cuda::entry_name(metadata.op, metadata.name, {problem.results()[0].dtype}),
+        .function = kernels + "::" + function,
         .parameters = cuda::templated("Parameters", capacity_for(layout)),
         .threads = block_threads}},
       emit_device_code(expression_of(problem), "Expression"));
@@ -42,34 +48,37 @@ KernelSource source_of(const Problem& problem, const KernelMetadata& metadata, i
 
 /// An item is `width` neighbouring elements.
 template <int capacity>
-void fill_parameters(Launch& launch, const Call& call, Layout& layout, int width) {
+void fill_parameters(Launch& launch, Layout& layout, int width) {
   auto& p = launch.parameters<Parameters<capacity>>();
-  p.items = layout.count / width;
-  p.tail = static_cast<int>(layout.count % width);
+  p.items = product_of(layout.shape) / width;
+  p.tail = static_cast<int>(product_of(layout.shape) % width);
   // A single axis keeps its extent: dividing it down to 1 would drop the strides the tail needs.
   if (layout.shape.size() > 1) layout.shape.back() /= width;
-  for (std::size_t t = 0; t < layout.slots.size(); ++t) {
-    launch.bind_pointer(p.tensors[t], layout.slots[t], layout.displacements[t]);
-    if (layout.strides[t].back() == 0) p.repeated |= 1U << t;
-    if (std::ranges::count(layout.strides[t], 0) == 0) p.streamed |= 1U << t;
-    layout.strides[t].back() *= width;
+  for (std::size_t s = 0; s < layout.streams.size(); ++s) {
+    const Layout::Stream& stream = layout.streams[s];
+    if (!stream.is_index()) {
+      launch.bind_pointer(p.tensors[s], stream.slot, stream.start * size_of(stream.dtype));
+    }
+    if (layout.strides[s].back() == 0) p.repeated |= 1U << s;
+    if (std::ranges::count(layout.strides[s], 0) == 0) p.streamed |= 1U << s;
+    layout.strides[s].back() *= width;
   }
   if (p.items <= max_narrow_items) {
     p.narrow = strided_axes<decltype(p.narrow)>(layout.shape, std::span(layout.strides));
   } else {
     p.wide = strided_axes<decltype(p.wide)>(layout.shape, std::span(layout.strides));
   }
-  for (std::size_t operand = 0; operand < call.operand_names.size(); ++operand) {
-    const Slot slot = call.operand_slot(operand);
-    if (call.find_tensor(slot) == nullptr) launch.bind_number(p.numbers[operand], slot);
+  for (const auto& [slot, place, is_whole] : layout.numbers) {
+    is_whole ? launch.bind_integer(p.numbers[place].integer, slot)
+             : launch.bind_number(p.numbers[place].real, slot);
   }
 }
 
 void add_launch(LaunchList& launches, const Problem& problem, int width, std::int64_t blocks) {
-  Layout layout(problem);
+  Layout layout = flat_layout(problem);
   const auto fill = capacity_for(layout) == few_tensors ? fill_parameters<few_tensors>
                                                         : fill_parameters<many_tensors>;
-  fill(cuda::add_launch(launches, blocks, block_threads), problem.call(), layout, width);
+  fill(cuda::add_launch(launches, blocks, block_threads), layout, width);
 }
 
 class ChunksKernel final : public CudaKernel {
@@ -91,7 +100,7 @@ class ChunksKernel final : public CudaKernel {
 
   [[nodiscard]] KernelSource source(const Problem& problem,
                                     const Target& /*target*/) const override {
-    return source_of(problem, metadata(), chunk_bytes_,
+    return source_of(problem, metadata(), width_of(problem),
                      cuda::templated("map_chunks", thread_chunks_));
   }
 
@@ -103,51 +112,52 @@ class ChunksKernel final : public CudaKernel {
   }
 
  private:
-  /// The most chunks that a thread holds over all tensors. More would cost too many registers.
+  /// The most chunks that a thread holds over all tensors, and the most bytes of inputs. More would
+  /// cost too many registers.
   static constexpr std::size_t max_held_chunks = many_tensors;
+  static constexpr int max_held_bytes = 512;
 
   [[nodiscard]] int width_of(const Problem& problem) const {
-    return chunk_bytes_ / size_of(problem.results()[0].dtype);
+    int size = 2;
+    for (const Tensor& result : problem.results()) size = std::max(size, size_of(result.dtype));
+    return chunk_bytes_ / size;
   }
 
   Status accepts(const Problem& problem, const Target& /*target*/) const override {
-    const Layout layout(problem);
+    const Layout layout = flat_layout(problem);
     const int width = width_of(problem);
-    if (layout.slots.size() > max_held_chunks / thread_chunks_) {
-      return decline("the call has {} tensors, needs at most {}", layout.slots.size(),
+    if (layout.streams.size() > max_held_chunks / thread_chunks_) {
+      return decline("the call has {} tensors, needs at most {}", layout.streams.size(),
                      max_held_chunks / thread_chunks_);
     }
-    if (layout.count / width > max_narrow_items) {
-      return decline("out has {} elements, needs at most {}", layout.count,
-                     max_narrow_items * width);
+    if (const std::int64_t count = product_of(layout.shape); count / width > max_narrow_items) {
+      return decline("out has {} elements, needs at most {}", count, max_narrow_items * width);
     }
     if (layout.shape.size() > 1 && layout.shape.back() % width != 0) {
       return decline("the tensors run evenly for {} elements, needs a multiple of {}",
                      layout.shape.back(), width);
     }
-    for (std::size_t t = 0; t < layout.slots.size(); ++t) {
-      if (Status status = accepts_tensor(problem, layout, t); !status) return status;
+    int bytes = 0;
+    for (std::size_t s = 0; s < layout.streams.size(); ++s) {
+      if (layout.streams[s].is_index()) continue;
+      if (s < layout.input_count) bytes += thread_chunks_ * width * size_of(layout.streams[s].dtype);
+      if (Status status = accepts_tensor(problem, layout, s); !status) return status;
     }
-    return {};
+    if (bytes <= max_held_bytes) return {};
+    return decline("a thread would hold {} bytes, needs at most {}", bytes, max_held_bytes);
   }
 
-  Status accepts_tensor(const Problem& problem, const Layout& layout, std::size_t tensor) const {
-    const Slot slot = layout.slots[tensor];
-    const Extents& strides = layout.strides[tensor];
+  Status accepts_tensor(const Problem& problem, const Layout& layout, std::size_t stream) const {
+    const Layout::Stream& own = layout.streams[stream];
+    const Extents& strides = layout.strides[stream];
     if (strides.back() == 0) return {};
     if (strides.back() != 1) {
       return decline("{} has an innermost stride of {}, needs 1 or 0",
-                     problem.call().slot_name(slot), strides.back());
+                     problem.call().slot_name(own.slot), strides.back());
     }
-    Tensor rows = problem.tensor(slot);
-    rows.strides = strides;
-    rows.shape = layout.shape;
-    const auto start = static_cast<std::uint64_t>(layout.displacements[tensor] | rows.alignment());
-    rows.fake_alignment = static_cast<std::uint8_t>(1U << std::countr_zero(start));
-    const int needed = std::min(full_chunk_bytes, width_of(problem) * size_of(rows.dtype));
-    if (rows.row_alignment() >= needed) return {};
-    return decline("{} has rows aligned to {} bytes, needs {}", problem.call().slot_name(slot),
-                   rows.row_alignment(), needed);
+    if (layout.is_aligned(stream, leading(strides), width_of(problem))) return {};
+    return decline("{} needs rows aligned to {} bytes", problem.call().slot_name(own.slot),
+                   std::min(full_chunk_bytes, width_of(problem) * size_of(own.dtype)));
   }
 
   int chunk_bytes_;
@@ -164,7 +174,7 @@ class GeneralKernel final : public CudaKernel {
 
   [[nodiscard]] KernelSource source(const Problem& problem,
                                     const Target& /*target*/) const override {
-    return source_of(problem, metadata(), full_chunk_bytes, "map_elements");
+    return source_of(problem, metadata(), 1, "map_elements");
   }
 
   void describe(const Problem& problem, const Target& target, LaunchList& launches) const override {

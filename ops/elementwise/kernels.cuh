@@ -3,94 +3,104 @@
 
 #include "ops/elementwise/parameters.cuh"
 #include "tile/grid.cuh"
+#include "tile/scalar.cuh"
 
 namespace opkiln::elementwise {
 
-/// The `tensor`th tensor of the parameters, which is the expression's `input`th input.
-template <int tensor_index, int input_index, class T>
-struct TensorOperand {
-  static constexpr int tensor = tensor_index;
-  static constexpr int input = input_index;
-  using Element = T;
+using tile::i64;
+using tile::Scalar;
 
-  static TILE_DEVICE const T* at(const auto& p, const auto& offsets) {
-    return static_cast<const T*>(p.tensors[tensor]) + offsets[tensor];
+/// The `index`th stream of the parameters, which is the expression's `place`th input or result. T is
+/// void for an index.
+template <int index_, int place_, class T>
+struct Stream {
+  static constexpr int index = index_;
+  static constexpr int place = place_;
+  static constexpr bool is_index = tile::is_same<T, void>;
+  using Element = tile::Conditional<is_index, i64, T>;
+
+  static TILE_DEVICE Element* at(const auto& p, const auto& offsets) {
+    return static_cast<Element*>(p.tensors[index]) + offsets[index];
   }
+  static TILE_DEVICE Scalar read(const auto& p, const auto& offsets) {
+    return is_index ? Scalar::of(offsets[index]) : tile::load_scalar(at(p, offsets));
+  }
+  static TILE_DEVICE bool among(tile::u32 streams) { return (streams >> index & 1) != 0; }
 };
 
-/// One chunk of one operand, in registers.
-template <class Operand, int width>
+/// One chunk of one input, in registers.
+template <class Input, int width>
 struct Chunk {
-  using T = typename Operand::Element;
-
-  static TILE_DEVICE bool among(tile::u32 tensors) { return (tensors >> Operand::tensor & 1) != 0; }
+  using Values = tile::ScalarVector<typename Input::Element, width>;
 
   TILE_DEVICE void prefetch(const auto& p, const auto& offsets) const {
-    if (among(p.streamed)) tile::prefetch_to_l2(Operand::at(p, offsets));
+    if (!Input::is_index && Input::among(p.streamed)) tile::prefetch_to_l2(Input::at(p, offsets));
   }
   TILE_DEVICE void load(const auto& p, const auto& offsets) {
-    const T* address = Operand::at(p, offsets);
-    if (!among(p.repeated)) {
-      values = tile::load_vector<width>(address);
-    } else if constexpr (sizeof(T) == 4) {
-      single = __float_as_uint(*address);
-    } else {
-      single = address->bits;
+    if constexpr (!Input::is_index) {
+      if (Input::among(p.repeated)) {
+        single = Values::bits_at(Input::at(p, offsets));
+      } else {
+        values.load(Input::at(p, offsets));
+      }
     }
   }
   /// Broadcasts a repeated value over the chunk. Doing so in load() would stall on that value, and
   /// hold up the loads after it.
   TILE_DEVICE void broadcast(const auto& p) {
-    if (!among(p.repeated)) return;
-    const tile::u32 filled = single * (sizeof(T) == 4 ? 1 : 0x10001);
-#pragma unroll
-    for (int word = 0; word < values.word_count; ++word) values.words[word] = filled;
+    if (Input::among(p.repeated)) values = Values::of_bits([&](int) { return single; });
+  }
+  TILE_DEVICE Scalar get(const auto& p, const auto& offsets, int i) const {
+    if (!Input::is_index) return values[i];
+    return Scalar::of(offsets[Input::index] + (Input::among(p.repeated) ? 0 : i));
   }
 
-  tile::Vector<T, width> values;
-  tile::u32 single;  ///< The repeated value. Sharing `values` would stall the vector load on it.
+  Values values;
+  /// The repeated value. Sharing `values` would stall the vector load on it.
+  tile::Conditional<sizeof(typename Values::Bits) == 8, tile::u64, tile::u32> single;
 };
 
-template <class Expression, int chunk_bytes, class Out, class... Operands>
-struct Kernels {
-  using i64 = tile::i64;
-  static constexpr int first_result = sizeof...(Operands);
-  static constexpr int result_count = Expression::result_count;
-  static constexpr int width = chunk_bytes / sizeof(Out);
+template <class Expression, int width, tile::u32 whole_numbers, class Inputs, class Results>
+struct Kernels;
 
-  struct Chunks : Chunk<Operands, width>... {};
+/// `whole_numbers` has a bit for each input that is an integer at run time.
+template <class Expression, int width, tile::u32 whole_numbers, class... Inputs, class... Results>
+struct Kernels<Expression, width, whole_numbers, tile::TypeList<Inputs...>,
+               tile::TypeList<Results...>> {
+  static constexpr int stream_count = sizeof...(Inputs) + sizeof...(Results);
 
-  static TILE_DEVICE Out* result_at(const auto& p, const auto& offsets, int result) {
-    return static_cast<Out*>(p.tensors[first_result + result]) + offsets[first_result + result];
-  }
+  struct Chunks : Chunk<Inputs, width>... {};
 
-  /// `values` are those of the tensor operands.
-  static TILE_DEVICE void apply(const auto& p, float* out, auto... values) {
-    float in[Expression::input_count];
+  /// `values` are those of the streams.
+  static TILE_DEVICE void apply(const auto& p, Scalar* out, auto... values) {
+    Scalar in[Expression::input_count];
 #pragma unroll
-    for (int i = 0; i < Expression::input_count; ++i) in[i] = p.numbers[i];
-    ((in[Operands::input] = values), ...);
+    for (int i = 0; i < Expression::input_count; ++i) {
+      in[i] = (whole_numbers >> i & 1) != 0 ? Scalar::of(p.numbers[i].integer)
+                                            : Scalar{p.numbers[i].real};
+    }
+    ((in[Inputs::place] = values), ...);
     Expression::apply(in, out);
   }
 
   static TILE_DEVICE void map_element(const auto& p, const auto& offsets) {
-    float out[result_count];
-    apply(p, out, tile::to_float(*Operands::at(p, offsets))...);
-#pragma unroll
-    for (int r = 0; r < result_count; ++r)
-      *result_at(p, offsets, r) = tile::from_float<Out>(out[r]);
+    Scalar out[sizeof...(Results)];
+    apply(p, out, Inputs::read(p, offsets)...);
+    ((*Results::at(p, offsets) = out[Results::place].template as<typename Results::Element>()), ...);
   }
 
   static TILE_DEVICE void finish_chunk(const auto& p, Chunks& chunks, const auto& offsets) {
-    (chunks.Chunk<Operands, width>::broadcast(p), ...);
-    float out[width][result_count];
+    (chunks.Chunk<Inputs, width>::broadcast(p), ...);
+    Scalar out[sizeof...(Results)][width];
 #pragma unroll
-    for (int i = 0; i < width; ++i) apply(p, out[i], chunks.Chunk<Operands, width>::values[i]...);
-#pragma unroll
-    for (int r = 0; r < result_count; ++r) {
-      tile::store_vector(result_at(p, offsets, r),
-                         tile::Vector<Out, width>::generate([&](int i) { return out[i][r]; }));
+    for (int i = 0; i < width; ++i) {
+      Scalar element[sizeof...(Results)];
+      apply(p, element, chunks.Chunk<Inputs, width>::get(p, offsets, i)...);
+      ((out[Results::place][i] = element[Results::place]), ...);
     }
+    (tile::ScalarVector<typename Results::Element, width>::of(out[Results::place])
+         .store(Results::at(p, offsets)),
+     ...);
   }
 
   /// Each thread takes `count` chunks, a block's width apart.
@@ -105,7 +115,7 @@ struct Kernels {
 #pragma unroll
     for (int c = 0; c < count; ++c) {
       offsets[c] = p.narrow.locate(item(c));
-      if (item(c) < items) (chunks[c].Chunk<Operands, width>::prefetch(p, offsets[c]), ...);
+      if (item(c) < items) (chunks[c].Chunk<Inputs, width>::prefetch(p, offsets[c]), ...);
     }
     tile::wait_for_predecessor();
     tile::release_successor();
@@ -113,7 +123,7 @@ struct Kernels {
     // Put every load in flight before the first use.
 #pragma unroll
     for (int c = 0; c < count; ++c) {
-      if (item(c) < items) (chunks[c].Chunk<Operands, width>::load(p, offsets[c]), ...);
+      if (item(c) < items) (chunks[c].Chunk<Inputs, width>::load(p, offsets[c]), ...);
     }
 #pragma unroll
     for (int c = 0; c < count; ++c) {
@@ -121,10 +131,10 @@ struct Kernels {
     }
 
     if (item(0) < p.tail) {
-      i64 last[first_result + result_count];
+      i64 last[stream_count];
 #pragma unroll
-      for (int t = 0; t < first_result + result_count; ++t) {
-        last[t] = p.narrow.outer_strides[t] == 0 ? 0 : p.items * width + threadIdx.x;
+      for (int s = 0; s < stream_count; ++s) {
+        last[s] = p.narrow.outer_strides[s] == 0 ? 0 : p.items * width + threadIdx.x;
       }
       map_element(p, last);
     }

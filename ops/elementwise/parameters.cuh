@@ -6,7 +6,7 @@
 namespace opkiln::elementwise {
 
 inline constexpr int block_threads = 256;
-/// The bytes in a result's chunk (some kernels use half). An operand's chunk has as many elements.
+/// The most bytes in a result's chunk (some kernels use half). All chunks have as many elements.
 inline constexpr int full_chunk_bytes = 16;
 inline constexpr int max_numbers = 16;
 /// The most items that 32-bit indices serve.
@@ -17,7 +17,7 @@ inline constexpr int few_tensors = 5;
 inline constexpr int many_tensors = 20;
 
 /// A kernel counts items, which are chunks or single elements. Strides are elements for each item
-/// along an axis. Tensors are the operands that are read, then the results.
+/// along an axis. Tensors are the operands and indices that are read, then the results.
 template <int capacity>
 struct Parameters {
   tile::i64 items;
@@ -29,7 +29,10 @@ struct Parameters {
     tile::StridedAxes<tile::u32, capacity> narrow;  ///< For up to max_narrow_items.
     tile::StridedAxes<tile::i64, capacity> wide;
   };
-  float numbers[max_numbers];  ///< By operand.
+  union {
+    float real;
+    tile::i64 integer;
+  } numbers[max_numbers];  ///< By input.
 };
 
 }  // namespace opkiln::elementwise

@@ -237,6 +237,7 @@ UNARY = {
     "gelu": lambda x: x * torch.erfc(-x / math.sqrt(2)) / 2,  # PyTorch's own loses the tail.
     "gelu_tanh": lambda x: x * torch.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3)),
     "silu": torch.nn.functional.silu,
+    "softplus": lambda x: torch.nn.functional.softplus(x, threshold=700),
 }
 
 
@@ -247,6 +248,8 @@ UNARY = {
         "exp log sqrt rsqrt",
         "sin cos tanh erf",
         "abs floor ceil relu",
+        "round trunc sign softplus",
+        "log1p expm1",
     ],
 )
 def test_functions_of_one_argument(names):

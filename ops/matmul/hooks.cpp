@@ -20,19 +20,29 @@ Variation variation_of(const Tensor* tensor) {
   return one_row ? Variation::per_column : Variation::full;
 }
 
-Epilogue given_epilogue(const Call& call, std::string_view text) {
-  std::vector<std::string_view> names{"acc"};
+/// `product` is what the result would be with no epilogue.
+Epilogue given_epilogue(const Call& call, const Tensor& product) {
+  std::vector<expression::Input> inputs{{"acc"}};
   InlineVector<Epilogue::Operand, max_operands> operands;
   for (std::size_t i = 0; i < call.operand_names.size(); ++i) {
     if (call.operand_names[i] == "acc") {
       call.op->refuse("an operand is named acc, as the product is");
     }
-    names.push_back(call.operand_names[i]);
-    operands.push_back(
-        {call.operand_slot(i), variation_of(call.find_tensor(call.operand_slot(i)))});
+    const Slot slot = call.operand_slot(i);
+    inputs.push_back(expression::Input::of(call.operand_names[i], call.inputs[slot]));
+    operands.push_back({slot, variation_of(call.find_tensor(slot))});
   }
+  const CallView view(call);
+  const expression::Context context{
+      .inputs = inputs,
+      .rank = product.rank(),
+      .most_indices = max_operands - operands.size(),
+      .floating = product.dtype,
+      .out_dtype = view.has_out_dtype ? std::optional(view.out_dtype) : std::nullopt};
   try {
-    return {Expression::parse(text, names), operands};
+    Expression parsed = Expression::parse(view.epilogue, context);
+    operands.resize(operands.size() + parsed.indices().size(), {no_slot, Variation::index});
+    return {std::move(parsed), operands};
   } catch (const Error& error) {
     call.op->refuse(fmt::format("epilogue: {}", error.what()));
   }
@@ -83,11 +93,12 @@ void refine_matmul(Inference& inference) {
   derive_results(inference);
   const Tensor result = inference.results[0];
   if (!inference.details) {
-    inference.details = settings_of(call, given_epilogue(given, call.epilogue),
+    inference.details = settings_of(call, given_epilogue(given, result),
                                     call.a_scale ? Format::fp8 : Format::dense);
   }
   const Epilogue& epilogue = static_cast<const Settings*>(inference.details.get())->epilogue;
   for (const auto& [slot, variation, second_half] : epilogue.operands) {
+    if (variation == Variation::index) continue;
     const Tensor* operand = given.find_tensor(slot);
     if (operand != nullptr && broadcast_shape(result.shape, operand->shape) != result.shape) {
       op.refuse(fmt::format("{} has shape {}, which does not broadcast to the product's {}",
@@ -100,7 +111,11 @@ void refine_matmul(Inference& inference) {
                             given.slot_name(slot), to_string(given.tensor(slot).shape), call.n));
     }
   }
-  inference.results.resize(epilogue.expression.result_count(), result);
+  inference.integer_operands = static_cast<std::uint32_t>(epilogue.expression.integer_inputs() >> 1U);
+  inference.results.clear();
+  for (const expression::Result& each : epilogue.expression.results()) {
+    inference.results.push_back(Tensor::fake(result.shape, each.dtype));
+  }
 }
 
 void refine_linear_of(Inference& inference, Format format, Slot b_zeros) {
@@ -173,7 +188,7 @@ std::string tuning_class(const Problem& problem) {
 /// Tensor cores truncate as they accumulate, which only a float32 result is fine enough to show.
 Tolerance tolerance(const Problem& problem) {
   const CallView call(problem);
-  const DType dtype = call.c->dtype;
+  const DType dtype = finest_dtype(problem.results());
   // fp8 tensor cores keep about 14 bits, so every dtype is allowed the same 2^-8 of the row.
   if (call.a_scale) return {dtype == DType::float32 ? 64 : (dtype == DType::float16 ? 4 : 0.5)};
   return size_of(dtype) > size_of(call.a->dtype) ? Tolerance{.slack = 2} : Tolerance{};

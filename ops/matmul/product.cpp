@@ -68,9 +68,16 @@ Product::Product(const Problem& problem) : epilogue(problem.details<Settings>().
   for (std::size_t i = 0; i < problem.results().size(); ++i) {
     add(results.emplace_back(), result_slot(i), problem.results()[i]);
   }
+  const expression::Index* next_index = epilogue.expression.indices().data();
   for (const Epilogue::Operand& operand : epilogue.operands) {
     Matrix& matrix = operands.emplace_back(Matrix{.slot = operand.slot});
     if (operand.variation == Variation::number) continue;
+    if (operand.variation == Variation::index) {
+      Tensor index = Tensor::fake(result.shape, DType::int64);
+      index.strides = (next_index++)->strides(result.shape);
+      add(matrix, no_slot, index);
+      continue;
+    }
     add(matrix, operand.slot, problem.tensor(operand.slot));
     if (operand.second_half) matrix.offset = n * matrix.column_stride;
   }
@@ -102,6 +109,12 @@ std::int64_t Product::batch_count() const noexcept {
   std::int64_t count = 1;
   for (const std::int64_t extent : batch) count *= extent;
   return count;
+}
+
+std::int64_t Product::offset_of(const Matrix& matrix, std::int64_t entry, std::int64_t row,
+                                std::int64_t column) const {
+  return matrix.offset + (row * matrix.row_stride) + (column * matrix.column_stride) +
+         offset_at(batch, matrix.batch_strides, entry);
 }
 
 std::byte* Product::at(const Bindings& bindings, const Matrix& matrix, std::int64_t entry,

@@ -21,7 +21,7 @@ struct Epilogue {
     bool second_half = false;  ///< The part of a gated bias that belongs to the value.
   };
 
-  /// Its inputs are the accumulators, then `operands`.
+  /// Its inputs are the accumulators, then `operands`, of which the last are its indices.
   expression::Expression expression;
   InlineVector<Operand, max_operands> operands;
   /// A gated product has two: row j of b gives the gate of column j, and row n + j its value.
@@ -90,6 +90,9 @@ struct Product {
   /// The rows of b: n for each accumulator.
   [[nodiscard]] std::int64_t b_rows() const noexcept { return n * epilogue.accumulators; }
   [[nodiscard]] bool is_fp8() const noexcept { return b.format == Format::fp8; }
+  /// Elements from the pointer of one of its matrices.
+  [[nodiscard]] std::int64_t offset_of(const Matrix& matrix, std::int64_t entry, std::int64_t row,
+                                       std::int64_t column) const;
   /// An element of one of its matrices.
   [[nodiscard]] std::byte* at(const Bindings& bindings, const Matrix& matrix, std::int64_t entry,
                               std::int64_t row, std::int64_t column) const;
@@ -103,7 +106,8 @@ struct Product {
   Input b;
   bool constant_b = false;  ///< b may be read before the PDL wait.
   InlineVector<Matrix, expression::max_results> results;
-  InlineVector<Matrix, max_operands> operands;  ///< As in the epilogue; a number has only a slot.
+  /// As in the epilogue. A number has only a slot, and an index only strides.
+  InlineVector<Matrix, max_operands> operands;
 };
 
 /// One row of a product in float64, from the tensors of `host`.
@@ -118,6 +122,16 @@ struct ExactRow {
   [[nodiscard]] std::array<double, expression::max_results> at(std::int64_t column) const;
   [[nodiscard]] std::vector<double> values_of(const Input& input, std::int64_t input_row) const;
 };
+
+/// Of some results, the dtype that shows most of a sum's error. Any of 4 or 8 bytes is as float32.
+DType finest_dtype(const auto& results) {
+  DType finest = DType::bfloat16;
+  for (const auto& result : results) {
+    if (size_of(result.dtype) >= 4) return DType::float32;
+    if (result.dtype == DType::float16) finest = result.dtype;
+  }
+  return finest;
+}
 
 /// The `refine` hook of a linear with any weight format. Its op must use linear's argument names.
 void refine_linear_of(Inference& inference, Format format, Slot b_zeros = no_slot);

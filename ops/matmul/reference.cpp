@@ -1,7 +1,7 @@
 #include <numeric>
 
-#include "core/collapse.hpp"
 #include "core/reading.hpp"
+#include "expression/exact.hpp"
 #include "ops/matmul/product.hpp"
 #include "tile/product/int4_layout.cuh"
 
@@ -10,8 +10,7 @@ namespace {
 
 /// A function from a column to its value in one row of `matrix`.
 auto row_reader(const ExactRow& exact, const Matrix& matrix, std::int64_t row) {
-  const std::int64_t start = matrix.offset + (row * matrix.row_stride) +
-                             offset_at(exact.product.batch, matrix.batch_strides, exact.entry);
+  const std::int64_t start = exact.product.offset_of(matrix, exact.entry, row, 0);
   return [&tensor = exact.host.tensor(matrix.slot), &matrix, start](std::int64_t column,
                                                                     std::int64_t further = 0) {
     return read_offset(tensor, start + (column * matrix.column_stride) + further);
@@ -45,15 +44,21 @@ std::vector<double> ExactRow::values_of(const Input& input, std::int64_t input_r
 }
 
 std::array<double, expression::max_results> ExactRow::at(std::int64_t column) const {
-  InlineVector<double, 2 + max_operands> inputs;
+  InlineVector<expression::Scalar, 2 + max_operands> inputs;
   for (std::int64_t b_row = column; b_row < product.b_rows(); b_row += product.n) {
     const std::vector<double> b = values_of(product.b, b_row);
-    inputs.push_back(std::inner_product(a.begin(), a.end(), b.begin(), 0.0));
+    inputs.push_back({std::inner_product(a.begin(), a.end(), b.begin(), 0.0)});
   }
   for (const Matrix& operand : product.operands) {
-    inputs.push_back(host.find_tensor(operand.slot) != nullptr
-                         ? row_reader(*this, operand, row)(column)
-                         : host.get<double>(operand.slot));
+    const auto offset = [&] { return product.offset_of(operand, entry, row, column); };
+    if (operand.slot == no_slot) {
+      inputs.push_back({.integer = offset()});
+    } else if (const Tensor* tensor = host.find_tensor(operand.slot)) {
+      const auto* data = static_cast<const std::byte*>(tensor->data);
+      inputs.push_back(expression::load_scalar(data + (offset() * size_of(tensor->dtype)), tensor->dtype));
+    } else {
+      inputs.push_back(expression::scalar_in(host.inputs[operand.slot]));
+    }
   }
   std::array<double, expression::max_results> results{};
   evaluate(product.epilogue.expression, inputs, std::span(results).first(product.results.size()));

@@ -7,6 +7,7 @@
 #include "core/strided_axes.hpp"
 #include "cpu/simd_targets.hpp"
 #include "cpu/thread_pool.hpp"
+#include "expression/blocks.hpp"
 #include "ops/quantize/quantize.hpp"
 
 #undef HWY_TARGET_INCLUDE
@@ -43,25 +44,26 @@ void encode_values(const void* values, DType dtype, std::int64_t size, float sca
   });
 }
 
-/// Up to expression::block_size values from `x` on, contiguous and in the dtype of x: in place if
-/// they can be, and else in `scratch`.
+/// One piece of values from `x` on, contiguous and in the dtype of x: in place if they can be,
+/// and else in `scratch`.
 const void* gather_values(const Blocks& blocks, const void* x, std::int64_t size, void* scratch) {
   const std::int64_t stride = blocks.x.stride(-1);
   if (blocks.gate == nullptr && stride == 1) return x;
-  with_element_type(blocks.x.dtype, [&]<class T>(std::type_identity<T>) HWY_ATTR {
-    const T* from = static_cast<const T*>(x);
-    if (blocks.gate == nullptr) {
-      copy_strided(from, stride, static_cast<T*>(scratch), 1, size);
-      return;
+  if (blocks.gate == nullptr) {
+    with_element_type(blocks.x.dtype, [&]<class T>(std::type_identity<T>) HWY_ATTR {
+      copy_strided(static_cast<const T*>(x), stride, static_cast<T*>(scratch), 1, size);
+    });
+    return scratch;
+  }
+  expression::Blocks values(*blocks.gate, size);
+  const expression::Run gates{const_cast<void*>(x), blocks.x.dtype, 0, stride};
+  for (expression::NodeIndex index = 0; const expression::Node& node : blocks.gate->nodes()) {
+    if (node.operation == expression::Operation::input) {
+      values.load(index, gates.after(node.number == 0 ? 0 : blocks.width), size);
     }
-    HWY_ALIGN float gates[expression::block_size];
-    HWY_ALIGN float values[expression::block_size];
-    widen(from, stride, size, gates);
-    widen(from + (blocks.width * stride), stride, size, values);
-    evaluate_block(*blocks.gate, std::array<const float*, 2>{gates, values},
-                   std::array<float*, 1>{values}, static_cast<std::size_t>(size));
-    narrow(values, size, static_cast<T*>(scratch), 1);
-  });
+    values.compute(index++, size);
+  }
+  values.store(blocks.gate->results()[0].node, {scratch, blocks.x.dtype}, size);
   return scratch;
 }
 
@@ -81,7 +83,7 @@ HWY_EXPORT(gather_values);
 /// The least work that pays for handing it to another thread.
 constexpr std::int64_t elements_per_task = 16384;
 /// A piece is a part of one row of a block, of at most this many elements.
-constexpr std::int64_t piece_size = expression::block_size;
+constexpr std::int64_t piece_size = 256;
 
 /// Quantises the blocks of one call.
 class Quantizer {

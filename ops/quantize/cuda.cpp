@@ -5,6 +5,7 @@
 #include "cuda/general.hpp"
 #include "cuda/instantiate.hpp"
 #include "ops/quantize/parameters.cuh"
+#include "expression/emit.hpp"
 #include "ops/quantize/quantize.hpp"
 
 namespace opkiln::quantize {

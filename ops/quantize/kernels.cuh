@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ops/quantize/parameters.cuh"
+#include "tile/scalar.cuh"
 #include "tile/fp8_codes.cuh"
 
 namespace opkiln::quantize {
@@ -38,9 +39,7 @@ struct Loader {
       return held[0];
     } else {
       return Values::generate([&](int i) {
-        const float in[] = {held[0][i], held[1][i]};
-        float out;
-        Gate::apply(in, &out);
+        const float out = tile::apply_to_pair<Gate>(held[0][i], held[1][i]);
         return size == 1 ? tile::to_float(tile::from_float<T>(out)) : out;
       });
     }

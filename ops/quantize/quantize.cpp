@@ -6,6 +6,7 @@
 #include "core/arithmetic.hpp"
 #include "core/fail.hpp"
 #include "core/reading.hpp"
+#include "expression/exact.hpp"
 #include "core/validation.hpp"
 
 namespace opkiln::quantize {

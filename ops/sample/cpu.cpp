@@ -113,7 +113,7 @@ class Passes {
       return bin;
     };
     Floats least = hn::Set(f32, radix.least());
-    const Floats most = hn::Set(f32, value_of(radix.top));
+    const Floats most = hn::Set(f32, from_ordinal(radix.top));
     for (Id first = 0; first < p_.vocab; first += block_size) {
       // The nth token can only move to an earlier bin, so later bins need no more counting.
       if (std::has_single_bit(static_cast<u64>(first))) {

@@ -7,35 +7,28 @@
 #pragma once
 
 #include "ops/sample/philox.cuh"
+#include "tile/ordinal.cuh"
 #ifndef __CUDACC__
 #include <cmath>
 #endif
 
 namespace opkiln::sample {
 
+using tile::from_ordinal;
+using tile::infinite_ordinal;
+using tile::ordinal_of;
+
 #ifdef __CUDACC__
 TILE_DEVICE u32 bits_of(float value) { return __float_as_uint(value); }
-TILE_DEVICE float float_of(u32 bits) { return __uint_as_float(bits); }
 TILE_DEVICE u64 high_product(u64 a, u64 b) { return __umul64hi(a, b); }
 #else
 inline u32 bits_of(float value) { return tile::bit_cast<u32>(value); }
-inline float float_of(u32 bits) { return tile::bit_cast<float>(bits); }
 inline u64 high_product(u64 a, u64 b) { return static_cast<u64>((__uint128_t{a} * b) >> 64U); }
 #endif
 
-/// Maps floats other than NaN to integers in the same order. Both zeros give 0.
-TILE_PORTABLE int ordinal_of(float value) {
-  const auto size = static_cast<int>(bits_of(value) & 0x7fffffffU);
-  return static_cast<int>(bits_of(value)) < 0 ? -size : size;
-}
-TILE_PORTABLE float value_of(int ordinal) {
-  return float_of(ordinal < 0 ? 0x80000000U | -ordinal : ordinal);
-}
-
-inline constexpr int infinite_ordinal = 0x7f800000;
 inline constexpr float largest_float = 0x1.fffffeP127F;
 
-TILE_PORTABLE float minus_infinity() { return value_of(-infinite_ordinal); }
+TILE_PORTABLE float minus_infinity() { return from_ordinal(-infinite_ordinal); }
 
 /// The sampling settings of one row.
 struct Settings {
@@ -74,7 +67,7 @@ struct Token {
 
   /// The bound whose prefix is every finite logit with at least this ordinal.
   static TILE_PORTABLE Token after(i64 ordinal) {
-    return {value_of(static_cast<int>(tile::max<i64>(ordinal - 1, -infinite_ordinal))), 0};
+    return {from_ordinal(static_cast<int>(tile::max<i64>(ordinal - 1, -infinite_ordinal))), 0};
   }
 };
 
@@ -104,7 +97,7 @@ struct RadixBins {
   /// No logit below this is in the first `count` bins.
   [[nodiscard]] TILE_PORTABLE float least(int count = bin_count) const {
     const i64 bottom = top - (i64{count} << shift) + 1;
-    return value_of(static_cast<int>(tile::max<i64>(bottom, -infinite_ordinal)));
+    return from_ordinal(static_cast<int>(tile::max<i64>(bottom, -infinite_ordinal)));
   }
   /// The bin of `logit`, which is not NaN. It is at least bin_count if the logit is in no bin.
   [[nodiscard]] TILE_PORTABLE u32 bin_of(float logit) const {
@@ -139,7 +132,7 @@ TILE_PORTABLE Token<Id> best_tokens(Passes& row, float peak, Id k) {
     if (k == bin.size || top <= -infinite_ordinal) return Token<Id>::after(bottom);
     bins.top = static_cast<int>(top);
     if (bins.shift == row.zero_bits()) {
-      return {value_of(bins.top), row.find_equal(value_of(bins.top), k)};
+      return {from_ordinal(bins.top), row.find_equal(from_ordinal(bins.top), k)};
     }
     bins.shift = tile::max(bins.shift - bin_bits, row.zero_bits());
   }
@@ -150,7 +143,7 @@ TILE_PORTABLE float least_likely(float peak, const Settings& settings) {
   if (settings.min_p <= 0) return minus_infinity();
   const float reach = -logf(settings.min_p) * settings.bounded_temperature();
   const float least = peak - reach;
-  return peak - least > reach ? value_of(ordinal_of(least) + 1) : least;
+  return peak - least > reach ? from_ordinal(ordinal_of(least) + 1) : least;
 }
 
 /// Draws one token. Where several threads share a row, each runs this and gets the same answers.

@@ -195,3 +195,43 @@ def test_empty_calls():
 def test_it_waits_for_its_logits():
     seeds = torch.arange(4)
     assert_waits_for_producer(lambda logits: sample(logits, seeds, seeds), 4, 32000)
+
+
+NUMBERS = {"seeds": 2**62 + 1, "offsets": -5, "temperature": 2, "top_k": 40, "top_p": 0.9}
+
+
+def as_tensors(numbers, batch):
+    dtypes = dict.fromkeys(("seeds", "offsets", "top_k"), torch.int64)
+    return {
+        name: torch.full((batch,), value, dtype=dtypes.get(name, torch.float32))
+        for name, value in numbers.items()
+    }
+
+
+@pytest.mark.parametrize("given", [*NUMBERS, "all"])
+def test_a_number_serves_every_row(given):
+    logits, numbers = torch.randn(50, 3000), NUMBERS | {"min_p": 0.01}
+    tensors = as_tensors(numbers, 50)
+    mixed = numbers if given == "all" else tensors | {given: numbers[given]}
+    for kernel in opkiln.sample.kernels(logits, **mixed):
+        assert torch.equal(kernel.run(logits, **mixed), opkiln.sample(logits, **tensors))
+    assert opkiln.sample.check(logits, **mixed).passed
+
+
+def test_other_numbers_need_no_other_plan():
+    logits = torch.zeros(1, 5000)
+    plan = opkiln.sample.plan(logits, 0, 0, temperature=1)
+    calls = [(2**62 + seed, offset) for seed in range(4) for offset in range(4)]
+    tokens = [plan(logits, *call, temperature=0.5).item() for call in calls]
+    assert len(set(tokens)) > 12
+    assert tokens == [opkiln.sample(logits, *call, 0.5).item() for call in calls]
+    with pytest.raises(ValueError, match="seeds is the float 0.5, expected a tensor or an integer"):
+        opkiln.sample(logits, 0.5, 0)
+
+
+def test_numbers_pass_through_the_dispatcher():
+    logits, tensors = torch.randn(4, 500), as_tensors(NUMBERS, 4)
+    compiled = torch.compile(opkiln.sample, backend="aot_eager", fullgraph=True)
+    expected = opkiln.sample(logits, **tensors)
+    assert torch.equal(compiled(logits, **NUMBERS), expected)
+    assert torch.equal(torch.ops.opkiln.sample(logits, *tensors.values()), expected)

@@ -30,7 +30,7 @@ std::optional<double> number_from(nb::handle value) {
 
 std::optional<std::int64_t> integer_from(nb::handle value) {
   std::int64_t integer = 0;
-  const bool whole = is_scalar(value) && PyIndex_Check(value.ptr()) != 0;
+  const bool whole = PyIndex_Check(value.ptr()) != 0 && is_scalar(value);
   return whole && nb::try_cast(value, integer) ? std::optional(integer) : std::nullopt;
 }
 
@@ -154,6 +154,10 @@ void BoundCall::bind_input(Slot slot, ParameterKind kind, nb::handle value) {
     return;
   }
   const bool may_be_number = kind == ParameterKind::tensor_or_number;
+  if (const auto integer = may_be_number ? integer_from(value) : std::nullopt) {
+    input = *integer;
+    return;
+  }
   if (const auto number = may_be_number ? number_from(value) : std::nullopt) {
     input = *number;
     return;

@@ -80,7 +80,11 @@ def _symbolic_shape(op: _core.Op, arguments: dict[str, Any], pattern: str, examp
         for entry in _split(each.shape, arguments[each.name].shape)
     ]
     if not named:  # Named operands are all that the op takes, and they broadcast.
-        return tuple(torch.broadcast_shapes(*(each.shape for each in _tensors_in(arguments))))
+        whole = torch.broadcast_shapes(*(each.shape for each in _tensors_in(arguments)))
+        return tuple(  # A reduced axis has one element.
+            size if _example_size(size) == wanted else wanted
+            for size, wanted in zip(whole, example, strict=True)
+        )
 
     def is_dynamic(axis: str) -> bool:
         return axis.removesuffix("...") in op.dynamic_axes

@@ -34,6 +34,13 @@ _SCHEMA_TYPES = {
 _SCHEMA_VALUES = torch.Tensor, torch.dtype, torch.SymInt, torch.SymFloat, int, float, str
 
 
+def _alternative(parameter: Parameter) -> str | None:
+    """Where a tensor or a number may come, the kind that takes an argument of its own."""
+    if parameter.kind != "tensor_or_number":
+        return None
+    return "number" if parameter.default is None else "tensor"
+
+
 def _schema_arguments(parameter: Parameter) -> dict[str, str]:
     """By name. A schema has no unions or mappings, so those take several arguments."""
     name, default = parameter.name, parameter.default
@@ -43,13 +50,15 @@ def _schema_arguments(parameter: Parameter) -> dict[str, str]:
             "tensor_names": f"str[]{mark} tensor_names{fallback}",
             "tensors": f"Tensor[]{mark} tensors{fallback}",
             "number_names": "str[]? number_names=None",
-            "numbers": "float[]? numbers=None",
+            "numbers": "Scalar[]? numbers=None",
         }
+    if _alternative(parameter) == "number":
+        return {name: f"Tensor? {name}=None"}
     kind = _SCHEMA_TYPES[parameter.kind] + (f"({name}!)" if parameter.mutated else "")
     either = parameter.kind == "tensor_or_number"
     # A schema cannot spell such escapes. The op applies its own default to None.
     needs_escapes = isinstance(default, str) and "\\u" in json.dumps(default)
-    if parameter.required and not either:
+    if parameter.required:
         text = f"{kind} {name}"
     elif default is None or parameter.kind == "dtype" or needs_escapes:
         text = f"{kind}? {name}=None"
@@ -80,12 +89,16 @@ class Operator:
             # Only defaults may follow a default in a schema. The op still says what is missing.
             follows_default = any("=" in text for text in schema.values())
             schema |= _schema_arguments(each._replace(required=False) if follows_default else each)
+        self._alternatives = {each.name: kind for each in parameters if (kind := _alternative(each))}
+        # These come last, so that the tensors keep the places that they have in the op.
+        for name, kind in self._alternatives.items():
+            if kind == "number":
+                schema[f"{name}_number"] = f"Scalar? {name}_number=None"
         self.op, self.name = op, op.name
         # A library of its own, which can be withdrawn when the op is defined again.
         self.library = torch.library.Library("opkiln", "FRAGMENT")
         self._positional = tuple(each.name for each in parameters if not each.keyword_only)
         self._kinds = {each.name: each.kind for each in parameters}
-        self._either = [each.name for each in parameters if each.kind == "tensor_or_number"]
         self._operands = next((each.name for each in parameters if each.kind == "operands"), None)
         self._required = {each.name for each in parameters if each.required}
         self._mutated = [each.name for each in parameters if each.mutated]
@@ -108,14 +121,15 @@ class Operator:
                 continue
             if name not in self._kinds:
                 raise ArgumentError(f"[{self.name}] takes no {name}= under torch.compile")
+            kind = "tensor" if isinstance(value, torch.Tensor) else "number"
             if self._kinds[name] == "operands":
                 tensors = {key: x for key, x in value.items() if isinstance(x, torch.Tensor)}
                 numbers = {key: x for key, x in value.items() if key not in tensors}
                 flat["tensor_names"], flat["tensors"] = list(tensors), list(tensors.values())
                 if numbers:
                     flat["number_names"], flat["numbers"] = list(numbers), list(numbers.values())
-            elif self._kinds[name] == "tensor_or_number" and isinstance(value, torch.Tensor):
-                flat[f"{name}_tensor"] = value
+            elif self._alternatives.get(name) == kind:
+                flat[f"{name}_{kind}"] = value
             elif self._kinds[name] == "dtype" and isinstance(value, str):
                 flat[name] = getattr(torch, value.removeprefix("torch."))
             else:
@@ -159,9 +173,9 @@ class Operator:
     def _unflatten(self, names: tuple[str, ...], values: tuple[Any, ...]) -> dict[str, Any]:
         # The dispatcher leaves out trailing arguments that have their default values.
         arguments = {name: x for name, x in zip(names, values, strict=False) if x is not None}
-        for name in self._either:
-            if f"{name}_tensor" in arguments:
-                arguments[name] = arguments.pop(f"{name}_tensor")
+        for name, kind in self._alternatives.items():
+            if f"{name}_{kind}" in arguments:
+                arguments[name] = arguments.pop(f"{name}_{kind}")
         if self._operands is not None:
             operands: list[tuple[str, Any]] = []
             for kind in ("tensor", "number"):

@@ -15,7 +15,6 @@ class Hasher {
     state_ = (std::rotl(state_, 23) ^ static_cast<std::uint64_t>(value)) * 0x9e3779b97f4a7c15ULL;
   }
   void operator()(std::monostate /*none*/) { add(1); }
-  void operator()(double /*number*/) { add(2); }
   void operator()(std::string_view text) { add(std::hash<std::string_view>()(text)); }
   void operator()(const Tensor& tensor) {
     add((static_cast<int>(tensor.dtype) << 8) | tensor.alignment());
@@ -102,7 +101,11 @@ bool same_setting(const Argument& given, const Argument& validated) noexcept {
 std::uint64_t key_hash(const Call& call) noexcept {
   Hasher hasher;
   hasher.add(reinterpret_cast<std::uintptr_t>(call.op));
-  for (const Argument& argument : call.inputs) std::visit(hasher, argument);
+  for (Slot slot = 0; slot < call.inputs.size(); ++slot) {
+    // Whether a number is whole can change the dtype of a result.
+    holds_number(call, slot) ? hasher.add(call.inputs[slot].index())
+                             : std::visit(hasher, call.inputs[slot]);
+  }
   for (const std::string_view name : call.operand_names) hasher(name);
   for (const Tensor& output : call.outputs) hasher(output);
   return hasher.value();
@@ -114,7 +117,7 @@ bool same_key(const Call& given, const Call& validated) noexcept {
     return false;
   }
   for (Slot slot = 0; slot < given.inputs.size(); ++slot) {
-    if (!same_setting(given.inputs[slot], validated.inputs[slot])) return false;
+    if (!same_setting(given.inputs[slot], validated, slot)) return false;
     const Tensor* tensor = given.find_tensor(slot);
     if (tensor != nullptr && !same_tensor(*tensor, *validated.find_tensor(slot))) return false;
   }

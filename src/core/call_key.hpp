@@ -26,6 +26,27 @@ inline std::optional<double> number_in(const Argument& argument) noexcept {
   return std::nullopt;
 }
 
+/// Whether the slot holds a number that each run may change, and not a tensor or a setting.
+inline bool holds_number(const Call& call, Slot slot) noexcept {
+  const auto& parameters = call.op->parameters;
+  return std::holds_alternative<double>(call.inputs[slot]) ||
+         (std::holds_alternative<std::int64_t>(call.inputs[slot]) &&
+          (slot >= parameters.size() || parameters[slot].kind != ParameterKind::integer));
+}
+
+/// Whether a workload gives a tensor here, if it gives anything but a number.
+inline bool is_usually_tensor(const Parameter& parameter) noexcept {
+  return parameter.kind == ParameterKind::tensor ||
+         (parameter.kind == ParameterKind::tensor_or_number &&
+          std::holds_alternative<std::monostate>(parameter.default_value));
+}
+
+/// Whether a number in the place of this tensor has to be whole.
+inline bool takes_integers(const Parameter& parameter) noexcept {
+  return parameter.kind == ParameterKind::tensor_or_number && !parameter.dtypes.empty() &&
+         (parameter.dtypes | integer_dtypes) == integer_dtypes;
+}
+
 /// Refuses a value below its parameter's minimum, or NaN where there is a minimum.
 void check_minimum(const Op& op, Slot slot, double value);
 
@@ -44,6 +65,11 @@ inline bool same_layout(const Tensor& a, const Tensor& b) noexcept {
 
 /// Whether `given` is of the kind of a validated argument and, unless a tensor or a number, equal.
 bool same_setting(const Argument& given, const Argument& validated) noexcept;
+/// The same for one slot of a call, where a whole number may be any other.
+inline bool same_setting(const Argument& given, const Call& validated, Slot slot) noexcept {
+  return same_setting(given, validated.inputs[slot]) ||
+         (std::holds_alternative<std::int64_t>(given) && holds_number(validated, slot));
+}
 
 /// Over layouts, alignments and settings. The outputs are hashed if the call has them.
 std::uint64_t key_hash(const Call& call) noexcept;

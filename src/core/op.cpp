@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/call_key.hpp"
 #include "core/fail.hpp"
 #include "core/shape_pattern.hpp"
 #include "core/text.hpp"
@@ -88,7 +89,7 @@ Call example_call(const Op& op, const Workload& workload) {
     const Parameter& parameter = op.parameters[slot];
     const bool passed =
         !parameter.optional || std::ranges::count(workload.optional_tensors, parameter.name) > 0;
-    if (parameter.kind != ParameterKind::tensor || !passed) continue;
+    if (!is_usually_tensor(parameter) || !passed) continue;
     const ShapePattern pattern(op, parameter.shape);
     // Only `complete_example` can size such a tensor.
     if (std::ranges::any_of(pattern.axes, [&](auto axis) { return is_derived(op, axis); }))

@@ -61,6 +61,11 @@ void Problem::validate(const Call& call) {
   Inference inference{.call = call_, .details = std::move(details_)};
   infer_results(inference);
   details_ = std::move(inference.details);
+  for (std::size_t operand = 0; operand < call_.operand_names.size(); ++operand) {
+    Argument& value = call_.inputs[call_.operand_slot(operand)];
+    const auto number = number_in(value);
+    if (number && ((inference.integer_operands >> operand) & 1U) == 0) value = *number;
+  }
   if (call.outputs.empty()) {
     call_.outputs.assign(inference.results);
   } else {

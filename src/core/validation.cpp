@@ -68,7 +68,14 @@ void check_input(Call& call, Slot slot, const Parameter& parameter, ParameterKin
   }
   if (const auto number = number_in(argument)) {
     check_minimum(*call.op, slot, *number);
-    if (kind != ParameterKind::integer) argument = *number;
+    if (takes_integers(parameter)) {
+      if (std::holds_alternative<double>(argument)) {
+        refuse(call, slot, "is the float {}, expected a tensor or an integer of 64 bits", *number);
+      }
+    } else if (parameter.kind != ParameterKind::integer &&
+               parameter.kind != ParameterKind::operands) {
+      argument = *number;
+    }
   } else if (const auto* text = std::get_if<std::string_view>(&argument)) {
     if (!parameter.choices.empty() && std::ranges::count(parameter.choices, *text) == 0) {
       refuse(call, slot, "is {}, expected {}", quoted(*text), one_of(parameter.choices));

@@ -5,6 +5,7 @@
 #include <map>
 #include <span>
 
+#include "core/call_key.hpp"
 #include "core/fail.hpp"
 #include "core/text.hpp"
 #include "declare/signature.hpp"
@@ -418,14 +419,16 @@ class Reader {
       (earlier != pairs.end() ? *earlier : pairs.emplace_back()) = {name, value};
     };
     const Slot slot = slot_named(op, name);
-    if (slot != no_slot && op.parameters[slot].kind == ParameterKind::tensor) {
+    Lexer ahead = lexer;
+    const bool has_number = ahead.accept("=") && ahead.peek().kind != Token::Kind::name;
+    if (slot != no_slot && (op.parameters[slot].kind == ParameterKind::tensor ||
+                            (is_usually_tensor(op.parameters[slot]) && !has_number))) {
       if (op.parameters[slot].optional) workload.optional_tensors.push_back(name);
       if (lexer.accept("=")) put(workload.dtypes, parse_one_dtype(lexer));
       return;
     }
     if (!lexer.accept("=")) expected(lexer, R"("=" and a value)");
-    if (slot != no_slot)
-      return put(workload.settings, parse_value(lexer, op.parameters[slot].kind));
+    if (slot != no_slot) return put(workload.settings, parse_value(lexer, op.parameters[slot]));
     static_cast<void>(op.axis_of(name));
     put(workload.axes, std::get<std::int64_t>(parse_value(lexer, ParameterKind::integer)));
   }

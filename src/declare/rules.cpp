@@ -7,6 +7,7 @@
 #include "core/fail.hpp"
 #include "core/text.hpp"
 #include "core/validation.hpp"
+#include "expression/exact.hpp"
 
 namespace opkiln::declare {
 namespace {
@@ -42,27 +43,11 @@ Facts facts_from(std::span<const Member> members, const Call& call, const auto& 
   return facts;
 }
 
-/// Whether the text closes a parenthesis that it did not open.
-bool closes_too_many(std::string_view text) {
-  int open = 0;
-  for (const char c : text) {
-    if (c == '(') ++open;
-    if (c == ')' && --open < 0) return true;
-  }
-  return false;
-}
-
 Expression parse(const std::string& role, const std::string& text, const Scope& scope) {
   const std::vector<std::string_view> names(scope.names.begin(), scope.names.end());
   try {
     return Expression::parse(text, names);
   } catch (const Error& error) {
-    try {
-      if (!closes_too_many(text)) {
-        return Expression::parse(fmt::format("where({}, 1, 0)", text), names);
-      }
-    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the first error has the right column
-    }
     fail(error.code(), "{}: {}", role, error.what());
   }
 }

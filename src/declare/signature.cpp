@@ -9,6 +9,7 @@
 #include <array>
 #include <cmath>
 
+#include "core/call_key.hpp"
 #include "core/fail.hpp"
 #include "core/text.hpp"
 #include "expression/expression.hpp"
@@ -147,7 +148,7 @@ class Parser {
     if (parameter.mutated && !is_tensor) lexer_.refuse(name, "only a tensor can be mut");
     parameter.optional = lexer_.accept("?");
     const bool has_default = !is_tensor && !parameter.optional && lexer_.accept("=");
-    if (has_default) parameter.default_value = parse_value(lexer_, parameter.kind);
+    if (has_default) parameter.default_value = parse_value(lexer_, parameter);
     if (omissible_ && !keyword_only_ && !has_default && !parameter.optional) {
       lexer_.refuse(name, describe(name) +
                               " is required, so it must come before those that a call "
@@ -309,6 +310,10 @@ class Parser {
 
 void expected(const Lexer& lexer, std::string_view what) {
   lexer.refuse(lexer.peek(), fmt::format("found {}, expected {}", describe(lexer.peek()), what));
+}
+
+Argument parse_value(Lexer& lexer, const Parameter& parameter) {
+  return parse_value(lexer, takes_integers(parameter) ? ParameterKind::integer : parameter.kind);
 }
 
 DType parse_one_dtype(Lexer& lexer) {

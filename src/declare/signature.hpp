@@ -13,6 +13,7 @@ namespace opkiln::declare {
 Op parse_signature(std::string_view text);
 /// Takes a setting of this kind, as a default is spelt.
 Argument parse_value(expression::Lexer& lexer, ParameterKind kind);
+Argument parse_value(expression::Lexer& lexer, const Parameter& parameter);
 DType parse_one_dtype(expression::Lexer& lexer);
 /// Refuses the next token, which is not `what`.
 [[noreturn]] void expected(const expression::Lexer& lexer, std::string_view what);

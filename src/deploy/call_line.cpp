@@ -35,11 +35,8 @@ bool is_usual(const Tensor& tensor) {
 }
 
 struct Encoder {
-  Numbers numbers;
-
   Json operator()(const auto& setting) const { return setting; }
   Json operator()(double number) const {
-    if (numbers == Numbers::zeroed) return 0;
     if (std::isnan(number)) return "nan";
     if (std::isinf(number)) return number > 0 ? "inf" : "-inf";
     return number;
@@ -63,19 +60,24 @@ bool is_default(const Argument& argument, const Parameter& parameter, Numbers nu
 std::string encode(const RecordedCall& recorded, Numbers numbers) {
   const Call& call = recorded.problem.call();
   const Op& op = *call.op;
-  const Encoder encoder{numbers};
+  const auto value_at = [&](Slot slot) {
+    const bool is_zeroed = numbers == Numbers::zeroed && holds_number(call, slot);
+    const bool is_whole = std::holds_alternative<std::int64_t>(call.inputs[slot]);
+    if (is_zeroed) return is_whole ? Json("whole") : Json(0);
+    return std::visit(Encoder(), call.inputs[slot]);
+  };
   Json line{{"version", format_version}, {"op", op.name}, {"arguments", Json::Object()}};
   for (Slot slot = 0; slot < op.parameters.size(); ++slot) {
     if (is_default(call.inputs[slot], op.parameters[slot], numbers)) continue;
-    line["arguments"][op.parameters[slot].name] = std::visit(encoder, call.inputs[slot]);
+    line["arguments"][op.parameters[slot].name] = value_at(slot);
   }
   for (std::size_t operand = 0; operand < call.operand_names.size(); ++operand) {
     line["operands"].push_back(
         Json{{"name", call.operand_names[operand]},
-             {"value", std::visit(encoder, call.inputs[call.operand_slot(operand)])}});
+             {"value", value_at(call.operand_slot(operand))}});
   }
   if (!std::ranges::all_of(call.outputs, is_usual)) {
-    for (const Tensor& output : call.outputs) line["outputs"].push_back(encoder(output));
+    for (const Tensor& output : call.outputs) line["outputs"].push_back(Encoder()(output));
   }
   for (const auto& [name, kernel] : recorded.options.kernels) {
     line["options"]["kernels"][name] = kernel;
@@ -110,6 +112,7 @@ Argument decode_argument(const JsonField& field, ParameterKind kind) {
     case ParameterKind::number:
       return decode_number(field);
     case ParameterKind::tensor_or_number:
+      if (field.json().is<std::int64_t>()) return field.integer();
       return field.json().is<Json::Object>() ? Argument(decode_tensor(field))
                                              : decode_number(field);
     case ParameterKind::integer:

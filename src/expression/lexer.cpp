@@ -80,6 +80,15 @@ std::optional<double> read_decimal(std::string_view text) {
   return looks_octal ? std::nullopt : std::optional(value);
 }
 
+std::optional<std::int64_t> read_integer(std::string_view text, int base) {
+  std::string digits(text);
+  std::erase(digits, '_');
+  std::int64_t value = 0;
+  const char* const last = digits.data() + digits.size();
+  const auto [end, error] = std::from_chars(digits.data(), last, value, base);
+  return end == last && error == std::errc() ? std::optional(value) : std::nullopt;
+}
+
 }  // namespace
 
 std::string describe(const Token& token) {
@@ -98,13 +107,14 @@ Token Lexer::take() {
         base == 10 ? read_decimal(token.text) : read_prefixed(token.text.substr(2), base);
     if (!value) refuse(token, describe(token) + " is not a number");
     token.number = *value;
+    token.integer = read_integer(token.text.substr(base == 10 ? 0 : 2), base);
   } else if (is_word_character(rest_[0])) {
     token = {Token::Kind::name,
              {rest_.begin(), std::ranges::find_if_not(rest_, is_word_character)}};
   } else if (rest_[0] == '"' && rest_.find('"', 1) != std::string_view::npos) {
     token = {Token::Kind::quoted, rest_.substr(0, rest_.find('"', 1) + 1)};
   } else {
-    for (const std::string_view pair : {"<=", ">=", "==", "!=", "**", "//"}) {
+    for (const std::string_view pair : {"<=", ">=", "==", "!=", "**", "//", "<<", ">>"}) {
       if (rest_.starts_with(pair)) token.text = rest_.substr(0, 2);
     }
   }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -12,6 +13,7 @@ struct Token {
   Kind kind = Kind::end;
   std::string_view text;  ///< A piece of the source, even at the end.
   double number = 0;
+  std::optional<std::int64_t> integer;  ///< Of a number that is written whole, and fits.
 };
 
 /// In quotes, or "the end".

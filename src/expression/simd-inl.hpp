@@ -74,6 +74,9 @@ HWY_INLINE Floats less(Floats a, Floats b) { return hn::VecFromMask(f32, hn::Lt(
 HWY_INLINE Floats less_equal(Floats a, Floats b) { return hn::VecFromMask(f32, hn::Le(a, b)); }
 HWY_INLINE Floats equal(Floats a, Floats b) { return hn::VecFromMask(f32, hn::Eq(a, b)); }
 HWY_INLINE Floats not_equal(Floats a, Floats b) { return hn::Not(equal(a, b)); }
+HWY_INLINE Floats both(Floats a, Floats b) { return hn::And(a, b); }
+HWY_INLINE Floats either(Floats a, Floats b) { return hn::Or(a, b); }
+HWY_INLINE Floats just_one(Floats a, Floats b) { return hn::Xor(a, b); }
 HWY_INLINE Floats where(Floats condition, Floats yes, Floats no) {
   return hn::IfThenElse(hn::MaskFromVec(condition), yes, no);
 }
@@ -81,6 +84,8 @@ HWY_INLINE Floats where(Floats condition, Floats yes, Floats no) {
 HWY_INLINE Floats abs(Floats x) { return hn::Abs(x); }
 HWY_INLINE Floats floor(Floats x) { return hn::CopySign(hn::Floor(x), x); }
 HWY_INLINE Floats ceil(Floats x) { return hn::CopySign(hn::Ceil(x), x); }
+HWY_INLINE Floats trunc(Floats x) { return hn::CopySign(hn::Trunc(x), x); }
+HWY_INLINE Floats round(Floats x) { return hn::CopySign(hn::Round(x), x); }
 HWY_INLINE Floats sqrt(Floats x) { return hn::Sqrt(x); }
 HWY_INLINE Floats rsqrt(Floats x) { return divide(all(1), sqrt(x)); }
 HWY_INLINE Floats minimum(Floats a, Floats b) { return keep_nan(a, where(less(a, b), a, b)); }
@@ -97,6 +102,24 @@ HWY_INLINE Floats exp(Floats x) {
 HWY_INLINE Floats log(Floats x) {
   const Floats edge = where(equal(x, all(0)), all(-infinity), sqrt(x));
   return where(hn::And(less(all(0), x), less(x, all(infinity))), hn::Log(f32, x), edge);
+}
+
+/// Near zero, where 1 + x would lose its digits, it is a series in x / (x + 2).
+HWY_INLINE Floats log1p(Floats x) {
+  const Floats s = divide(x, add(x, all(2)));
+  const Floats bits = multiply(s, polynomial(polynomials::log2_ratio, multiply(s, s)));
+  return where(less(abs(x), all(0.5F)), multiply(bits, all(std::numbers::ln2_v<float>)),
+               log(add(all(1), x)));
+}
+
+HWY_INLINE Floats expm1(Floats x) {
+  return where(less(abs(x), all(0.25F)), multiply(x, polynomial(polynomials::expm1_ratio, x)),
+               subtract(exp(x), all(1)));
+}
+
+HWY_INLINE Floats softplus(Floats x) {
+  const Floats small = exp(negate(abs(x)));
+  return add(relu(x), where(less(small, all(0x1P-20F)), small, log1p(small)));
 }
 
 /// Highway's reduction keeps the relative error small up to here, with or without fused products.

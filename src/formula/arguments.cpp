@@ -38,8 +38,10 @@ void write_tensor(const Member& member, const Call& call, Writer& writer) {
     shape.push_back(product_of(part));
     strides.push_back(entry == member.group ? group.outer_strides[0] : steps[0]);
   }
-  writer.pointer(slot, tensor != nullptr);
-  writer.number(slot, tensor == nullptr && call.has(slot));
+  const bool is_number = tensor == nullptr && call.has(slot);
+  const bool is_whole = is_number && std::holds_alternative<std::int64_t>(call.inputs[slot]);
+  is_whole ? writer.integer(slot) : writer.pointer(slot, tensor != nullptr);
+  writer.number(slot, is_number);
   writer.put(group_axis);
   for (const std::int64_t extent : shape) writer.put(extent);
   for (const std::int64_t stride : strides) writer.put(stride);
@@ -82,6 +84,7 @@ struct ByteCounter {
   void put(const auto& value) { bytes += sizeof value; }
   void pointer(Slot /*slot*/, bool /*is_given*/) { bytes += sizeof(void*); }
   void number(Slot /*slot*/, bool /*is_given*/) { bytes += sizeof(float); }
+  void integer(Slot /*slot*/) { bytes += sizeof(i64); }
   void elements(Slot /*slot*/, DType /*dtype*/) { bytes += sizeof(i64); }
 
   std::size_t bytes = 0;
@@ -91,6 +94,9 @@ struct DeviceWriter {
   void put(const auto& value) { writer.put(value); }
   void pointer(Slot slot, bool is_given) {
     writer.bind({.slot = static_cast<std::uint16_t>(slot)}, sizeof(void*), is_given);
+  }
+  void integer(Slot slot) {
+    writer.bind({.kind = Patch::Kind::integer, .slot = static_cast<std::uint16_t>(slot)}, sizeof(i64));
   }
   void number(Slot slot, bool is_given) { writer.bind_number(slot, is_given); }
   void elements(Slot /*slot*/, DType /*dtype*/) { writer.put(i64{0}); }
@@ -124,6 +130,7 @@ struct HostWriter {
     rest = rest.subspan(sizeof value);
   }
   void pointer(Slot slot, bool is_given) { put(is_given ? bindings.pointer(slot) : nullptr); }
+  void integer(Slot slot) { put(bindings.integer(slot)); }
   void number(Slot slot, bool is_given) { put(is_given ? bindings.number(slot) : 0.0F); }
   void elements(Slot slot, DType dtype) {
     using tile::u8;
@@ -147,9 +154,7 @@ struct HostWriter {
 
 Bindings bindings_of(const Call& host) {
   Bindings bindings;
-  for (Slot slot = 0; slot < host.inputs.size(); ++slot) {
-    if (const auto number = number_in(host.inputs[slot])) bindings.set_number(slot, *number);
-  }
+  for (Slot slot = 0; slot < host.inputs.size(); ++slot) bindings.set_number(slot, host.inputs[slot]);
   for (const Slot slot : host.tensor_slots()) bindings.set_pointer(slot, host.tensor(slot).data);
   return bindings;
 }

@@ -174,8 +174,12 @@ static CUresult run_list_{}(const @_state* state, const CUdeviceptr* inputs,
     std::string maps;
     std::string puts;
     for (const Patch& patch : launch.patches) {
-      if (patch.kind == Patch::Kind::number) {
-        const auto found = std::ranges::find(step.numbers, patch.slot, &Number::slot);
+      const auto found = std::ranges::find(step.numbers, patch.slot, &Number::slot);
+      if (patch.kind == Patch::Kind::integer) {
+        const std::int64_t integer = found != step.numbers.end() ? found->integer.value_or(0) : 0;
+        std::memcpy(&fixed[patch.offset], &integer, sizeof integer);
+        puts += fmt::format("    /* The int64_t at p + {} is {}. */\n", patch.offset, integer);
+      } else if (patch.kind == Patch::Kind::number) {
         const float number = found != step.numbers.end() ? found->value : 0;
         std::memcpy(&fixed[patch.offset], &number, sizeof number);
         puts += fmt::format("    /* The float at p + {} is {}. */\n", patch.offset, number);

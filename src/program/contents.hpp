@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "core/call_key.hpp"
 #include "opkiln/launch.hpp"
 #include "opkiln/program.hpp"
 #include "storage/sealed_file.hpp"
@@ -31,6 +32,7 @@ struct Number {
   Slot slot = 0;
   float value = 0;
   std::string name;
+  std::optional<std::int64_t> integer;  ///< If it has to stay whole.
 };
 
 /// One op call.
@@ -88,9 +90,11 @@ inline bool intersect(ByteRange a, ByteRange b) {
 inline std::vector<Number> numbers_of(const Call& call) {
   std::vector<Number> numbers;
   for (Slot slot = 0; slot < call.inputs.size(); ++slot) {
-    if (const auto* number = std::get_if<double>(&call.inputs[slot])) {
-      numbers.push_back({slot, static_cast<float>(*number), call.slot_name(slot)});
-    }
+    if (!holds_number(call, slot)) continue;
+    const auto* integer = std::get_if<std::int64_t>(&call.inputs[slot]);
+    numbers.push_back(
+        {slot, static_cast<float>(integer != nullptr ? *integer : call.get<double>(slot)),
+         call.slot_name(slot), integer != nullptr ? std::optional(*integer) : std::nullopt});
   }
   return numbers;
 }

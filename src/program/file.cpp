@@ -31,7 +31,7 @@ constexpr ErrorCode invalid = ErrorCode::invalid_argument;
 template <std::size_t count>
 using Names = std::array<std::string_view, count>;
 constexpr Names<4> place_kinds{"input", "constant", "output", "intermediate"};
-constexpr Names<5> patch_kinds{"pointer", "number", "workspace", "tensor_map", "workspace_map"};
+constexpr Names<6> patch_kinds{"pointer", "number", "workspace", "tensor_map", "workspace_map", "integer"};
 
 template <class Enum, std::size_t count>
 Enum read_kind(const JsonField& name, const Names<count>& names) {
@@ -157,7 +157,9 @@ Json write_step(const Step& step) {
     return map;
   };
   const auto number = [](const Number& each) -> Json {
-    return {{"argument", each.name}, {"bits", std::bit_cast<std::uint32_t>(each.value)}};
+    Json map{{"argument", each.name}, {"bits", std::bit_cast<std::uint32_t>(each.value)}};
+    if (each.integer) map["integer"] = *each.integer;
+    return map;
   };
   return {{"op", step.op},
           {"kernel", step.kernel},
@@ -186,7 +188,8 @@ Step read_step(const JsonField& map) {
   });
   fill(step.numbers, map["numbers"], [&](const JsonField& each) {
     return Number{next++, std::bit_cast<float>(each["bits"].count<std::uint32_t>()),
-                  read_name(each)};
+                  read_name(each),
+                  each.has("integer") ? std::optional(each["integer"].integer()) : std::nullopt};
   });
   fill(step.launches, map["launches"], std::bind_front(read_launch, std::cref(step)));
   return step;

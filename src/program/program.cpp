@@ -180,7 +180,10 @@ class Program::State {
       for (const program::Use& use : step.uses) {
         bindings.set_pointer(use.slot, pointer_to(use.place, memory, offsets));
       }
-      for (const program::Number& each : step.numbers) bindings.set_number(each.slot, each.value);
+      for (const program::Number& each : step.numbers) {
+        each.integer ? bindings.set_integer(each.slot, *each.integer)
+                     : bindings.set_number(each.slot, double{each.value});
+      }
       if (step.workspace.bytes > 0) {
         bindings.workspace = static_cast<std::byte*>(memory.workspace.data) + offsets.steps[index];
       }

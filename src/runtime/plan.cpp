@@ -62,9 +62,7 @@ class Plan::State {
     kernels.front().describe(problem, target_, launches);
     launches_.assign(launches.begin(), launches.end());
     for (Slot slot = 0; slot < problem.call().inputs.size(); ++slot) {
-      if (const auto* number = std::get_if<double>(&problem.call().inputs[slot])) {
-        numbers.emplace_back(slot, *number);
-      }
+      if (holds_number(problem.call(), slot)) numbers.push_back(slot);
     }
     log_line("{} on {} runs {}", to_string(problem), to_string(device),
              kernels.front().kernel().metadata().name);
@@ -121,7 +119,7 @@ class Plan::State {
   InlineVector<Slot, slot_count> slots;
   std::vector<LoadedKernel> kernels;  ///< The first is for the planned size.
   WorkspaceNeed workspace;
-  std::vector<std::pair<Slot, double>> numbers;
+  std::vector<Slot> numbers;
 
  private:
   [[nodiscard]] const Kernel& choose(const Problem& sized, const PlanOptions& options) const {
@@ -227,9 +225,11 @@ class Plan::State {
       planned_size &= check_layout(slot, *tensors[slot]);
       *call.find_tensor(slot) = *tensors[slot];
     }
-    for (Slot slot = 0; slot < call.inputs.size(); ++slot) {
+    for (const Slot slot : numbers) {
       auto* number = std::get_if<double>(&call.inputs[slot]);
-      if (number != nullptr && static_cast<float>(*number) != bindings.number(slot)) {
+      if (number == nullptr) {
+        call.inputs[slot] = bindings.integer(slot);
+      } else if (static_cast<float>(*number) != bindings.number(slot)) {
         *number = bindings.number(slot);
       }
     }
@@ -305,7 +305,7 @@ void Plan::run(std::span<const Tensor> inputs, std::span<const Tensor> outputs,
   for (std::size_t i = 0; i < inputs.size(); ++i) tensors[state.slots[i]] = &inputs[i];
   for (std::size_t i = 0; i < results; ++i) tensors[result_slot(i)] = &outputs[i];
   Bindings bindings;
-  for (const auto& [slot, number] : state.numbers) bindings.set_number(slot, number);
+  for (const Slot slot : state.numbers) bindings.set_number(slot, state.problem.call().inputs[slot]);
   state.run(tensors, bindings, options);
 }
 
@@ -326,10 +326,10 @@ void Plan::run(const Call& call, const RunOptions& options) const {
   Bindings bindings;
   for (Slot slot = 0; slot < call.inputs.size(); ++slot) {
     const Argument& given = call.inputs[slot];
-    if (!same_setting(given, planned.inputs[slot])) state.refuse(slot, given, planned.inputs[slot]);
+    if (!same_setting(given, planned, slot)) state.refuse(slot, given, planned.inputs[slot]);
     if (const auto number = number_in(given)) {
       check_minimum(op, slot, *number);
-      bindings.set_number(slot, *number);
+      bindings.set_number(slot, given);
     }
   }
   TensorsBySlot tensors;

@@ -31,14 +31,15 @@ void shrink_axis(Tensor& tensor, const ShapePattern& pattern, std::size_t axis, 
   }
 }
 
-/// Named operands broadcast to the first result, so they shrink with it.
-void fit_operands(Call& call, const Extents& result) {
+/// Named operands broadcast to the first result, so they shrink along the axes that it did.
+void fit_operands(Call& call, const Extents& before, const Extents& result) {
   for (std::size_t operand = 0; operand < call.operand_names.size(); ++operand) {
     Tensor* tensor = call.find_tensor(call.operand_slot(operand));
     if (tensor == nullptr || tensor->rank() > result.size()) continue;
     for (std::size_t axis = 0; axis < tensor->rank(); ++axis) {
-      tensor->shape[axis] =
-          std::min(tensor->shape[axis], result[result.size() - tensor->rank() + axis]);
+      const std::size_t place = result.size() - tensor->rank() + axis;
+      if (result[place] == before[place]) continue;
+      tensor->shape[axis] = std::min(tensor->shape[axis], result[place]);
     }
   }
 }
@@ -73,8 +74,9 @@ Problem SizeBuckets::problem_at(const Problem& planned, std::size_t bucket) cons
       }
     }
     if (op.variable_results) {
+      const Extents before = call.outputs[0].shape;
       shrink_axis(call.outputs[0], ShapePattern(op, op.results[0].shape), each.axis, size);
-      fit_operands(call, call.outputs[0].shape);
+      fit_operands(call, before, call.outputs[0].shape);
     }
   }
   try {

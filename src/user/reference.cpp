@@ -88,6 +88,8 @@ class ReferenceKernel final : public CpuKernel {
         tensor->fake_alignment = 0;
       } else if (host.has(slot) && std::holds_alternative<double>(host.inputs[slot])) {
         host.inputs[slot] = double{bindings.number(slot)};
+      } else if (host.has(slot) && holds_number(host, slot)) {
+        host.inputs[slot] = bindings.integer(slot);
       }
     }
     Rounder rounder(host);

@@ -30,6 +30,7 @@ HEADERS = ROOT / "include/opkiln"
 COMMAND = Path(opkiln._core.__file__).parent / "bin/opkiln"
 FOR_CONTRIBUTORS = ("architecture", "kernels")
 OPS = opkiln._ops.__all__  # Not those that tests define.
+FLOATS = ["bfloat16", "float16", "float32"]
 
 
 def printed_by(*command: object) -> str:
@@ -109,7 +110,11 @@ def ops() -> Iterator[str]:
             default = "" if each["default"] is None else f"= {json.dumps(each['default'])}"
             words = f"#{place}", each["kind"], each["shape"] and f"[{each['shape']}]", default
             yield " ".join(filter(None, [name, *words, *marks]))
-            yield from (f"{name} takes {value}" for value in each["dtypes"] + each["choices"])
+            takes_any = each["kind"] in ("tensor", "operands", "dtype") and not each["dtype_of"]
+            dtypes = each["dtypes"] or (FLOATS if takes_any else [])
+            if each["kind"] == "tensor_or_number":  # It takes all that a tensor does.
+                yield " ".join(filter(None, [name, words[0], "tensor", *words[2:], *marks]))
+            yield from (f"{name} takes {value}" for value in dtypes + each["choices"])
             required += not (each["optional"] or default)
         yield f"{op} requires {required}"
         for place, each in enumerate(declared["results"]):

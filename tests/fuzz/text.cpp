@@ -4,36 +4,59 @@
 #include <cmath>
 
 #include "declare/signature.hpp"
-#include "expression/expression.hpp"
+#include "expression/functions.hpp"
 #include "fuzzer.hpp"
+#include "opkiln/cuda_kernel.hpp"
 #include "opkiln/definition.hpp"
+#include "opkiln/plan.hpp"
 #include "opkiln/registry.hpp"
 #include "opkiln/rope.hpp"
+#include "opkiln/selection.hpp"
 
 namespace opkiln::fuzz {
 namespace {
 
 Seeds expression_seeds() {
-  Seeds seeds{"t = a * b + 0x1_f; where(t >= 1e-3, clamp(t, -1, .5), pow(c, 3)), -(a - b * c) / 2"};
-  for (const auto& function : expression::functions) {
-    if (function.name == "where") continue;  // It takes a comparison, as in the first seed.
-    const std::string arguments = std::string("a, b, c").substr(0, (3 * function.arity) - 2);
-    seeds.push_back(std::string(function.name) + "(" + arguments + ")");
+  Seeds seeds{"t = a * b + 0x1_f; where(t >= 1e-3, clamp(t, -1, .5), pow(c, 3)), -(a - b * c) / 2",
+              "(i // k % 3 << 2 | ~i & 7) ^ i >> k, (a < b) & ~m, a // b + a % c, pow(i, k)",
+              "d = a - mean(a); cumsum(d) / amax(abs(d)), argmax(i), sum(m) + index(0) * index(-1)",
+              "where(random(k) < 0.5, int8(round(a)), i), float8_e4m3fn(a * inf), random(i, k)"};
+  for (const std::string& name : expression::Functions::names()) {
+    for (const char* arguments : {"(a)", "(i, k)", "(m, a, i)"}) seeds.push_back(name + arguments);
   }
   return seeds;
 }
 
+/// Whatever parses must run, and must emit code whose braces balance.
 void run_expression(std::string_view input) {
-  using namespace expression;
-  const Expression parsed =
-      Expression::parse(input, std::array<std::string_view, 3>{"a", "b", "c"});
-  std::array<double, expression::max_results> exact{};
-  evaluate(parsed, std::array{1.5, -2.0, 0.0}, exact);
-  std::array<std::array<float, block_size>, expression::max_results> blocks{};
-  const std::array rows{blocks[0].data(), blocks[1].data(), blocks[2].data(), blocks[3].data()};
-  evaluate_block(parsed, std::array<const float*, 3>{rows[0], rows[1], rows[2]}, rows, 37);
-  const std::string code = emit_device_code(parsed, "Function");
-  require(std::ranges::count(code, '{') == 2 && std::ranges::count(code, '}') == 2, code);
+  constexpr std::int64_t rows = 9;
+  constexpr std::int64_t n = 13;
+  std::array<std::array<std::int64_t, rows * n>, 1 + expression::max_results> memory{};
+  for (std::uint64_t i = 0; std::int64_t& word : memory[0]) {
+    word = static_cast<std::int64_t>(i++ % 4 * 0x40490fdbc0000001);
+  }
+  const auto view = [&](DType dtype, const Extents& shape) {
+    return Tensor::view(memory[0].data(), dtype, shape, Device::cpu());
+  };
+  Call call(registry().op("rowwise"));
+  call.set("expression", input)
+      .add_operand("a", view(DType::float32, {rows, n}))
+      .add_operand("b", view(DType::bfloat16, {n}))
+      .add_operand("c", 0.5)
+      .add_operand("i", view(DType::int64, {rows, n}))
+      .add_operand("m", view(DType::boolean, {rows, 1}))
+      .add_operand("k", std::int64_t{-1});
+  const Problem problem(call);
+  for (const Tensor& result : problem.results()) {
+    call.add_output(Tensor::view(memory[1 + call.outputs.size()].data(), result.dtype, result.shape,
+                                 Device::cpu()));
+  }
+  for (const Kernel* kernel : kernels(problem, Target::cpu())) {
+    Plan(Problem(call), {.kernel = kernel}).run(call);
+  }
+  const auto& gpu_kernel = dynamic_cast<const CudaKernel&>(select_kernel(problem, Target::cuda(90)));
+  const std::string code = gpu_kernel.source(problem, Target::cuda(90)).module;
+  require(std::ranges::count(code, '{') == std::ranges::count(code, '}'), code);
 }
 
 Seeds signature_seeds() {

@@ -14,7 +14,7 @@ from support import as_tuple
 
 ELEMENT_BYTES = {
     "bfloat16": 2, "float16": 2, "float32": 4, "float8_e4m3fn": 1, "int32": 4, "int64": 8,
-    "uint8": 1,
+    "uint8": 1, "bool": 1, "int8": 1,
 }  # fmt: skip
 FLOATS = ["bfloat16", "float16", "float32"]
 EPILOGUES = ["relu(acc + x)", "z = acc / 8; silu(z) + x, z", "s * acc - x"]
@@ -160,7 +160,7 @@ class Draw:
             case "tensor":
                 values = [None] if parameter.name in self.arguments else self.new_tensor(parameter)
             case "tensor_or_number":
-                values = rng.choice([[2 ** rng.uniform(-2, 1)], self.new_tensor(parameter)])
+                values = rng.choice([[2 ** rng.uniform(-2, 1), 7], self.new_tensor(parameter)])
             case "number":
                 values = [2 ** rng.uniform(-4, 0)]
             case "integer":

@@ -114,7 +114,7 @@ template <class Tensor>
 struct Row {
   /// Reads element i, or 0 outside the row.
   [[nodiscard]] TILE_PORTABLE auto get(i64 i) const {
-    return holds(i) ? (*this)[i] : static_cast<typename Tensor::Value>(tensor->number);
+    return holds(i) ? (*this)[i] : tensor->outside();
   }
   /// Reads element i with no bounds check, for an inner loop.
   TILE_PORTABLE auto operator[](i64 i) const {
@@ -220,7 +220,16 @@ struct Strided {
     return {this, start, index, extents[rank - 1]};
   }
 
-  void* data;
+  /// What an index outside the tensor reads.
+  [[nodiscard]] TILE_PORTABLE Value outside() const {
+    const bool is_whole = Value(1) / 2 == 0;
+    return is_whole && number != 0 ? static_cast<Value>(integer) : static_cast<Value>(number);
+  }
+
+  union {
+    void* data;
+    i64 integer;  ///< `number` exactly, if the tensor would have held integers.
+  };
   float number;    ///< The value of every element, if the call gives a number for the tensor.
   int group_axis;  ///< The group whose axes do not merge into one stride, or -1.
   i64 extents[rank];

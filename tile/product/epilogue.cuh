@@ -4,6 +4,7 @@
 
 #include "tile/grid.cuh"
 #include "tile/product/parameters.cuh"
+#include "tile/scalar.cuh"
 
 namespace tile::gemm {
 
@@ -20,25 +21,28 @@ using TiledResult = ResultMatrix<int, tiled_batch_axes>;
 template <class T, Variation variation, bool packed>
 struct Operand {
   template <int count, class Index, int axes>
-  static TILE_DEVICE void load(float (&values)[count], const View& view,
+  static TILE_DEVICE void load(Scalar (&values)[count], const View& view,
                                const ResultMatrix<Index, axes>& matrix, Index row, Index column) {
     // Past the edge it reads the last elements again, and the result is dropped. A branch would
     // keep the loads from overlapping.
-    const T* line = variation == Variation::per_column
-                        ? static_cast<const T*>(view.data)
-                        : view.row_at<T>(matrix.batch, min(row, matrix.m - 1));
-    if constexpr (variation == Variation::number || variation == Variation::per_row) {
-      const float value = variation == Variation::number ? view.number : to_float(*line);
+    const i64 offset = variation == Variation::per_column
+                           ? 0
+                           : view.offset_of(matrix.batch, min(row, matrix.m - 1));
+    const T* line = static_cast<const T*>(view.data) + offset;
+    ScalarVector<T, count> vector;
+    if constexpr (packed) vector.load(line + min(column, matrix.n - count));
 #pragma unroll
-      for (int i = 0; i < count; ++i) values[i] = value;
-    } else if constexpr (packed) {
-      const auto vector = load_vector<count>(line + min(column, matrix.n - count));
-#pragma unroll
-      for (int i = 0; i < count; ++i) values[i] = vector[i];
-    } else {
-#pragma unroll
-      for (int i = 0; i < count; ++i) {
-        values[i] = to_float(line[min(column + i, matrix.n - 1) * view.column_stride]);
+    for (int i = 0; i < count; ++i) {
+      if constexpr (variation == Variation::number) {
+        values[i] = is_integer<T> ? Scalar::of(view.integer) : Scalar{view.number};
+      } else if constexpr (variation == Variation::index) {
+        values[i] = Scalar::of(offset + (column + i) * view.column_stride);
+      } else if constexpr (variation == Variation::per_row) {
+        values[i] = i == 0 ? load_scalar(line) : values[0];
+      } else if constexpr (packed) {
+        values[i] = vector[i];
+      } else {
+        values[i] = load_scalar(line + min(column + i, matrix.n - 1) * view.column_stride);
       }
     }
   }
@@ -46,18 +50,23 @@ struct Operand {
   template <class Index, int axes>
   static TILE_DEVICE void prefetch(const View& view, const ResultMatrix<Index, axes>& matrix,
                                    Index row, Index column) {
-    if constexpr (variation != Variation::number) {
+    if constexpr (variation >= Variation::per_row) {
       prefetch_to_l2(view.row_at<T>(matrix.batch, row) + column * view.column_stride);
     }
   }
 };
 
+template <class Expression, int accumulators, class Outputs, bool packed_output, class... Operands>
+struct FusedEpilogue;
+
 /// The `views` that its functions take are the results, then the operands.
-template <class Expression_, int accumulators_, class Output_, bool packed_output_,
+template <class Expression_, int accumulators_, class Output_, class... Others, bool packed_output_,
           class... Operands>
-struct FusedEpilogue {
+struct FusedEpilogue<Expression_, accumulators_, TypeList<Output_, Others...>, packed_output_,
+                     Operands...> {
   using Expression = Expression_;
-  using Output = Output_;
+  using Output = Output_;  ///< Of the first result.
+  static constexpr bool has_half_outputs = (is_half<Output> && ... && is_half<Others>);
   static constexpr int accumulators = accumulators_;
   static constexpr bool packed_output = packed_output_;
   static constexpr int result_count = Expression::result_count;
@@ -67,8 +76,8 @@ struct FusedEpilogue {
   /// the operands.
   template <int count>
   struct Columns {
-    float inputs[Expression::input_count][count];
-    float results[result_count][count];
+    Scalar inputs[Expression::input_count][count];
+    Scalar results[result_count][count];
 
     template <class Index, int axes>
     TILE_DEVICE void load(const View* views, const ResultMatrix<Index, axes>& matrix, Index row,
@@ -82,8 +91,8 @@ struct FusedEpilogue {
     TILE_DEVICE void apply() {
 #pragma unroll
       for (int i = 0; i < count; ++i) {
-        float in[Expression::input_count];
-        float out[result_count];
+        Scalar in[Expression::input_count];
+        Scalar out[result_count];
 #pragma unroll
         for (int input = 0; input < Expression::input_count; ++input) in[input] = inputs[input][i];
         Expression::apply(in, out);
@@ -96,21 +105,29 @@ struct FusedEpilogue {
     TILE_DEVICE void store(const View* views, const ResultMatrix<Index, axes>& matrix, Index row,
                            Index column) const {
       if (row >= matrix.m || column >= matrix.n) return;
-#pragma unroll
-      for (int result = 0; result < result_count; ++result) {
-        Output* line = views[result].row_at<Output>(matrix.batch, row);
+      int result = 0;
+      const auto store_next = [&]<class T>(T*) {
+        const View& view = views[result];
+        T* line = view.row_at<T>(matrix.batch, row);
         if constexpr (packed_output) {
-          store_vector(line + column,
-                       Vector<Output, count>::generate([&](int i) { return results[result][i]; }));
+          ScalarVector<T, count>::of(results[result]).store(line + column);
         } else {
 #pragma unroll
           for (int i = 0; i < count; ++i) {
             if (column + i >= matrix.n) break;
-            line[(column + i) * views[result].column_stride] =
-                from_float<Output>(results[result][i]);
+            line[(column + i) * view.column_stride] = results[result][i].template as<T>();
           }
         }
-      }
+        ++result;
+      };
+      (store_next(static_cast<Output*>(nullptr)), ..., store_next(static_cast<Others*>(nullptr)));
+    }
+
+    /// Calls `take(result, word)` with each pair of 16-bit results.
+    TILE_DEVICE void pack(auto take) const {
+      int result = 0;
+      take(0, ScalarVector<Output, count>::of(results[0]).packed.words[0]);
+      ((++result, take(result, ScalarVector<Others, count>::of(results[result]).packed.words[0])), ...);
     }
   };
 
@@ -171,7 +188,8 @@ TILE_DEVICE void finish_sums(const float* sums, const View* views, const TiledRe
           }
 #pragma unroll
           for (int i = 0; i < 4; ++i) {
-            run[r].inputs[part][i] = adds ? run[r].inputs[part][i] + values[i] : values[i];
+            float& sum = run[r].inputs[part][i].real;
+            sum = adds ? sum + values[i] : values[i];
           }
         }
       }

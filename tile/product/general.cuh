@@ -197,7 +197,7 @@ TILE_DEVICE void multiply_general_tile(const GeneralParameters<E::view_count>& p
     typename E::template Columns<4> run;
     run.load(p.views, matrix, first_row + own_row + r, first_column + own_column);
 #pragma unroll
-    for (int i = 0; i < parts * 4; ++i) run.inputs[i / 4][i % 4] = sums[i / 4][4 * r + i % 4];
+    for (int i = 0; i < parts * 4; ++i) run.inputs[i / 4][i % 4].real = sums[i / 4][4 * r + i % 4];
     run.apply();
     run.store(p.views, matrix, first_row + own_row + r, first_column + own_column);
   }

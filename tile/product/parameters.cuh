@@ -11,6 +11,7 @@ namespace tile::gemm {
 /// How an epilogue's operand varies over the result. It still holds for a call with fewer rows.
 enum class Variation : u8 {
   number,      ///< No tensor: a run-time scalar.
+  index,       ///< No tensor: the offset that its strides give.
   per_row,     ///< The same along a row.
   per_column,  ///< The same for every row and batch.
   full,
@@ -35,13 +36,20 @@ struct MatrixView {
 /// A batch of matrices, or a number. Batch axes are listed innermost first.
 struct View : MatrixView {
   i64 batch_strides[max_batch_axes];
-  float number;
+  union {
+    float number;
+    i64 integer;
+  };
 
-  template <class T, class Index, int axes>
-  [[nodiscard]] TILE_PORTABLE T* row_at(const Index (&batch)[axes], i64 row) const {
+  template <class Index, int axes>
+  [[nodiscard]] TILE_PORTABLE i64 offset_of(const Index (&batch)[axes], i64 row) const {
     i64 offset = row * row_stride;
     for (int axis = 0; axis < axes; ++axis) offset += batch[axis] * batch_strides[axis];
-    return static_cast<T*>(data) + offset;
+    return offset;
+  }
+  template <class T, class Index, int axes>
+  [[nodiscard]] TILE_PORTABLE T* row_at(const Index (&batch)[axes], i64 row) const {
+    return static_cast<T*>(data) + offset_of(batch, row);
   }
 };
 

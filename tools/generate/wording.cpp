@@ -118,7 +118,12 @@ std::string describe(const Parameter& parameter) {
   if (parameter.kind == ParameterKind::tensor) {
     parts.push_back(tensor_rules(parameter.shape, parameter.dtype_of, dtypes));
   } else if (parameter.kind == ParameterKind::tensor_or_number) {
-    parts.push_back(sentence(join({"A number, or a tensor", dtypes}, " in ")));
+    if (has_default(parameter)) {
+      parts.push_back(sentence(join({"A number, or a tensor", dtypes}, " in ")));
+    } else {
+      parts.push_back(tensor_rules(parameter.shape, parameter.dtype_of, dtypes));
+      parts.emplace_back("Or a number.");
+    }
   } else if (!dtypes.empty()) {
     parts.push_back(fmt::format("Takes {}.", dtypes));
   }

@@ -411,8 +411,8 @@ class FewRows {
         sums[i % 2] += stored.values[place.block_row / 8][place.slab_column % 8 + (i % 2 ^ swap)]
                                     [place.block_row % 8][place.slab_column / 8];
       }
-      pair.inputs[part][0] = swap != 0 ? sums[1] : sums[0];
-      pair.inputs[part][1] = swap != 0 ? sums[0] : sums[1];
+      pair.inputs[part][0].real = swap != 0 ? sums[1] : sums[0];
+      pair.inputs[part][1].real = swap != 0 ? sums[0] : sums[1];
     }
   }
 };

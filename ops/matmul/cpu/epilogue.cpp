@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "cpu/simd_targets.hpp"
+#include "expression/blocks.hpp"
 #include "ops/matmul/cpu/tile.hpp"
 
 #undef HWY_TARGET_INCLUDE
@@ -14,22 +15,8 @@
 
 HWY_BEFORE_NAMESPACE();
 namespace opkiln::matmul::HWY_NAMESPACE {
-namespace {
 
 using namespace cpu::HWY_NAMESPACE;  // NOLINT(google-build-using-namespace)
-using expression::block_size;
-
-/// The part of an operand or a result that lies in one tile.
-struct TileView {
-  const Matrix* matrix = nullptr;
-  std::byte* corner = nullptr;
-
-  [[nodiscard]] std::byte* row(std::int64_t index) const {
-    return corner + (index * matrix->row_stride * size_of(matrix->dtype));
-  }
-};
-
-}  // namespace
 
 void widen_row(const Matrix& matrix, const void* from, std::int64_t count, float* to) {
   with_element_type(matrix.dtype, [&]<class T>(std::type_identity<T>) HWY_ATTR {
@@ -43,58 +30,6 @@ void narrow_row(const float* from, std::int64_t count, const Matrix& matrix, voi
   });
 }
 
-void finish_rows(const Product& product, const Bindings& bindings, const Place& place,
-                 const Tile& tile) {
-  const expression::Expression& epilogue = product.epilogue.expression;
-  const auto view_of = [&](const Matrix& matrix) {
-    return TileView{&matrix, product.at(bindings, matrix, place.batch, place.row, place.column)};
-  };
-  InlineVector<TileView, expression::max_results> results;
-  for (const Matrix& result : product.results) results.push_back(view_of(result));
-  const auto write = [&](std::size_t result, std::int64_t row, const float* from) HWY_ATTR {
-    narrow_row(from, place.columns, *results[result].matrix, results[result].row(row));
-  };
-
-  if (epilogue.operation_count() == 0 && results.size() == 1 && epilogue.uses(0)) {
-    for (std::int64_t row = 0; row < place.rows; ++row) {
-      write(0, row, tile.parts[0].sums + (row * tile.sums_stride));
-    }
-    return;
-  }
-
-  HWY_ALIGN float operand_values[max_operands][block_size];
-  HWY_ALIGN float result_values[expression::max_results][block_size];
-  InlineVector<TileView, max_operands> operands;
-  InlineVector<const float*, 2 + max_operands> inputs;
-  InlineVector<float*, expression::max_results> outputs;
-  inputs.resize(tile.parts.size());
-  for (std::size_t i = 0; i < product.operands.size(); ++i) {
-    const Matrix& matrix = product.operands[i];
-    TileView& view = operands.emplace_back();
-    if (product.epilogue.operands[i].variation == Variation::number) {
-      std::fill_n(operand_values[i], block_size, bindings.number(matrix.slot));
-    } else if (epilogue.uses(inputs.size())) {
-      view = view_of(matrix);
-    }
-    inputs.push_back(operand_values[i]);
-  }
-  for (std::size_t i = 0; i < results.size(); ++i) outputs.push_back(result_values[i]);
-
-  for (std::int64_t row = 0; row < place.rows; ++row) {
-    for (std::size_t i = 0; i < tile.parts.size(); ++i) {
-      inputs[i] = tile.parts[i].sums + (row * tile.sums_stride);
-    }
-    for (std::size_t i = 0; i < operands.size(); ++i) {
-      const Matrix* matrix = operands[i].matrix;
-      // An operand that is the same for every row is read once.
-      if (matrix == nullptr || (row > 0 && matrix->row_stride == 0)) continue;
-      widen_row(*matrix, operands[i].row(row), place.columns, operand_values[i]);
-    }
-    expression::evaluate_block(epilogue, inputs, outputs, static_cast<std::size_t>(place.columns));
-    for (std::size_t i = 0; i < results.size(); ++i) write(i, row, outputs[i]);
-  }
-}
-
 }  // namespace opkiln::matmul::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
@@ -103,7 +38,6 @@ namespace opkiln::matmul {
 
 HWY_EXPORT(widen_row);
 HWY_EXPORT(narrow_row);
-HWY_EXPORT(finish_rows);
 
 void read_row(const Matrix& matrix, const void* from, std::int64_t count, float* to) {
   HWY_DYNAMIC_DISPATCH(widen_row)(matrix, from, count, to);
@@ -115,7 +49,68 @@ void write_row(const float* from, std::int64_t count, const Matrix& matrix, void
 
 void finish_tile(const Product& product, const Bindings& bindings, const Place& place,
                  const Tile& tile) {
-  HWY_DYNAMIC_DISPATCH(finish_rows)(product, bindings, place, tile);
+  using expression::NodeIndex;
+  using expression::Run;
+  const expression::Expression& epilogue = product.epilogue.expression;
+  struct Rows {
+    NodeIndex node;
+    Run first;
+    std::int64_t stride;
+
+    [[nodiscard]] Run at(std::int64_t row, std::int64_t column) const {
+      Run run = first.after(column);
+      run.offset += row * stride;
+      return run;
+    }
+  };
+  const auto rows_of = [&](NodeIndex node, const Matrix& matrix) {
+    void* data = matrix.slot == no_slot ? nullptr : bindings.pointer(matrix.slot);
+    return Rows{node,
+                {matrix.in_workspace ? bindings.workspace : data, matrix.dtype,
+                 product.offset_of(matrix, place.batch, place.row, place.column), matrix.column_stride},
+                matrix.row_stride};
+  };
+
+  const Matrix& only = product.results[0];
+  if (epilogue.operation_count() == 0 && product.results.size() == 1 && epilogue.uses(0) &&
+      floating_dtypes.contains(only.dtype)) {
+    for (std::int64_t row = 0; row < place.rows; ++row) {
+      write_row(tile.parts[0].sums + (row * tile.sums_stride), place.columns, only,
+                product.at(bindings, only, place.batch, place.row + row, place.column));
+    }
+    return;
+  }
+
+  expression::Blocks blocks(epilogue, place.columns);
+  InlineVector<Rows, 2 + max_operands> inputs;
+  for (NodeIndex index = 0; index < epilogue.nodes().size(); ++index) {
+    const expression::Node& node = epilogue.nodes()[index];
+    if (node.operation != expression::Operation::input) continue;
+    const std::size_t operand = node.number - tile.parts.size();
+    if (node.number < tile.parts.size()) {
+      inputs.push_back({index, {tile.parts[node.number].sums, DType::float32}, tile.sums_stride});
+    } else if (product.epilogue.operands[operand].variation == Variation::number) {
+      blocks.fill(index, bindings, product.operands[operand].slot);
+    } else {
+      inputs.push_back(rows_of(index, product.operands[operand]));
+    }
+  }
+  InlineVector<Rows, expression::max_results> results;
+  for (const Matrix& result : product.results) {
+    results.push_back(rows_of(epilogue.results()[results.size()].node, result));
+  }
+
+  for (std::int64_t column = 0; column < place.columns; column += blocks.size()) {
+    const std::int64_t count = std::min(blocks.size(), place.columns - column);
+    for (std::int64_t row = 0; row < place.rows; ++row) {
+      for (const Rows& input : inputs) {
+        // An operand that is the same for every row is read once.
+        if (row == 0 || input.stride != 0) blocks.load(input.node, input.at(row, column), count);
+      }
+      blocks.compute_all(count);
+      for (const Rows& result : results) blocks.store(result.node, result.at(row, column), count);
+    }
+  }
 }
 
 }  // namespace opkiln::matmul

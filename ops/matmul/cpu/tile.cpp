@@ -53,13 +53,7 @@ void TileRunner::run(const Product& product, const Bindings& bindings, const Pla
     method_.sum(tile);
   }
 
-  constexpr auto block = static_cast<std::int64_t>(expression::block_size);
-  Place piece = place;
-  for (std::int64_t left = place.columns; left > 0; left -= block, piece.column += block) {
-    piece.columns = std::min(left, block);
-    finish_tile(product, bindings, piece, tile);
-    for (Tile::Part& part : tile.parts) part.sums += block;
-  }
+  finish_tile(product, bindings, place, tile);
 }
 
 void TileRunner::sum_decoded(const Product& product, const Bindings& bindings, const Place& place,

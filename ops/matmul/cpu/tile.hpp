@@ -72,8 +72,7 @@ inline constexpr std::int64_t max_decoded_depth = 2048;
 void decode(const Product& product, const Bindings& bindings, const Input& input,
             const Place& place, float* to, std::int64_t stride);
 
-/// Applies the epilogue to the first place.columns sums of each row, at most
-/// expression::block_size, and writes the results.
+/// Applies the epilogue to the first place.columns sums of each row, and writes the results.
 void finish_tile(const Product& product, const Bindings& bindings, const Place& place,
                  const Tile& tile);
 

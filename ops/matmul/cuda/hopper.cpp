@@ -109,8 +109,9 @@ class PersistentKernel final : public HopperKernel {
     auto& p = launch.parameters<PersistentParameters<max_views>>();
     bind_loop(launch, p.inputs, product, config, cluster_);
     bind_epilogue(launch, p.views, product);
-    if (stores_by_boxes(has_packed_results(problem, product), size_of(product.results[0].dtype),
-                        config.columns())) {
+    const bool are_halves = std::ranges::all_of(
+        product.results, [](const Matrix& result) { return half_dtypes.contains(result.dtype); });
+    if (stores_by_boxes(has_packed_results(problem, product), are_halves, config.columns())) {
       for (tile::TensorMap* map = p.results; const Matrix& result : product.results) {
         bind_map(launch, *map++, product, result, product.m, product.n, 16);
       }

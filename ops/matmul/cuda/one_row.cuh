@@ -145,7 +145,7 @@ class OneRow {
           float sum = 0;
 #pragma unroll
           for (const float part : shared.sums[i / 2][own_pair + i % 2]) sum += part;
-          pair.inputs[i / 2][i % 2] = sum;
+          pair.inputs[i / 2][i % 2].real = sum;
         }
         pair.apply();
         pair.store(p.views, matrix, 0, first + own_pair);

@@ -44,8 +44,8 @@ struct PersistentBlock {
 };
 
 /// Whether the persistent kernel's results leave through TMA.
-TILE_PORTABLE constexpr bool stores_by_boxes(bool packed, int element_bytes, int width) {
-  return packed && element_bytes == 2 && width >= tile::tile_depth;
+TILE_PORTABLE constexpr bool stores_by_boxes(bool packed, bool are_halves, int width) {
+  return packed && are_halves && width >= tile::tile_depth;
 }
 
 template <int view_count>

@@ -42,15 +42,11 @@ class WarpEpilogue {
         auto& run = runs[pair - 4 * first];
 #pragma unroll
         for (int i = 0; i < 2 * E::accumulators; ++i) {
-          run.inputs[i / 2][i % 2] = sums[i / 2 * width / 2 + 2 * pair + i % 2];
+          run.inputs[i / 2][i % 2].real = sums[i / 2 * width / 2 + 2 * pair + i % 2];
         }
         run.apply();
         if constexpr (by_boxes) {
-#pragma unroll
-          for (int r = 0; r < E::result_count; ++r) {
-            rounded[r][pair / 4].blocks[pair % 4] =
-                tile::pack_pair<typename E::Output>(run.results[r][0], run.results[r][1]);
-          }
+          run.pack([&](int r, tile::u32 word) { rounded[r][pair / 4].blocks[pair % 4] = word; });
         } else {
           run.store(p_.views, matrix, row_of(pair), column_of(pair));
         }
@@ -72,7 +68,7 @@ class WarpEpilogue {
   static_assert(width % 16 == 0);
   static constexpr int box_groups = tile::tile_depth / 16;
   static constexpr bool by_boxes =
-      stores_by_boxes(E::packed_output, sizeof(typename E::Output), width);
+      stores_by_boxes(E::packed_output, E::has_half_outputs, width);
   /// Operands are loaded for this many groups at once, as far as registers allow.
   static constexpr int groups_together = by_boxes && E::view_count <= 3 ? box_groups : 1;
 

@@ -7,6 +7,8 @@
 #include "core/arithmetic.hpp"
 #include "core/fail.hpp"
 #include "cuda/general.hpp"
+#include "expression/emit.hpp"
+#include "core/text.hpp"
 #include "tile/product/int4_layout.cuh"
 
 namespace opkiln::matmul {
@@ -97,16 +99,22 @@ void bind_tma_input(Launch& launch, TmaInput& to, const Product& product, const 
   bind(launch, to.scales, input);
 }
 
+bool is_whole(const Product& product, std::size_t operand) {
+  const std::size_t input = static_cast<std::size_t>(product.epilogue.accumulators) + operand;
+  return ((product.epilogue.expression.integer_inputs() >> input) & 1U) != 0;
+}
+
 std::string operand_source(const Problem& problem, const Product& product, std::size_t index) {
-  constexpr std::array names{"number", "per_row", "per_column", "full"};
+  constexpr std::array names{"number", "index", "per_row", "per_column", "full"};
   const Epilogue& epilogue = product.epilogue;
   const Matrix& matrix = product.operands[index];
   const bool used =
       epilogue.expression.uses(static_cast<std::size_t>(epilogue.accumulators) + index);
   const Variation variation = used ? epilogue.operands[index].variation : Variation::number;
+  const DType of_number = used && is_whole(product, index) ? DType::int64 : DType::float32;
   return fmt::format(
       ",\n    Operand<{}, Variation::{}, {}>",
-      variation == Variation::number ? "float" : device_type(matrix.dtype),
+      device_type(variation == Variation::number ? of_number : matrix.dtype),
       names[static_cast<std::size_t>(variation)],
       variation >= Variation::per_column && has_vector_rows(problem, matrix, product.n));
 }
@@ -189,7 +197,7 @@ Status accepts_tiled(const Problem& problem, const Product& product, const TileC
   if (product.k == 0) return decline("k is 0, needs at least 1");
   // Tensor cores truncate as they accumulate. Over a longer run, a float32 result would show it.
   constexpr std::int64_t longest_exact_run = 16384;
-  if (!product.is_fp8() && product.results[0].dtype == DType::float32 &&
+  if (!product.is_fp8() && finest_dtype(product.results) == DType::float32 &&
       product.k > longest_exact_run * split) {
     return decline("k is {}, needs at most {} for a float32 result", product.k,
                    longest_exact_run * split);
@@ -275,10 +283,12 @@ std::string epilogue_source(const Problem& problem, const Product& product, std:
   for (std::size_t index = 0; index < product.operands.size(); ++index) {
     operands += operand_source(problem, product, index);
   }
+  std::vector<std::string> outputs;
+  for (const Matrix& result : product.results) outputs.emplace_back(device_type(result.dtype));
   const std::string expression = fmt::format("{}Expression", name);
   return fmt::format("{}using {} = FusedEpilogue<{}, {}, {}, {}{}>;\n",
                      emit_device_code(product.epilogue.expression, expression), name, expression,
-                     product.epilogue.accumulators, device_type(product.results[0].dtype),
+                     product.epilogue.accumulators, templated("tile::TypeList", join(outputs)),
                      has_packed_results(problem, product), operands);
 }
 
@@ -354,10 +364,17 @@ void bind(Launch& launch, StridedInput& to, const Input& input) {
 void bind_epilogue(Launch& launch, View* views, const Product& product) {
   for (const Matrix& result : product.results) bind(launch, *views++, result);
   for (std::size_t index = 0; index < product.operands.size(); ++index, ++views) {
-    if (product.epilogue.operands[index].variation == Variation::number) {
-      launch.bind_number(views->number, product.operands[index].slot);
+    const Matrix& matrix = product.operands[index];
+    const Variation variation = product.epilogue.operands[index].variation;
+    if (variation == Variation::index) {
+      *views = {{nullptr, matrix.row_stride, matrix.column_stride}};
+      std::ranges::reverse_copy(matrix.batch_strides, views->batch_strides);
+    } else if (variation != Variation::number) {
+      bind(launch, *views, matrix);
+    } else if (is_whole(product, index)) {
+      launch.bind_integer(views->integer, matrix.slot);
     } else {
-      bind(launch, *views, product.operands[index]);
+      launch.bind_number(views->number, matrix.slot);
     }
   }
 }

@@ -295,10 +295,7 @@ class HopperProduct {
         if constexpr (config.parts == 2) {
           const Vector up = read(tile_columns + own_column);
           values = Vector::generate([&](int i) {
-            const float in[] = {values[i], up[i]};
-            float out;
-            E::Expression::apply(in, &out);
-            return out;
+            return tile::apply_to_pair<typename E::Expression>(values[i], up[i]);
           });
         }
         const int row = first + pass + own_row;

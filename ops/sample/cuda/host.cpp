@@ -15,6 +15,10 @@ namespace {
 /// The most threads of a staged kernel that an SM has registers for without spilling.
 constexpr int resident_threads = 768;
 
+bool is_whole(const Problem& problem, const auto& setting) {
+  return std::holds_alternative<std::int64_t>(problem.call().inputs[setting.slot]);
+}
+
 /// How a row is shared among the blocks of a cluster and their threads.
 struct RowSplit {
   int log2_blocks;
@@ -54,9 +58,14 @@ class SampleKernel final : public CudaKernel {
   [[nodiscard]] KernelSource source(const Problem& problem, const Target& target) const override {
     const CallView call(problem);
     const DType dtype = call.logits->dtype;
+    const auto type_of = [&](const NumberArgument& setting) -> std::string_view {
+      if (setting.tensor != nullptr) return cuda::device_type(setting.tensor->dtype);
+      if (!problem.call().has(setting.slot)) return "void";
+      return is_whole(problem, setting) ? "Number<i64>" : "Number<float>";
+    };
     const std::string settings = cuda::templated(
-        "SettingTensors", call.seeds.tensor, call.offsets.tensor, call.temperature.tensor,
-        call.top_k.tensor, call.top_p.tensor, call.min_p.tensor);
+        "SettingTensors", type_of(call.seeds), type_of(call.offsets), type_of(call.temperature),
+        type_of(call.top_k), type_of(call.top_p), type_of(call.min_p));
     const char* id = call.vocab <= 1 << 30 ? "int" : "i64";
     const std::string function = is_staged()
                                      ? cuda::templated("sample_staged", dtype, settings, threads_,
@@ -80,10 +89,15 @@ class SampleKernel final : public CudaKernel {
          .thread_chunks = split.thread_chunks,
          .log2_row_blocks = split.log2_blocks,
          .fixed_one = fixed_one_for(call.vocab)};
-    const auto bind = [&](PerRow& field, TensorArgument tensor) {
-      if (!tensor) return;
-      launch.bind_pointer(field.data, tensor.slot);
-      field.stride = tensor->stride(0);
+    const auto bind = [&](PerRow& field, const auto& argument) {
+      if (argument.tensor != nullptr) {
+        launch.bind_pointer(field.data, argument.slot);
+        field.stride = argument.tensor->stride(0);
+      } else if (is_whole(problem, argument)) {
+        launch.bind_integer(field.integer, argument.slot);
+      } else if (problem.call().has(argument.slot)) {
+        launch.bind_number(field.number, argument.slot);
+      }
     };
     bind(p.logits, call.logits);
     bind(p.seeds, call.seeds);

@@ -13,6 +13,17 @@ struct Setting : PerRow {
   TILE_DEVICE void prefetch(i64 row) const { tile::prefetch_to_l2(at(row)); }
   TILE_DEVICE auto get(i64 row) const { return tile::widen(*at(row)); }
 };
+/// In place of a tensor's type: the call gives a number of type T.
+template <class T>
+struct Number {};
+template <class T>
+struct Setting<Number<T>> : PerRow {
+  TILE_DEVICE void prefetch(i64 /*row*/) const {}
+  TILE_DEVICE T get(i64 /*row*/) const {
+    if constexpr (tile::is_integer<T>) return integer;
+    return number;
+  }
+};
 /// A setting that the call leaves out. It reads as 0.
 template <>
 struct Setting<void> : PerRow {

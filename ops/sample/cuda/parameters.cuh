@@ -12,9 +12,13 @@ inline constexpr int most_row_blocks = 8;
 /// An upper bound on the shared memory that a block needs besides its logits.
 inline constexpr int scratch_bytes = 5 << 10;
 
-/// A tensor, with the stride of its batch axis.
+/// A tensor with the stride of its batch axis, or a number for every row.
 struct PerRow {
-  void* data;
+  union {
+    void* data;
+    float number;
+    tile::i64 integer;
+  };
   tile::i64 stride;
 };
 

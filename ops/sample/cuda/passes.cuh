@@ -82,7 +82,7 @@ class Passes {
     const Token<Id> own = own_best();
     // The largest key has the best logit, and among ties the lowest id.
     const u32 order = static_cast<u32>(ordinal_of(own.logit)) ^ 0x80000000U;
-    const auto logit_of = [](u64 key) { return value_of(static_cast<u32>(key) ^ 0x80000000U); };
+    const auto logit_of = [](u64 key) { return from_ordinal(static_cast<u32>(key) ^ 0x80000000U); };
     const auto maximum = [](u64 value) { return warp_max(value); };
     threads_.await_start();
     if constexpr (sizeof(Id) == 4) {

@@ -116,6 +116,11 @@ void apply(const Patch& patch, const Launch& launch, const Bindings& bindings, c
     std::memcpy(field, &number, sizeof number);
     return;
   }
+  if (patch.kind == Patch::Kind::integer) {
+    const std::int64_t integer = bindings.integer(patch.slot);
+    std::memcpy(field, &integer, sizeof integer);
+    return;
+  }
   void* base = patch.is_in_workspace() ? bindings.workspace : bindings.pointer(patch.slot);
   void* address =
       base != nullptr ? static_cast<std::byte*>(base) + patch.displacement : gpu.all_ones;

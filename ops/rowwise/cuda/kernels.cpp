@@ -1,0 +1,316 @@
+// The CUDA kernels of rowwise: how each splits a call among threads, and which calls it takes.
+//
+// A split follows from the width, the dtypes and the expression, and it fixes the order of the
+// arithmetic. So a row has the same bits in any batch and any layout, unless it is read by columns.
+#include "core/arithmetic.hpp"
+#include "core/fail.hpp"
+#include "cuda/general.hpp"
+#include "cuda/instantiate.hpp"
+#include "ops/rowwise/cuda/module.hpp"
+#include "ops/rowwise/declared.hpp"
+
+namespace opkiln::rowwise {
+namespace {
+
+static_assert(expression::max_folds + 2 <= max_launches);
+
+constexpr std::array thread_vector_choices{1, 2, 4, 8, 16};
+constexpr int least_block_threads = 128;
+constexpr int streaming_threads = 256;
+constexpr int max_cluster_blocks = 8;
+constexpr int usual_block_vectors = 2048;
+/// What a thread needs beside the inputs that it holds.
+constexpr int spare_registers = 24;
+
+/// The widest chunk that divides the row, so that the rows of a dense tensor are aligned to it.
+int chunk_width(const Rows& rows) {
+  int width = vector_length(rows);
+  while (rows.n % width != 0) width /= 2;
+  return width;
+}
+
+bool has_scans(const Problem& problem) {
+  return std::ranges::count(expression_of(problem).nodes(), expression::Operation::scan,
+                            &expression::Node::operation) > 0;
+}
+
+int register_limit(const Split& split) { return std::min(65536 / split.threads() / 8 * 8, 255); }
+
+/// A row in registers, with up to `thread_vectors` vectors' worth of it for each thread.
+Split held_split(const Rows& rows, int thread_vectors, const Target& target) {
+  const int width = chunk_width(rows);
+  const int per_vector = vector_length(rows) / width;
+  const auto n = static_cast<int>(std::min<std::int64_t>(rows.n, 1 << 30));
+  const int chunks = std::max(n / width, 1);
+  const int blocks = std::min(tile::ceil_div(chunks, usual_block_vectors * per_vector),
+                              target.supports_clusters() ? max_cluster_blocks : 1);
+  const int block_chunks = tile::ceil_div(chunks, blocks);
+  int members = tile::ceil_power_of_two(tile::ceil_div(block_chunks, thread_vectors * per_vector));
+  // Neighbours cover 64 contiguous bytes, the least that DRAM serves well.
+  members = std::clamp(members, std::min(4 * per_vector, tile::ceil_power_of_two(std::min(chunks, 32))), 1024);
+  members = std::min(members, static_cast<int>(round_up(block_chunks, tile::warp_size)));
+  return {.width = width,
+          .chunks = tile::ceil_div(block_chunks, members),
+          .members = members,
+          .spans = blocks > 1 ? 1 : std::max(least_block_threads / members, 1),
+          .blocks = blocks,
+          .tile_columns = block_chunks * width,
+          .n = n};
+}
+
+bool can_hold(const Problem& problem, const Rows& rows, int thread_vectors, const Target& target) {
+  const Split split = held_split(rows, thread_vectors, target);
+  // For narrow rows, more vectors a thread gain nothing and would be more kernels to compile.
+  if (thread_vectors > 4 && split.tile_columns <= 128 * thread_vectors * vector_length(rows)) {
+    return false;
+  }
+  const int totals = 2 * static_cast<int>(expression_of(problem).fold_count());
+  const int words = split.chunks * (held_words(rows, split.width) + (has_scans(problem) ? totals : 0));
+  return split.chunks <= 128 / split.width && words + totals + spare_registers <= register_limit(split) &&
+         SplitRows{rows, split}.fits_shared_memory(problem);
+}
+
+/// The most vectors for each thread with which a row can be held, or 0.
+int most_thread_vectors(const Problem& problem, const Rows& rows, const Target& target) {
+  int most = 0;
+  for (const int vectors : thread_vector_choices) {
+    if (can_hold(problem, rows, vectors, target)) most = vectors;
+  }
+  return most;
+}
+
+/// Cuts rows into at most `most` segments of at least `least_tiles` tiles.
+void cut_into_segments(SplitRows& call, std::int64_t most, std::int64_t least_tiles = 1) {
+  Split& split = call.split;
+  split.tile_columns = split.chunks * split.members * split.width;
+  const std::int64_t tiles = std::max<std::int64_t>(ceil_div(call.rows.n, split.tile_columns), 1);
+  const std::int64_t segment_tiles = std::max(ceil_div(tiles, most), least_tiles);
+  call.segment_columns = segment_tiles * split.tile_columns;
+  call.segments = ceil_div(tiles, segment_tiles);
+}
+
+class RowKernel : public CudaKernel {
+ public:
+  using CudaKernel::CudaKernel;
+
+  [[nodiscard]] KernelSource source(const Problem& problem, const Target& target) const override {
+    const SplitRows call = split_of(problem, target);
+    const Split& split = call.split;
+    KernelSource source = cuda::instantiate(
+        split.n >= 0 ? "ops/rowwise/cuda/held.cuh" : "ops/rowwise/cuda/segments.cuh", {},
+        call.source(problem));
+    const auto add = [&](const std::string& suffix, const std::string& function) {
+      // Unless told that one is enough, ptxas may spill to fit two large blocks on an SM.
+      cuda::add_entry(source, {cuda::entry_name(metadata().op, metadata().name + suffix,
+                                          {problem.results()[0].dtype}, {{"n", std::max(split.n, 0)}}),
+                         function, call.parameters_type(), split.threads(),
+                         split.threads() > 512 ? 1 : 0});
+    };
+    if (split.n >= 0) {
+      const int elements = split.chunks * split.rows * split.width;
+      const bool rematerializes = elements > 32 || 3 * elements + spare_registers > register_limit(split);
+      add("", cuda::templated("run_held", "Own", rematerializes));
+      return source;
+    }
+    for (std::size_t stage = 0; stage < streamed_stages(problem); ++stage) {
+      add(fmt::format("_stage{}", stage), cuda::templated("run_segments", "Own", stage));
+    }
+    if (has_row_results(call.rows)) add("_finish", "finish_rows<Own>");
+    return source;
+  }
+
+  void describe(const Problem& problem, const Target& target, LaunchList& launches) const override {
+    const SplitRows call = split_of(problem, target);
+    const auto add = [&](std::int64_t segments) {
+      const std::int64_t blocks = std::min(call.groups() * call.split.blocks, cuda::max_grid);
+      Launch& launch = cuda::add_launch(launches, blocks, call.split.threads(), call.split.blocks);
+      launch.grid.y = static_cast<std::uint32_t>(segments);
+      launch.entry = launches.size() - 1;
+      call.bind(launch);
+    };
+    if (call.split.n >= 0) return add(1);
+    for (std::size_t stage = 0; stage < streamed_stages(problem); ++stage) add(call.segments);
+    if (has_row_results(call.rows)) add(1);
+  }
+
+  [[nodiscard]] WorkspaceNeed workspace(const Problem& problem,
+                                        const Target& target) const override {
+    const SplitRows call = split_of(problem, target);
+    if (call.split.n >= 0) return {};
+    const auto totals = static_cast<std::size_t>(call.items() * call.split.rows * call.segments);
+    return {.bytes = totals * expression_of(problem).fold_count() * sizeof(i64)};
+  }
+
+  [[nodiscard]] Assumptions assumptions(const Problem& problem,
+                                        const Target& target) const override {
+    return split_of(problem, target).assumptions(problem);
+  }
+
+ protected:
+  [[nodiscard]] virtual SplitRows split_of(const Problem& problem, const Target& target) const = 0;
+
+  static double moving_time(const Problem& problem, const Target& target) {
+    return roofline(problem).bytes / (2.3e4 * target.sm_count);
+  }
+
+  static KernelMetadata metadata_of(const Op& op, std::string name, bool batch_invariant) {
+    return {.name = std::move(name),
+            .op = op.name,
+            .targets = {Backend::cuda, oldest_architecture},
+            .batch_invariant = batch_invariant};
+  }
+
+  /// A held row's kernel counts in 32 bits.
+  static Status accepts_count(const SplitRows& call) {
+    const std::int64_t most = cuda::max_grid / call.split.blocks;
+    if (call.split.n < 0 || call.rows.count <= most) return {};
+    return decline("there are {} rows, needs at most {}", call.rows.count, most);
+  }
+
+ private:
+  static std::size_t streamed_stages(const Problem& problem) {
+    const std::span stages = expression_of(problem).stages();
+    return stages.size() - (stages.back().element_nodes.empty() ? 1 : 0);
+  }
+
+  static bool has_row_results(const Rows& rows) {
+    return std::ranges::count(std::span(rows.varies).subspan(rows.input_count), false) > 0;
+  }
+};
+
+class HeldKernel final : public RowKernel {
+ public:
+  HeldKernel(const Op& op, int thread_vectors)
+      : RowKernel(metadata_of(op, fmt::format("cuda_rows_x{}", thread_vectors), true)),
+        thread_vectors_(thread_vectors) {}
+
+  [[nodiscard]] double estimate(const Problem& problem, const Target& target) const override {
+    const SplitRows call = split_of(problem, target);
+    // A kernel that leaves half the threads of the GPU free lets the next one prefetch beside it.
+    const bool overlaps = call.rows.count * call.split.blocks * call.split.members <=
+                          std::int64_t{1024} * target.sm_count;
+    // Latency comes from a thread's own chunks and from summing across warps; past eight warps
+    // that takes a second barrier, and too few rows share an SM to hide it.
+    const int warps = call.split.warps();
+    const double latency = (0.04 * thread_vectors_) + (overlaps ? 0.025 * warps : 0.8);
+    return 0.7 + latency + (moving_time(problem, target) * (warps > 8 ? 1.15 : 1));
+  }
+
+ private:
+  [[nodiscard]] SplitRows split_of(const Problem& problem, const Target& target) const override {
+    const Rows rows(problem);
+    return {rows, held_split(rows, thread_vectors_, target)};
+  }
+
+  Status accepts(const Problem& problem, const Target& target) const override {
+    const SplitRows call = split_of(problem, target);
+    if (!can_hold(problem, call.rows, thread_vectors_, target)) {
+      return decline("rows of {} elements of these operands do not suit {} vectors a thread on {}",
+                     call.rows.n, thread_vectors_, to_string(target));
+    }
+    // Unlike a reduction's, the order of a scan depends on the split.
+    if (has_scans(problem) && thread_vectors_ != most_thread_vectors(problem, call.rows, target)) {
+      return decline("a scan takes the most vectors a thread that its row allows");
+    }
+    return accepts_count(call);
+  }
+
+  int thread_vectors_;
+};
+
+class SegmentsKernel final : public RowKernel {
+ public:
+  SegmentsKernel(const Op& op, bool is_general)
+      : RowKernel(is_general ? cuda::general_metadata(op, streaming_threads)
+                             : metadata_of(op, "cuda_segments", true)) {}
+
+  [[nodiscard]] double estimate(const Problem& problem, const Target& target) const override {
+    return (4 + moving_time(problem, target)) * (metadata().is_general() ? 8 : 2);
+  }
+
+ private:
+  [[nodiscard]] SplitRows split_of(const Problem& problem, const Target& /*target*/) const override {
+    SplitRows call{Rows(problem), {.members = streaming_threads}, !metadata().is_general()};
+    if (call.takes_vectors) call.split.width = chunk_width(call.rows);
+    const int words = std::max(held_words(call.rows, call.split.width), 1);
+    call.split.chunks = std::clamp(16 / words, 1, call.takes_vectors ? 32 / call.split.width : 4);
+    cut_into_segments(call, 1024);
+    return call;
+  }
+
+  Status accepts(const Problem& problem, const Target& target) const override {
+    if (metadata().is_general()) return {};
+    const SplitRows call = split_of(problem, target);
+    if (most_thread_vectors(problem, call.rows, target) > 0) {
+      return decline("it is for rows too long to hold, and these have {} elements", call.rows.n);
+    }
+    return call.fits_shared_memory(problem);
+  }
+};
+
+/// For a transposed operand. A thread has a square of neighbouring rows and columns, so it can read
+/// or write vectors either way.
+class ColumnsKernel final : public RowKernel {
+ public:
+  explicit ColumnsKernel(const Op& op) : RowKernel(metadata_of(op, "cuda_columns", false)) {}
+
+  [[nodiscard]] double estimate(const Problem& problem, const Target& target) const override {
+    return 0.7 + moving_time(problem, target);
+  }
+
+ private:
+  static constexpr int line_lanes = 8;  ///< Their vectors fill a cache line.
+  static constexpr int least_rows = 16;
+
+  [[nodiscard]] SplitRows split_of(const Problem& problem, const Target& /*target*/) const override {
+    SplitRows call{Rows(problem)};
+    call.rows.turn_to_columns();
+    const std::int64_t n = call.rows.n;
+    Split& split = call.split;
+    split = {.rows = vector_length(call.rows), .width = 8, .lanes = line_lanes};
+    const auto registers = [&] {
+      const auto totals = static_cast<int>(expression_of(problem).fold_count());
+      return held_words(call.rows, split.rows * split.width) + (4 * totals * split.rows);
+    };
+    while (registers() > 100 && split.rows * split.width > 1) {
+      (split.rows > 2 || split.width == 1 ? split.rows : split.width) /= 2;
+    }
+    while (split.width / 2 >= std::max<std::int64_t>(n, 1)) split.width /= 2;
+    split.is_ragged = n % split.width != 0;
+    split.members = streaming_threads / line_lanes;
+    if (n > std::int64_t{split.members} * split.width) {
+      // A block should stream a few tiles for each exchange, unless that leaves too few blocks.
+      cut_into_segments(call, 256, std::clamp<std::int64_t>(n / 4096, 1, 4));
+      return call;
+    }
+    split.n = split.tile_columns = static_cast<int>(n);
+    split.members = tile::ceil_power_of_two(tile::ceil_div(split.n, split.width));
+    split.lanes = std::max(line_lanes, tile::warp_size / split.members);
+    split.spans = std::max(least_block_threads / split.span(), 1);
+    return call;
+  }
+
+  Status accepts(const Problem& problem, const Target& target) const override {
+    if (!Rows(problem).turn_to_columns()) return decline("it is for transposed operands");
+    const SplitRows call = split_of(problem, target);
+    if (call.rows.shape.back() < least_rows) {
+      return decline("{} rows lie side by side, needs at least {}", call.rows.shape.back(),
+                     least_rows);
+    }
+    const Status status = call.fits_shared_memory(problem);
+    return status ? accepts_count(call) : status;
+  }
+};
+
+}  // namespace
+
+void provide_cuda_kernels(const Op& op, const Target& /*target*/, KernelList& kernels) {
+  for (const int vectors : thread_vector_choices) {
+    kernels.push_back(std::make_unique<HeldKernel>(op, vectors));
+  }
+  kernels.push_back(std::make_unique<ColumnsKernel>(op));
+  kernels.push_back(std::make_unique<SegmentsKernel>(op, false));
+  kernels.push_back(std::make_unique<SegmentsKernel>(op, true));
+}
+
+}  // namespace opkiln::rowwise

@@ -1,0 +1,135 @@
+// The host side of the CUDA top_k: which calls each kernel takes, its source and its launch.
+#include <cmath>
+
+#include "core/arithmetic.hpp"
+#include "core/fail.hpp"
+#include "core/strided_axes.hpp"
+#include "cuda/general.hpp"
+#include "cuda/instantiate.hpp"
+#include "ops/top_k/cuda/parameters.cuh"
+#include "ops/top_k/declared.hpp"
+
+namespace opkiln::top_k {
+namespace {
+
+constexpr int most_threads = 1024;
+constexpr int most_row_blocks = 8;
+constexpr int vector_bytes = 16;
+
+/// What a sample of a row says about a bound. Counts of samples vary as Poisson's do.
+struct Sampling {
+  Sampling(const CallView& call, int threads) {
+    const double spacing = static_cast<double>(call.n) / (thread_samples * threads);
+    const double expected = static_cast<double>(call.k) / spacing;
+    const double room = thread_candidates * threads / spacing;
+    const double least = expected + (3.5 * std::sqrt(expected)) + 3;
+    // Neighbours that are alike make the counts vary more, so spare room goes to a wider margin.
+    rank = std::ceil(std::max(least, std::min(2 * expected, std::sqrt(expected * room))));
+    fits = (1.125 * rank) + (3 * std::sqrt(rank)) <= room;
+  }
+
+  double rank;  ///< Among the samples, of one that k elements of the row almost surely reach.
+  bool fits;    ///< Whether all that reach it almost surely find room.
+};
+
+class SelectKernel final : public CudaKernel {
+ public:
+  SelectKernel(const Op& op, int threads, bool is_general)
+      : CudaKernel(metadata_of(op, threads, is_general)), threads_(threads) {}
+
+  [[nodiscard]] double estimate(const Problem& problem, const Target& target) const override {
+    const CallView call(problem);
+    const int blocks = row_blocks(call, target);
+    const std::int64_t waves = ceil_div(call.rows * blocks, resident_blocks(target));
+    // A thread's loads take about a microsecond for each 64 bytes, if memory keeps up.
+    const double bytes = static_cast<double>(call.n) * size_of(call.x->dtype);
+    const double streaming = std::max(static_cast<double>(waves) * bytes / (64.0 * threads_ * blocks),
+                                      roofline(problem).bytes / (2.3e4 * target.sm_count));
+    const double ranking = (call.n <= capacity() ? 2 : 4) + (1e-3 * threads_);
+    return (streaming + (static_cast<double>(waves) * ranking)) * (metadata().is_general() ? 2 : 1);
+  }
+
+  [[nodiscard]] KernelSource source(const Problem& problem,
+                                    const Target& /*target*/) const override {
+    const DType dtype = CallView(problem).x->dtype;
+    const int width = takes_vectors(problem) ? vector_bytes / size_of(dtype) : 1;
+    return cuda::instantiate("ops/top_k/cuda/select.cuh",
+                             {{cuda::entry_name(metadata().op, metadata().name, {dtype}),
+                               cuda::templated("select", dtype, threads_, width), "Parameters",
+                               threads_, most_threads / threads_}});
+  }
+
+  [[nodiscard]] Assumptions assumptions(const Problem& problem,
+                                        const Target& /*target*/) const override {
+    return {.needed = takes_vectors(problem) ? 1U : 0U};
+  }
+
+  void describe(const Problem& problem, const Target& target, LaunchList& launches) const override {
+    const CallView call(problem);
+    const int blocks = row_blocks(call, target);
+    Launch& launch = cuda::add_launch(launches, std::min(call.rows * blocks, cuda::max_grid),
+                                      threads_, blocks);
+    launch.shared_bytes = static_cast<std::size_t>(shared_bytes(threads_));
+    auto& p = launch.parameters<Parameters>();
+    p = {.rows = call.rows,
+         .n = static_cast<u32>(call.n),
+         .k = static_cast<u32>(call.k),
+         .sample_rank = static_cast<u32>(Sampling(call, threads_).rank),
+         .blocks = static_cast<u32>(blocks),
+         .column_strides = {call.x->stride(-1), call.values->stride(-1), call.ids->stride(-1)},
+         .axes = strided_axes<decltype(p.axes)>(
+             leading(call.x->shape), std::array{leading(call.x->strides), leading(call.values->strides),
+                                                leading(call.ids->strides)})};
+    launch.bind_pointer(p.x, call.x.slot);
+    launch.bind_pointer(p.values, call.values.slot);
+    launch.bind_pointer(p.ids, call.ids.slot);
+  }
+
+ private:
+  static KernelMetadata metadata_of(const Op& op, int threads, bool is_general) {
+    KernelMetadata metadata = cuda::general_metadata(op, threads);
+    if (!is_general) metadata.name = fmt::format("cuda_select_t{}", threads);
+    return metadata;
+  }
+
+  [[nodiscard]] int capacity() const { return thread_candidates * threads_; }
+  [[nodiscard]] int resident_blocks(const Target& target) const {
+    return target.sm_count * (most_threads / threads_);
+  }
+
+  [[nodiscard]] bool takes_vectors(const Problem& problem) const {
+    const Tensor& x = *CallView(problem).x;
+    return !metadata().is_general() && x.stride(-1) == 1 && x.row_alignment() >= vector_bytes &&
+           x.size(-1) * size_of(x.dtype) % vector_bytes == 0;
+  }
+
+  /// A few long rows spread over clusters, while each thread still has several rounds of loads.
+  [[nodiscard]] int row_blocks(const CallView& call, const Target& target) const {
+    int blocks = 1;
+    while (target.supports_clusters() && blocks < most_row_blocks &&
+           call.rows * 2 * blocks <= resident_blocks(target) &&
+           call.n >= std::int64_t{32} * threads_ * blocks) {
+      blocks *= 2;
+    }
+    return blocks;
+  }
+
+  Status accepts(const Problem& problem, const Target& /*target*/) const override {
+    const CallView call(problem);
+    if (threads_ == most_threads || call.n <= capacity() || Sampling(call, threads_).fits) return {};
+    return decline("k is {} of {} elements, too many for {} candidates", call.k, call.n, capacity());
+  }
+
+  int threads_;
+};
+
+}  // namespace
+
+void provide_cuda_kernels(const Op& op, const Target& /*target*/, KernelList& kernels) {
+  for (const int threads : {32, 128, 256, 512, most_threads}) {
+    kernels.push_back(std::make_unique<SelectKernel>(op, threads, false));
+  }
+  kernels.push_back(std::make_unique<SelectKernel>(op, most_threads, true));
+}
+
+}  // namespace opkiln::top_k

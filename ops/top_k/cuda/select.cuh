@@ -1,0 +1,192 @@
+// top_k on the GPU, in one pass over a row. A sample of it gives a bound that somewhat more than k
+// elements should reach. Those become candidates in shared memory, where one block ranks them. If
+// the sample misled, that block searches the whole row for a bound and passes over it again.
+#pragma once
+
+#include "ops/top_k/cuda/buckets.cuh"
+#include "tile/scalar.cuh"
+
+namespace opkiln::top_k {
+
+/// With a `width` of 1 it takes any stride.
+template <class T, int threads, int width>
+class Row {
+ public:
+  static constexpr u32 capacity = thread_candidates * threads;
+
+  TILE_DEVICE Row(const Parameters& p, i64 offset, Shared<threads>& shared)
+      : x_(static_cast<const T*>(p.x) + offset),
+        stride_(width > 1 ? 1 : p.column_strides[0]),
+        n_(p.n),
+        shared_(shared) {}
+
+  TILE_DEVICE const T* at(u32 id) const { return x_ + id * stride_; }
+  TILE_DEVICE i64 key_at(u32 id) const { return key_of(tile::to_float(*at(id)), id); }
+
+  /// Keys from all over the row, in short runs at irregular places.
+  TILE_DEVICE void sample(i64 (&keys)[thread_samples]) const {
+    constexpr int run = 4;
+    constexpr int runs = thread_samples / run * threads;
+    const u32 whole_runs = n_ / run;
+#pragma unroll
+    for (int r = 0; r < thread_samples / run; ++r) {
+      const u32 own = r * threads + threadIdx.x;
+      const u32 begin = u64{own} * whole_runs / runs;
+      const u32 length = u64{own + 1} * whole_runs / runs - begin;
+      const u32 first = (begin + __umulhi(own * 0x9E3779B9U, length)) * run;
+      tile::ScalarVector<T, run> values;
+      if constexpr (width > 1) values.load(at(first));
+#pragma unroll
+      for (int i = 0; i < run; ++i) {
+        keys[r * run + i] = width > 1 ? key_of(values[i].real, first + i) : key_at(first + i);
+      }
+    }
+  }
+
+  /// Starts the first of these columns on their way to L2.
+  TILE_DEVICE void prefetch(u32 begin, u32 end) const {
+    const u32 id = begin + threadIdx.x * (tile::line_bytes / sizeof(T));
+    if (id < end) tile::prefetch_to_l2(at(id));
+  }
+
+  /// Appends the elements of these columns that reach the bound. Up to a vector of ties below it
+  /// may come along, but never without all that rank before them.
+  TILE_DEVICE void filter(i64 bound, u32 begin, u32 end) const {
+    constexpr int vectors = width > 1 ? 4 : 16;
+    const float least_early = tile::from_ordinal(ordinal_in(bound));
+    const float least_late = tile::from_ordinal(ordinal_in(bound) + 1);
+#pragma unroll 1
+    for (u32 first = begin + threadIdx.x * width; first < end; first += vectors * threads * width) {
+      const auto id_of = [&](int v) { return first + v * threads * width; };
+      tile::ScalarVector<T, width> values[vectors];
+#pragma unroll
+      for (int v = 0; v < vectors; ++v) values[v].load(at(id_of(v) < end ? id_of(v) : first));
+      u32 passed = 0;
+#pragma unroll
+      for (int v = 0; v < vectors; ++v) {
+        const float least = id_of(v) >= end ? __uint_as_float(~0U)
+                                            : id_of(v) <= id_in(bound) ? least_early : least_late;
+#pragma unroll
+        for (int i = 0; i < width; ++i) {
+          if (fmaxf(values[v][i].real, -tile::infinity) >= least) passed |= 1U << (v * width + i);
+        }
+      }
+      if (passed == 0) continue;
+      const u32 place = atomicAdd(&shared_.count, __popc(passed));
+      if (place + __popc(passed) > capacity) continue;
+      auto* next = reinterpret_cast<uint2*>(shared_.candidates + place);
+#pragma unroll
+      for (int bit = 0; bit < vectors * width; ++bit) {
+        if ((passed >> bit & 1) == 0) continue;
+        *next++ = {__float_as_uint(values[bit / width][bit % width].real),
+                   id_of(bit / width) + bit % width};
+      }
+    }
+  }
+
+  TILE_DEVICE i64 candidate_key(u32 place) const {
+    const uint2 candidate = reinterpret_cast<const uint2*>(shared_.candidates)[place];
+    return key_of(__uint_as_float(candidate.x), candidate.y);
+  }
+
+  /// Leaves at least k candidates with the cluster's first block. Returns false in the others.
+  TILE_DEVICE bool find_candidates(const Parameters& p) const {
+    const u32 rank = blockIdx.x & (p.blocks - 1);
+    const u32 share = tile::ceil_div(n_, p.blocks * tile::line_bytes) * tile::line_bytes;
+    u32 begin = tile::min(rank * share, n_);
+    u32 end = tile::min(begin + share, n_);
+    i64 samples[thread_samples];
+    sample(samples);
+    prefetch(begin, end);
+    i64 bound = find_bound(shared_, p.sample_rank, p.sample_rank / 4 + 1, [&](auto take) {
+#pragma unroll
+      for (const i64 key : samples) take(key);
+    });
+#pragma unroll 1
+    for (bool is_guess = true;; is_guess = false) {
+      filter(bound, begin, end);
+      __syncthreads();
+      if (is_guess && p.blocks > 1 && !hand_over(rank)) return false;
+      if (shared_.count >= p.k && shared_.count <= capacity) return true;
+      bound = find_bound(shared_, p.k, tile::min(capacity - width - p.k, p.k), [&](auto take) {
+#pragma unroll 8
+        for (u32 id = threadIdx.x; id < n_; id += threads) take(key_at(id));
+      });
+      if (threadIdx.x == 0) shared_.count = 0;
+      __syncthreads();
+      begin = 0;
+      end = n_;
+    }
+  }
+
+ private:
+  /// Moves the cluster's candidates to its first block, and returns whether this is that one.
+  TILE_DEVICE bool hand_over(u32 rank) const {
+#if __CUDA_ARCH__ >= 900
+    tile::cluster_wait();  // Now the first block has started, and has cleared its count.
+    if (rank > 0) {
+      Shared<threads>& first = *tile::in_block(&shared_, 0);
+      const u32 count = shared_.count;
+      if (threadIdx.x == 0) shared_.base = atomicAdd(&first.count, count);
+      __syncthreads();
+      const u32 base = shared_.base;
+      for (u32 i = threadIdx.x; i < count && base + count <= capacity; i += threads) {
+        first.candidates[base + i] = shared_.candidates[i];
+      }
+    }
+    tile::cluster_sync();
+#endif
+    return rank == 0;
+  }
+
+  const T* x_;
+  i64 stride_;
+  u32 n_;
+  Shared<threads>& shared_;
+};
+
+template <class T, int threads, int width>
+TILE_DEVICE void select(const Parameters& p) {
+  static_assert(sizeof(Shared<threads>) == shared_bytes(threads));
+  extern __shared__ __align__(16) tile::u8 memory[];
+  auto& shared = *reinterpret_cast<Shared<threads>*>(memory);
+#pragma unroll 1
+  for (i64 index = blockIdx.x / p.blocks; index < p.rows; index += gridDim.x / p.blocks) {
+    const auto offsets = p.axes.locate(index);
+    const Row<T, threads, width> row(p, offsets[0], shared);
+    if (threadIdx.x == 0) {
+      shared.count = 0;
+      shared.highest = -tile::infinite_ordinal;
+      shared.lowest = tile::infinite_ordinal;
+    }
+#if __CUDA_ARCH__ >= 900
+    if (p.blocks > 1) tile::cluster_arrive();
+#endif
+    __syncthreads();
+    tile::wait_for_predecessor();
+    tile::release_successor();
+
+    // A short row is its own candidates.
+    const bool is_short = p.n <= row.capacity;
+    if (!is_short && !row.find_candidates(p)) return;
+    const u32 count = is_short ? p.n : shared.count;
+    i64 keys[thread_candidates];
+#pragma unroll
+    for (int i = 0; i < thread_candidates; ++i) {
+      const u32 place = tile::min(i * threads + threadIdx.x, count - 1);
+      keys[i] = is_short ? row.key_at(place) : row.candidate_key(place);
+    }
+    rank_keys(shared, keys, count, p.n, p.k, [&](u32 rank, i64 key) {
+      // A key does not tell the two zeros apart, or NaN from -inf.
+      const int ordinal = ordinal_in(key);
+      static_cast<T*>(p.values)[offsets[1] + rank * p.column_strides[1]] =
+          ordinal == 0 || ordinal == -tile::infinite_ordinal
+              ? *row.at(id_in(key))
+              : tile::from_float<T>(tile::from_ordinal(ordinal));
+      p.ids[offsets[2] + rank * p.column_strides[2]] = id_in(key);
+    });
+    __syncthreads();
+  }
+}
+
+}  // namespace opkiln::top_k

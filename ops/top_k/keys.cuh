@@ -1,0 +1,22 @@
+// Elements are ranked by integer keys, which are distinct within a row.
+#pragma once
+
+#include "tile/ordinal.cuh"
+
+namespace opkiln::top_k {
+
+using tile::i64;
+using tile::u32;
+using tile::u64;
+
+inline constexpr int max_k = 4096;
+
+/// The better element has the larger key.
+TILE_PORTABLE i64 key_of(float value, u32 id) {
+  // NOLINTNEXTLINE(misc-redundant-expression): false for NaN
+  return tile::rank_key(value == value ? tile::ordinal_of(value) : -tile::infinite_ordinal, id);
+}
+TILE_PORTABLE int ordinal_in(i64 key) { return static_cast<int>(key >> 32); }
+TILE_PORTABLE u32 id_in(i64 key) { return ~static_cast<u32>(key); }
+
+}  // namespace opkiln::top_k
