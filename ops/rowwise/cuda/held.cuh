@@ -6,6 +6,17 @@
 
 namespace opkiln::rowwise {
 
+template <class Tile, int stage = 0>
+TILE_DEVICE void prepare_cluster() {
+  if constexpr (stage == Tile::last_stage) {
+    tile::fence_barrier_init();
+  } else {
+    expect_totals<Tile::split>(typename Tile::template Reductions<stage>());
+    expect_totals<Tile::split>(typename Tile::template Scans<stage>());
+    prepare_cluster<Tile, stage + 1>();
+  }
+}
+
 template <int stage, bool rematerializes, class Tile>
 TILE_DEVICE void run_stages(const auto& p, Tile& own) {
   constexpr Split split = Tile::split;
@@ -13,7 +24,8 @@ TILE_DEVICE void run_stages(const auto& p, Tile& own) {
   own.template begin<stage>(p);
   if constexpr (stage == Tile::last_stage) {
     // A result may replace an input that is constant along the row, which all must have read.
-    if constexpr (stage == 0) sync_team<split>();
+    if constexpr (stage == 0 && split.blocks > 1) tile::cluster_sync();
+    if constexpr (stage == 0 && split.blocks == 1) __syncthreads();
     own.template sweep<stage>(p);
     if (blockIdx.x % split.blocks == 0) own.store_row_results(p);
   } else {
@@ -32,7 +44,10 @@ template <class Tile, bool rematerializes>
 TILE_DEVICE void run_held(const auto& p) {
   constexpr Split split = Tile::split;
   if (p.releases_early) tile::release_successor();
-  if constexpr (split.blocks > 1) tile::cluster_arrive_relaxed();
+  if constexpr (split.blocks > 1) {
+    if (threadIdx.x == 0) prepare_cluster<Tile>();
+    tile::cluster_arrive_relaxed();
+  }
   Tile own(p, blockIdx.x / split.blocks);
   const int first = blockIdx.x % split.blocks * split.tile_columns;
   own.place.first_column = first;
@@ -43,7 +58,8 @@ TILE_DEVICE void run_held(const auto& p) {
   tile::wait_for_predecessor();
   tile::release_successor();
   if constexpr (split.n > 0) own.template load<~0U>(p);
-  if constexpr (split.blocks > 1) tile::cluster_wait();  // Now every block has started.
+  __syncwarp();  // Or ptxas may hold a load back until an earlier one has freed its registers.
+  if constexpr (split.blocks > 1) tile::cluster_wait();  // Now every block can take totals.
   run_stages<0, rematerializes>(p, own);
 }
 

@@ -160,10 +160,10 @@ class RowKernel : public CudaKernel {
             .batch_invariant = batch_invariant};
   }
 
-  /// A held row's kernel counts in 32 bits.
-  static Status accepts_count(const SplitRows& call) {
+  /// What all but the general kernel need.
+  static Status accepts_split(const Problem& problem, const SplitRows& call) {
     const std::int64_t most = cuda::max_grid / call.split.blocks;
-    if (call.split.n < 0 || call.rows.count <= most) return {};
+    if (call.rows.count <= most) return call.fits_shared_memory(problem);
     return decline("there are {} rows, needs at most {}", call.rows.count, most);
   }
 
@@ -212,7 +212,7 @@ class HeldKernel final : public RowKernel {
     if (has_scans(problem) && thread_vectors_ != most_thread_vectors(problem, call.rows, target)) {
       return decline("a scan takes the most vectors a thread that its row allows");
     }
-    return accepts_count(call);
+    return accepts_split(problem, call);
   }
 
   int thread_vectors_;
@@ -230,10 +230,10 @@ class SegmentsKernel final : public RowKernel {
 
  private:
   [[nodiscard]] SplitRows split_of(const Problem& problem, const Target& /*target*/) const override {
-    SplitRows call{Rows(problem), {.members = streaming_threads}, !metadata().is_general()};
-    if (call.takes_vectors) call.split.width = chunk_width(call.rows);
+    SplitRows call{Rows(problem), {.members = streaming_threads}, metadata().is_general()};
+    if (!call.is_general) call.split.width = chunk_width(call.rows);
     const int words = std::max(held_words(call.rows, call.split.width), 1);
-    call.split.chunks = std::clamp(16 / words, 1, call.takes_vectors ? 32 / call.split.width : 4);
+    call.split.chunks = std::clamp(16 / words, 1, call.is_general ? 4 : 32 / call.split.width);
     cut_into_segments(call, 1024);
     return call;
   }
@@ -244,7 +244,7 @@ class SegmentsKernel final : public RowKernel {
     if (most_thread_vectors(problem, call.rows, target) > 0) {
       return decline("it is for rows too long to hold, and these have {} elements", call.rows.n);
     }
-    return call.fits_shared_memory(problem);
+    return accepts_split(problem, call);
   }
 };
 
@@ -297,8 +297,7 @@ class ColumnsKernel final : public RowKernel {
       return decline("{} rows lie side by side, needs at least {}", call.rows.shape.back(),
                      least_rows);
     }
-    const Status status = call.fits_shared_memory(problem);
-    return status ? accepts_count(call) : status;
+    return accepts_split(problem, call);
   }
 };
 

@@ -119,7 +119,7 @@ Access SplitRows::access_of(const Problem& problem, std::size_t stream) const {
     const std::size_t named = parsed.input_count() - parsed.indices().size();
     return parsed.indices()[own.place - named].axis ? Access::column : Access::position;
   }
-  if (!takes_vectors) return Access::single;
+  if (is_general) return Access::single;
   Extents steps = rows.strides[stream];
   if (rows.column_strides[stream] == 1 && rows.n % split.width == 0 &&
       rows.is_aligned(stream, steps, split.width)) {
@@ -173,7 +173,7 @@ std::string SplitRows::source(const Problem& problem) const {
 }
 
 std::string SplitRows::parameters_type() const {
-  return cuda::templated("Parameters", split.n >= 0 ? "u32" : "i64", capacity_of(rows));
+  return cuda::templated("Parameters", is_general ? "i64" : "u32", capacity_of(rows));
 }
 
 Status SplitRows::fits_shared_memory(const Problem& problem) const {
@@ -181,7 +181,7 @@ Status SplitRows::fits_shared_memory(const Problem& problem) const {
   for (const expression::Node& node : expression_of(problem).nodes()) {
     if (!node.is_fold()) continue;
     const bool scans = node.operation == expression::Operation::scan;
-    int values = split.blocks + 1;
+    int values = split.blocks + 4;  // With a barrier, and padding.
     if (split.warps() > 1 && (!scans || split.n < 0)) values += split.rows * split.threads();
     if (scans) values += split.chunks * split.rows * split.spans * split.warps() * split.lanes;
     bytes += values * (node.kind == expression::Kind::integer ? 8 : 4);
@@ -192,7 +192,7 @@ Status SplitRows::fits_shared_memory(const Problem& problem) const {
 }
 
 void SplitRows::bind(Launch& launch) const {
-  split.n >= 0 ? bind_with<u32>(launch, *this) : bind_with<i64>(launch, *this);
+  is_general ? bind_with<i64>(launch, *this) : bind_with<u32>(launch, *this);
 }
 
 }  // namespace opkiln::rowwise

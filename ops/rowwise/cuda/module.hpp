@@ -26,7 +26,7 @@ struct SplitRows {
 
   Rows rows;
   Split split;
-  bool takes_vectors = true;
+  bool is_general = false;  ///< It takes no vectors, and counts rows in 64 bits.
   std::int64_t segment_columns = 0;
   std::int64_t segments = 1;
 };

@@ -16,12 +16,20 @@ struct Place {
   /// Counted from the tile's first.
   static TILE_DEVICE int column(int chunk) { return (chunk * split.members + member()) * split.width; }
 
+  /// Whether every thread's chunk of that number lies within the row.
+  static TILE_DEVICE constexpr bool is_whole(int chunk) {
+    return (chunk + 1) * split.members * split.width <=
+           split.n - (split.blocks - 1) * split.tile_columns;
+  }
   TILE_DEVICE bool holds(int chunk, int i = 0) const {
-    constexpr int fewest_columns = split.n - (split.blocks - 1) * split.tile_columns;
-    return (chunk + 1) * split.members * split.width <= fewest_columns ||
-           column(chunk) + (split.is_ragged ? i : 0) < columns;
+    return is_whole(chunk) || column(chunk) + (split.is_ragged ? i : 0) < columns;
+  }
+  /// Counted within the row. Summing in 64 bits lets the constant go into the instruction.
+  TILE_DEVICE i64 own_column(int chunk, int i = 0) const {
+    return (first_column + column(0)) + (chunk * split.members * split.width + i);
   }
   TILE_DEVICE i64 column_to_read(int chunk, int i = 0) const {
+    if (is_whole(chunk)) return own_column(chunk, i);
     if (split.is_ragged) return first_column + (holds(chunk, i) ? column(chunk) + i : 0);
     return first_column + (holds(chunk) ? column(chunk) : 0) + i;
   }
@@ -119,7 +127,7 @@ class Operand {
   /// `out[row][i]` has the results of one element of the chunk.
   TILE_DEVICE void store(const auto& p, const Place<split>& at, int chunk, const auto& out) const {
     if constexpr (access >= Access::along) {
-      const i64 column = at.first_column + at.column(chunk);
+      const i64 column = at.own_column(chunk);
       const i64 stride = p.column_strides[argument];
       constexpr bool across = access == Access::across;
 #pragma unroll

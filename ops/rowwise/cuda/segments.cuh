@@ -8,7 +8,7 @@ namespace opkiln::rowwise {
 
 template <class Fold, class Tile>
 TILE_DEVICE auto& partial(const auto& p, const Tile& own, int row, i64 segment) {
-  const i64 line = (Fold::index * p.items + own.item) * Tile::split.rows + row;
+  const i64 line = (i64{Fold::index} * p.items + own.item) * Tile::split.rows + row;
   return *reinterpret_cast<typename Fold::Value*>(p.partials + line * p.segments + segment);
 }
 
@@ -16,7 +16,7 @@ TILE_DEVICE auto& partial(const auto& p, const Tile& own, int row, i64 segment) 
 template <class Tile, class... Folds>
 TILE_DEVICE void gather(const auto& p, Tile& own, tile::TypeList<Folds...> folds, int count) {
   if constexpr (sizeof...(Folds) > 0) {
-#pragma unroll 4
+#pragma unroll(Tile::split.rows > 1 ? 1 : 4)
     for (int segment = own.place.member(); segment < count; segment += Tile::split.members) {
 #pragma unroll
       for (int r = 0; r < Tile::split.rows; ++r) {
@@ -75,9 +75,19 @@ TILE_DEVICE void scan_again(const auto& p, Tile& own) {
   }
 }
 
+/// Calls `action(tile)` for each group of rows that this block has.
 template <class Tile>
-TILE_DEVICE i64 group_count(const auto& p) {
-  return tile::ceil_div<i64>(p.items, Tile::split.lanes);
+TILE_DEVICE void for_each_group(const auto& p, auto action) {
+  using Index = decltype(p.items);
+  tile::wait_for_predecessor();
+  tile::release_successor();
+#pragma unroll 1
+  for (Index group = blockIdx.x; group * Tile::split.lanes < p.items; group += gridDim.x) {
+    Tile own(p, group);
+    action(own);
+    if (sizeof(Index) == 4) return;  // The grid has a block for each group.
+    __syncthreads();
+  }
 }
 
 template <class Tile, int stage>
@@ -85,11 +95,7 @@ TILE_DEVICE void run_segments(const auto& p) {
   constexpr u32 scanning = scanning_stages<Tile, stage>();
   using Reductions = typename Tile::template Reductions<stage>;
   using Scans = typename Tile::template Scans<stage>;
-  tile::wait_for_predecessor();
-  tile::release_successor();
-#pragma unroll 1
-  for (i64 group = blockIdx.x; group < group_count<Tile>(p); group += gridDim.x) {
-    Tile own(p, group);
+  for_each_group<Tile>(p, [&](Tile& own) {
     resume<stage>(p, own, blockIdx.y);
     const i64 begin = blockIdx.y * p.segment_columns;
     const i64 end = tile::min(begin + p.segment_columns, p.n);
@@ -106,22 +112,16 @@ TILE_DEVICE void run_segments(const auto& p) {
     }
     leave(p, own, Reductions(), blockIdx.y);
     leave(p, own, Scans(), blockIdx.y);
-    __syncthreads();
-  }
+  });
 }
 
 /// The results that are constant along the row. They come last, as one may replace an input.
 template <class Tile>
 TILE_DEVICE void finish_rows(const auto& p) {
-  tile::wait_for_predecessor();
-  tile::release_successor();
-#pragma unroll 1
-  for (i64 group = blockIdx.x; group < group_count<Tile>(p); group += gridDim.x) {
-    Tile own(p, group);
+  for_each_group<Tile>(p, [&](Tile& own) {
     resume<Tile::last_stage>(p, own, 0);
     own.store_row_results(p);
-    __syncthreads();
-  }
+  });
 }
 
 }  // namespace opkiln::rowwise

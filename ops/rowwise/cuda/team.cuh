@@ -6,23 +6,21 @@
 #pragma once
 
 #include "ops/rowwise/cuda/parameters.cuh"
-#include "tile/grid.cuh"
+#include "tile/message.cuh"
 #include "tile/scalar.cuh"
 
 namespace opkiln::rowwise {
 
 using tile::Scalar;
 
-template <class Fold, int count>
-TILE_DEVICE auto tree(typename Fold::Value (&terms)[count]) {
-#pragma unroll
-  for (int half = tile::ceil_power_of_two(count) / 2; half > 0; half /= 2) {
-#pragma unroll
-    for (int i = 0; i < half; ++i) {
-      if (i + half < count) terms[i] = Fold::combine(terms[i], terms[i + half]);
-    }
+/// Of the terms `first`, `first + step` and so on.
+template <class Fold, int first = 0, int step = 1, int count>
+TILE_DEVICE auto tree(const typename Fold::Value (&terms)[count]) {
+  if constexpr (first + step >= count) {
+    return terms[first];
+  } else {
+    return Fold::combine(tree<Fold, first, 2 * step>(terms), tree<Fold, first + step, 2 * step>(terms));
   }
-  return terms[0];
 }
 
 /// The steps of one fold, which barriers separate. Each fold has shared memory of its own, so that
@@ -49,18 +47,31 @@ struct Exchange {
            threadIdx.x % split.lanes;
   }
   static TILE_DEVICE Value* block_totals() { return shared<split.blocks, 2>(); }
+  /// Counts the totals that have reached this block. It is used only once.
+  static TILE_DEVICE tile::Barrier& arrivals() {
+    __shared__ tile::Barrier barrier;
+    return barrier;
+  }
 
+  /// One thread calls it, before the cluster first synchronises.
+  static TILE_DEVICE void expect_totals() {
+    arrivals().initialize(1);
+    arrivals().arrive_expecting(split.blocks * sizeof(Value));
+  }
   /// Gives this block's total to every block of the cluster.
   static TILE_DEVICE void relay(Value total) {
     if (threadIdx.x >= split.blocks) return;
     if constexpr (split.blocks == 1) {
       *block_totals() = total;
     } else {
-      *tile::in_block(block_totals() + blockIdx.x % split.blocks, threadIdx.x) = total;
+      using Message = tile::detail::Message<sizeof(Value) / 4>;
+      tile::bit_cast<Message>(total).send(
+          reinterpret_cast<Message&>(block_totals()[tile::cluster_rank()]), arrivals(), threadIdx.x);
     }
   }
   /// Of the cluster's first `count` blocks.
   static TILE_DEVICE Value relayed(int count) {
+    if constexpr (split.blocks > 1) arrivals().wait(0);
     Value total = count > 0 ? block_totals()[0] : Fold::identity();
 #pragma unroll
     for (int block = 1; block < split.blocks; ++block) {
@@ -146,15 +157,9 @@ struct Exchange {
   }
 };
 
-template <Split split>
-TILE_DEVICE void sync_team() {
-  if constexpr (split.blocks > 1) {
-    tile::cluster_sync();
-  } else if constexpr (split.warps() > 1) {
-    __syncthreads();
-  } else {
-    __syncwarp();
-  }
+template <Split split, class... Folds>
+TILE_DEVICE void expect_totals(tile::TypeList<Folds...>) {
+  (Exchange<Folds, split>::expect_totals(), ...);
 }
 
 /// `totals[row]` has a term from each member, and gets the team's total.
@@ -167,7 +172,7 @@ TILE_DEVICE void reduce(tile::TypeList<Folds...>, auto& totals) {
     }
     (Exchange<Folds, split>::reduce_block(totals), ...);
     if constexpr (split.relays()) {
-      sync_team<split>();
+      if constexpr (split.blocks == 1) __syncthreads();
       ((Folds::in(totals[0]) = Exchange<Folds, split>::relayed(split.blocks)), ...);
     }
   }
@@ -180,10 +185,7 @@ TILE_DEVICE void scan(tile::TypeList<Folds...>, auto& running, auto& totals) {
     (Exchange<Folds, split>::scan_warps(running), ...);
     split.warps() > 1 ? __syncthreads() : __syncwarp();
     (Exchange<Folds, split>::scan_block(running, totals), ...);
-    if constexpr (split.blocks > 1) {
-      tile::cluster_sync();
-      (Exchange<Folds, split>::scan_cluster(running), ...);
-    }
+    if constexpr (split.blocks > 1) (Exchange<Folds, split>::scan_cluster(running), ...);
   }
 }
 

@@ -55,13 +55,13 @@ class SelectKernel final : public CudaKernel {
     const int width = takes_vectors(problem) ? vector_bytes / size_of(dtype) : 1;
     return cuda::instantiate("ops/top_k/cuda/select.cuh",
                              {{cuda::entry_name(metadata().op, metadata().name, {dtype}),
-                               cuda::templated("select", dtype, threads_, width), "Parameters",
+                               cuda::templated("select", dtype, threads_, width, !is_contiguous(problem)), "Parameters",
                                threads_, most_threads / threads_}});
   }
 
   [[nodiscard]] Assumptions assumptions(const Problem& problem,
                                         const Target& /*target*/) const override {
-    return {.needed = takes_vectors(problem) ? 1U : 0U};
+    return {.needed = (takes_vectors(problem) ? 1U : 0U) | (is_contiguous(problem) ? 2U : 0U)};
   }
 
   void describe(const Problem& problem, const Target& target, LaunchList& launches) const override {
@@ -69,6 +69,7 @@ class SelectKernel final : public CudaKernel {
     const int blocks = row_blocks(call, target);
     Launch& launch = cuda::add_launch(launches, std::min(call.rows * blocks, cuda::max_grid),
                                       threads_, blocks);
+    launch.grid.y = static_cast<std::uint32_t>(ceil_div(call.rows * blocks, cuda::max_grid));
     launch.shared_bytes = static_cast<std::size_t>(shared_bytes(threads_));
     auto& p = launch.parameters<Parameters>();
     p = {.rows = call.rows,
@@ -97,9 +98,13 @@ class SelectKernel final : public CudaKernel {
     return target.sm_count * (most_threads / threads_);
   }
 
+  [[nodiscard]] bool is_contiguous(const Problem& problem) const {
+    return !metadata().is_general() && CallView(problem).x->stride(-1) == 1;
+  }
+
   [[nodiscard]] bool takes_vectors(const Problem& problem) const {
     const Tensor& x = *CallView(problem).x;
-    return !metadata().is_general() && x.stride(-1) == 1 && x.row_alignment() >= vector_bytes &&
+    return is_contiguous(problem) && x.row_alignment() >= vector_bytes &&
            x.size(-1) * size_of(x.dtype) % vector_bytes == 0;
   }
 

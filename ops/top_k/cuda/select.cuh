@@ -8,15 +8,14 @@
 
 namespace opkiln::top_k {
 
-/// With a `width` of 1 it takes any stride.
-template <class T, int threads, int width>
+template <class T, int threads, int width, bool is_strided>
 class Row {
  public:
   static constexpr u32 capacity = thread_candidates * threads;
 
   TILE_DEVICE Row(const Parameters& p, i64 offset, Shared<threads>& shared)
       : x_(static_cast<const T*>(p.x) + offset),
-        stride_(width > 1 ? 1 : p.column_strides[0]),
+        stride_(is_strided ? p.column_strides[0] : 1),
         n_(p.n),
         shared_(shared) {}
 
@@ -52,34 +51,39 @@ class Row {
   /// Appends the elements of these columns that reach the bound. Up to a vector of ties below it
   /// may come along, but never without all that rank before them.
   TILE_DEVICE void filter(i64 bound, u32 begin, u32 end) const {
-    constexpr int vectors = width > 1 ? 4 : 16;
+    constexpr int vectors = width > 1 ? 4 : is_strided ? 8 : 16;
+    constexpr int together = tile::min(vectors, 16 / width);
     const float least_early = tile::from_ordinal(ordinal_in(bound));
     const float least_late = tile::from_ordinal(ordinal_in(bound) + 1);
 #pragma unroll 1
     for (u32 first = begin + threadIdx.x * width; first < end; first += vectors * threads * width) {
       const auto id_of = [&](int v) { return first + v * threads * width; };
-      tile::ScalarVector<T, width> values[vectors];
-#pragma unroll
-      for (int v = 0; v < vectors; ++v) values[v].load(at(id_of(v) < end ? id_of(v) : first));
-      u32 passed = 0;
+      tile::ScalarVector<T, width> values[vectors] = {};
 #pragma unroll
       for (int v = 0; v < vectors; ++v) {
-        const float least = id_of(v) >= end ? __uint_as_float(~0U)
-                                            : id_of(v) <= id_in(bound) ? least_early : least_late;
-#pragma unroll
-        for (int i = 0; i < width; ++i) {
-          if (fmaxf(values[v][i].real, -tile::infinity) >= least) passed |= 1U << (v * width + i);
-        }
+        if (id_of(v) < end) values[v].load(at(first) + v * threads * width * stride_);
       }
-      if (passed == 0) continue;
-      const u32 place = atomicAdd(&shared_.count, __popc(passed));
-      if (place + __popc(passed) > capacity) continue;
-      auto* next = reinterpret_cast<uint2*>(shared_.candidates + place);
+      // A thread claims room for several vectors at once.
 #pragma unroll
-      for (int bit = 0; bit < vectors * width; ++bit) {
-        if ((passed >> bit & 1) == 0) continue;
-        *next++ = {__float_as_uint(values[bit / width][bit % width].real),
-                   id_of(bit / width) + bit % width};
+      for (int base = 0; base < vectors; base += together) {
+        u32 passed = 0;
+#pragma unroll
+        for (int bit = 0; bit < together * width; ++bit) {
+          const int v = base + bit / width;
+          const float least = id_of(v) <= id_in(bound) ? least_early : least_late;
+          const float value = fmaxf(values[v][bit % width].real, -tile::infinity);
+          if (id_of(v) < end && value >= least) passed |= 1U << bit;
+        }
+        if (passed == 0) continue;
+        const u32 place = atomicAdd(&shared_.count, __popc(passed));
+        if (place + __popc(passed) > capacity) continue;
+        auto* next = reinterpret_cast<uint2*>(shared_.candidates + place);
+#pragma unroll
+        for (int bit = 0; bit < together * width; ++bit) {
+          const int v = base + bit / width;
+          if ((passed >> bit & 1) == 0) continue;
+          *next++ = {__float_as_uint(values[v][bit % width].real), id_of(v) + bit % width};
+        }
       }
     }
   }
@@ -145,15 +149,15 @@ class Row {
   Shared<threads>& shared_;
 };
 
-template <class T, int threads, int width>
+template <class T, int threads, int width, bool is_strided>
 TILE_DEVICE void select(const Parameters& p) {
   static_assert(sizeof(Shared<threads>) == shared_bytes(threads));
   extern __shared__ __align__(16) tile::u8 memory[];
   auto& shared = *reinterpret_cast<Shared<threads>*>(memory);
-#pragma unroll 1
-  for (i64 index = blockIdx.x / p.blocks; index < p.rows; index += gridDim.x / p.blocks) {
+  const i64 index = i64{blockIdx.y} * gridDim.x + blockIdx.x / p.blocks;
+  if (index >= p.rows) return tile::wait_for_predecessor();
     const auto offsets = p.axes.locate(index);
-    const Row<T, threads, width> row(p, offsets[0], shared);
+    const Row<T, threads, width, is_strided> row(p, offsets[0], shared);
     if (threadIdx.x == 0) {
       shared.count = 0;
       shared.highest = -tile::infinite_ordinal;
@@ -185,8 +189,6 @@ TILE_DEVICE void select(const Parameters& p) {
               : tile::from_float<T>(tile::from_ordinal(ordinal));
       p.ids[offsets[2] + rank * p.column_strides[2]] = id_in(key);
     });
-    __syncthreads();
-  }
 }
 
 }  // namespace opkiln::top_k
