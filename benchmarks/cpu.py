@@ -112,7 +112,9 @@ def formula_cases() -> Iterator[Case]:
     for recipe in RECIPES:
         for tokens in (1, recipe.tokens[1] // 16):
             label, shapes = f"{recipe.name}, {tokens}", recipe.shapes(tokens)
-            yield Case(recipe.op.name, shapes, torch.bfloat16, recipe.peer, 1.0, label, recipe=recipe)
+            yield Case(
+                recipe.op.name, shapes, torch.bfloat16, recipe.peer, 1.0, label, recipe=recipe
+            )
     for rows, n, k in ((64, 131072, 2048), (32, 151936, 20), (4096, 256, 8)):
         peer, label = functools.partial(torch.topk, k=k), f"{k} of {rows}x{n}"
         yield Case("top_k", [(rows, n)], torch.float32, peer, label=label, settings={"k": k})

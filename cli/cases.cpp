@@ -73,9 +73,11 @@ DType parse_dtype_of(const Op& op, const Assignment& given) {
 
 /// Where a number may stand in for a tensor, a dtype asks for the tensor.
 bool names_a_tensor(const Parameter& parameter, const Assignment& given) {
-  if (parameter.kind != ParameterKind::tensor_or_number) return parameter.kind == ParameterKind::tensor;
+  if (parameter.kind != ParameterKind::tensor_or_number)
+    return parameter.kind == ParameterKind::tensor;
   return std::holds_alternative<std::monostate>(parameter.default_value) &&
-         std::ranges::any_of(all_dtypes, [&](DType dtype) { return to_string(dtype) == given.value; });
+         std::ranges::any_of(all_dtypes,
+                             [&](DType dtype) { return to_string(dtype) == given.value; });
 }
 
 Argument parse_setting(const Op& op, const Parameter& parameter, const Assignment& given) {

@@ -304,10 +304,10 @@ TEST_P(ExpressionBlock, AgreesOnRandomPrograms) {
   const auto step = rc::gen::element<std::string>(
       "{0} * {1} + {2}", "{0} * {1} - {2}", "{0} - {1} * {2}", "-{0}", "floor({0} / 2)",
       "ceil({0} / 4) + {1}", "abs({0}) - relu({1})", "where({0} < {1}, {2}, 1)",
-      "where({0} >= {1}, 2, {2})", "where({0} == {1}, {2}, {0})",
-      "int8({0} * 9) // int32({1})", "int32({0}) % int16({1}) + sign({2})", "{0} // 3 + {1} % 4",
-      "(int32({0}) ^ int32({1})) >> 1", "({0} < {1}) & ~({2} > 0) | ({0} == 1)",
-      "uint8({0}) << (int8({1}) & 3)", "round({0} / 2) + trunc({1} / 4)");
+      "where({0} >= {1}, 2, {2})", "where({0} == {1}, {2}, {0})", "int8({0} * 9) // int32({1})",
+      "int32({0}) % int16({1}) + sign({2})", "{0} // 3 + {1} % 4", "(int32({0}) ^ int32({1})) >> 1",
+      "({0} < {1}) & ~({2} > 0) | ({0} == 1)", "uint8({0}) << (int8({1}) & 3)",
+      "round({0} / 2) + trunc({1} / 4)");
   const auto name = rc::gen::elementOf(names);
   const auto value = rc::gen::cast<float>(rc::gen::inRange(-9, 10));
   EXPECT_TRUE(rc::check([&] {

@@ -1,8 +1,8 @@
 // How values pass between the warps of a block, and between the blocks of a cluster.
 #pragma once
 
-#include "tile/packed_tile.cuh"
 #include "tile/message.cuh"
+#include "tile/packed_tile.cuh"
 
 namespace tile {
 namespace detail {

@@ -108,10 +108,4 @@ TILE_DEVICE Vector<float, 4> load_from_block(const float* shared, u32 rank, u32 
   return vector;
 }
 
-/// Stores to the shared memory of block `rank`, which must have started and not yet exited.
-TILE_DEVICE void store_in_block(float* shared, u32 rank, float value) {
-  const u32 address = address_in_block(shared_address(shared), rank);
-  asm volatile("st.shared::cluster.f32 [%0], %1;" ::"r"(address), "f"(value) : "memory");
-}
-
 }  // namespace tile

@@ -79,7 +79,8 @@ struct ScalarVector {
 #pragma unroll
     for (int i = 0; i < count; ++i) {
       const Bits element = bits(i);
-      vector.packed.words[i * sizeof(T) / 4] |= static_cast<u32>(element) << (i * sizeof(T) % 4 * 8);
+      vector.packed.words[i * sizeof(T) / 4] |= static_cast<u32>(element)
+                                                << (i * sizeof(T) % 4 * 8);
       if constexpr (sizeof(T) == 8) vector.packed.words[2 * i + 1] = element >> 32;
     }
     return vector;
@@ -91,7 +92,8 @@ struct ScalarVector {
   /// Rounds each value to T.
   static TILE_DEVICE ScalarVector of(const Scalar (&values)[count]) {
     if constexpr (bytes >= 4 && (is_vector_element<T> || is_same<T, float8_e4m3fn>)) {
-      return bit_cast<ScalarVector>(Vector<T, count>::generate([&](int i) { return values[i].real; }));
+      return bit_cast<ScalarVector>(
+          Vector<T, count>::generate([&](int i) { return values[i].real; }));
     } else {
       return of_bits([&](int i) { return bit_cast<Bits>(values[i].template as<T>()); });
     }
@@ -105,6 +107,13 @@ TILE_DEVICE Scalar load_scalar(const T* address) {
   ScalarVector<T, 1> element;
   element.load(address);
   return element[0];
+}
+
+/// Converting a pair is four times as fast as converting one value.
+template <class T>
+TILE_DEVICE float round_to(float value) {
+  if constexpr (is_same<T, bfloat16>) return __uint_as_float(pack_pair<T>(0, value));
+  return to_float(from_float<T>(value));
 }
 
 /// For an expression of two floats with one result, such as a gate.

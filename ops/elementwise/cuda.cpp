@@ -34,9 +34,10 @@ KernelSource source_of(const Problem& problem, const KernelMetadata& metadata, i
                                    stream.is_index() ? "void" : cuda::device_type(stream.dtype)));
     ++s;
   }
-  const std::string kernels = cuda::templated(
-      "Kernels", "Expression", width, expression_of(problem).integer_inputs(),
-      cuda::templated("tile::TypeList", join(inputs)), cuda::templated("tile::TypeList", join(results)));
+  const std::string kernels =
+      cuda::templated("Kernels", "Expression", width, expression_of(problem).integer_inputs(),
+                      cuda::templated("tile::TypeList", join(inputs)),
+                      cuda::templated("tile::TypeList", join(results)));
   return cuda::instantiate(
       "ops/elementwise/kernels.cuh",
       {{.name = cuda::entry_name(metadata.op, metadata.name, {problem.results()[0].dtype}),
@@ -140,7 +141,8 @@ class ChunksKernel final : public CudaKernel {
     int bytes = 0;
     for (std::size_t s = 0; s < layout.streams.size(); ++s) {
       if (layout.streams[s].is_index()) continue;
-      if (s < layout.input_count) bytes += thread_chunks_ * width * size_of(layout.streams[s].dtype);
+      if (s < layout.input_count)
+        bytes += thread_chunks_ * width * size_of(layout.streams[s].dtype);
       if (Status status = accepts_tensor(problem, layout, s); !status) return status;
     }
     if (bytes <= max_held_bytes) return {};

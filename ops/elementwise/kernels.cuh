@@ -10,8 +10,8 @@ namespace opkiln::elementwise {
 using tile::i64;
 using tile::Scalar;
 
-/// The `index`th stream of the parameters, which is the expression's `place`th input or result. T is
-/// void for an index.
+/// The `index`th stream of the parameters, which is the expression's `place`th input or result. T
+/// is void for an index.
 template <int index_, int place_, class T>
 struct Stream {
   static constexpr int index = index_;
@@ -86,7 +86,8 @@ struct Kernels<Expression, width, whole_numbers, tile::TypeList<Inputs...>,
   static TILE_DEVICE void map_element(const auto& p, const auto& offsets) {
     Scalar out[sizeof...(Results)];
     apply(p, out, Inputs::read(p, offsets)...);
-    ((*Results::at(p, offsets) = out[Results::place].template as<typename Results::Element>()), ...);
+    ((*Results::at(p, offsets) = out[Results::place].template as<typename Results::Element>()),
+     ...);
   }
 
   static TILE_DEVICE void finish_chunk(const auto& p, Chunks& chunks, const auto& offsets) {

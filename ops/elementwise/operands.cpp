@@ -60,8 +60,8 @@ Extents broadcast_operands(const Call& call) {
 void infer_expression(Inference& inference, const Extents& shape,
                       std::optional<std::int64_t> width) {
   if (!inference.details) {
-    inference.details =
-        std::make_shared<const BoundExpression>(bind_expression(inference.call, shape.size(), width));
+    inference.details = std::make_shared<const BoundExpression>(
+        bind_expression(inference.call, shape.size(), width));
   }
   const auto& parsed = static_cast<const BoundExpression*>(inference.details.get())->expression;
   inference.integer_operands = static_cast<std::uint32_t>(parsed.integer_inputs());
@@ -78,7 +78,8 @@ Layout::Layout(const Problem& problem, const Extents& whole_shape) : shape(whole
   const auto add = [&](Slot slot, std::size_t place, bool second_half) {
     const Tensor& tensor = call.tensor(slot);
     const std::int64_t start = second_half ? shape.back() * tensor.stride(-1) : 0;
-    const auto bytes = static_cast<std::uint64_t>((start * size_of(tensor.dtype)) | tensor.alignment());
+    const auto bytes =
+        static_cast<std::uint64_t>((start * size_of(tensor.dtype)) | tensor.alignment());
     streams.push_back({slot, tensor.dtype, place, start, 1 << std::countr_zero(bytes)});
     strides.push_back(broadcast_strides(tensor.shape, tensor.strides, shape.size()));
   };

@@ -1,4 +1,5 @@
-// One view of a call that evaluates an expression over broadcast tensors, for references and kernels.
+// One view of a call that evaluates an expression over broadcast tensors, for references and
+// kernels.
 #pragma once
 
 #include "core/slots.hpp"
@@ -27,7 +28,8 @@ inline const expression::Expression& expression_of(const Problem& problem) {
 Extents broadcast_operands(const Call& call);
 
 /// Parses the op's `expression` over its named operands, and gives each result that `shape`. With a
-/// `width` it may reduce and scan, and a result that is constant along its row has a last axis of 1.
+/// `width` it may reduce and scan, and a result that is constant along its row has a last axis
+/// of 1.
 void infer_expression(Inference& inference, const Extents& shape,
                       std::optional<std::int64_t> width = {});
 
@@ -41,8 +43,8 @@ struct Layout {
 
     Slot slot = no_slot;
     DType dtype = DType::int64;
-    std::size_t place = 0;     ///< Among the expression's inputs, or its results.
-    std::int64_t start = 0;    ///< Elements from the slot's pointer.
+    std::size_t place = 0;          ///< Among the expression's inputs, or its results.
+    std::int64_t start = 0;         ///< Elements from the slot's pointer.
     int alignment = max_alignment;  ///< Of that element, in bytes.
   };
   struct Number {

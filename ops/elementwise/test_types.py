@@ -84,7 +84,12 @@ def test_casts_round_and_saturate():
     text = "bfloat16(x) - x, float16(x) - x, float8_e4m3fn(x) - x, float8_e5m2(x) - x"
     assert_matches(run_every_kernel(text, {"x": x}), text, {"x": x})
     wide = torch.tensor([1e30, -1e30, math.nan, -(2.0**40)])
-    assert opkiln.elementwise("int64(x)", {"x": wide}).tolist() == [2**63 - 1, -(2**63), 0, -(2**40)]
+    assert opkiln.elementwise("int64(x)", {"x": wide}).tolist() == [
+        2**63 - 1,
+        -(2**63),
+        0,
+        -(2**40),
+    ]
 
 
 @pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu"])

@@ -111,7 +111,8 @@ void refine_matmul(Inference& inference) {
                             given.slot_name(slot), to_string(given.tensor(slot).shape), call.n));
     }
   }
-  inference.integer_operands = static_cast<std::uint32_t>(epilogue.expression.integer_inputs() >> 1U);
+  inference.integer_operands =
+      static_cast<std::uint32_t>(epilogue.expression.integer_inputs() >> 1U);
   inference.results.clear();
   for (const expression::Result& each : epilogue.expression.results()) {
     inference.results.push_back(Tensor::fake(result.shape, each.dtype));

@@ -55,7 +55,8 @@ std::array<double, expression::max_results> ExactRow::at(std::int64_t column) co
       inputs.push_back({.integer = offset()});
     } else if (const Tensor* tensor = host.find_tensor(operand.slot)) {
       const auto* data = static_cast<const std::byte*>(tensor->data);
-      inputs.push_back(expression::load_scalar(data + (offset() * size_of(tensor->dtype)), tensor->dtype));
+      inputs.push_back(
+          expression::load_scalar(data + (offset() * size_of(tensor->dtype)), tensor->dtype));
     } else {
       inputs.push_back(expression::scalar_in(host.inputs[operand.slot]));
     }

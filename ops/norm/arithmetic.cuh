@@ -1,4 +1,4 @@
-// The arithmetic that the formula and the tuned kernel share, so that they give the same bits.
+// The arithmetic that the formula and the tuned kernels share, so that they give the same bits.
 #pragma once
 
 #include "tile/portable.cuh"
@@ -33,6 +33,14 @@ template <class Real>
 TILE_PORTABLE Real affine(Real normal, Real weight, Real bias, bool has_weight, bool has_bias) {
   if (has_weight && has_bias) return fma(normal, weight, bias);
   return has_weight ? normal * weight : has_bias ? normal + bias : normal;
+}
+
+/// One Newton step makes the mean of equal elements exact, as a division would.
+template <class Real>
+TILE_PORTABLE Real mean_of(Real sum, Real width) {
+  const Real inverse = 1 / width;
+  const Real rough = sum * inverse;
+  return fma(fma(-rough, width, sum), inverse, rough);
 }
 
 template <class Real>

@@ -147,7 +147,7 @@ class Normalizer {
         width_(problem.tensor(op.x.slot).size(-1)),
         has_one_scale_(op.has_scales && problem.tensor(op.scales.slot).size(-1) == 1),
         eps_(bindings.number(op.eps.slot)),
-        axes_(row_axes_of<tile::i64, true>(problem, op)),
+        axes_(row_axes_of<tile::i64>(problem, op)),
         weight_(problem.call().find_tensor(op.weight.slot), bindings.pointer(op.weight.slot),
                 bindings.number(op.weight_offset.slot), 1),
         bias_(problem.call().find_tensor(op.bias.slot), bindings.pointer(op.bias.slot), 0, 0) {
@@ -297,7 +297,7 @@ class Normalizer {
   std::int64_t width_;
   bool has_one_scale_;  ///< One scale covers a whole row.
   float eps_;
-  RowAxes<tile::i64, true> axes_;
+  RowAxes<tile::i64> axes_;
   InlineVector<Row<void>, 5> first_rows_;  ///< By RowTensor.
   tile::Offsets<5> start_;                 ///< The current row's offsets.
   /// The next row of x, which is fetched while this one is written, to keep memory busy during the

@@ -47,7 +47,8 @@ TILE_PORTABLE void formula(const Arguments& p, i64 row, Team team) {
   const auto row_sum = [&](auto add) { return ordered_sum(team, p.x.elements, p.n, add); };
 
   const auto width = static_cast<Real>(p.n);
-  const Real mean = p.centered ? row_sum([&](Real s, i64 i) { return s + input(i); }) / width : 0;
+  const Real mean =
+      p.centered ? mean_of<Real>(row_sum([&](Real s, i64 i) { return s + input(i); }), width) : 0;
   const Real squares = row_sum([&](Real s, i64 i) {
     const Real deviation = input(i) - mean;
     return fma(deviation, deviation, s);

@@ -15,15 +15,15 @@ inline std::array<Slot, 5> row_slots(const CallView& op) {
   return slots;
 }
 
-template <class Index, bool with_scales>
-RowAxes<Index, with_scales> row_axes_of(const Problem& problem, const CallView& op) {
+template <class Index>
+RowAxes<Index> row_axes_of(const Problem& problem, const CallView& op) {
   const std::array slots = row_slots(op);
-  std::array<Extents, with_scales ? 5 : 4> strides;
+  std::array<Extents, 5> strides;
   for (std::size_t t = 0; t < strides.size(); ++t) {
     strides[t] = leading(problem.tensor(slots[t]).strides);
   }
   const Extents shape = leading(problem.tensor(op.x.slot).shape);
-  return strided_axes<RowAxes<Index, with_scales>>(shape, strides);
+  return strided_axes<RowAxes<Index>>(shape, strides);
 }
 
 inline std::int64_t row_count(const Tensor& x) { return product_of(leading(x.shape)); }

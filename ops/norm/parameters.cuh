@@ -1,4 +1,4 @@
-// What the host and the tuned kernel agree on.
+// What the host and the quantising kernel agree on.
 #pragma once
 
 #include "tile/strided_axes.cuh"
@@ -8,26 +8,17 @@ namespace opkiln::norm {
 /// The tensors that have a row for each row of x, in their order within a RowAxes.
 enum RowTensor : tile::u8 { of_x, of_residual, of_y, of_sum, of_scales };
 
-template <class Index, bool with_scales>
-using RowAxes = tile::StridedAxes<Index, with_scales ? 5 : 4, 6>;
+template <class Index>
+using RowAxes = tile::StridedAxes<Index, 5, 6>;
 
-template <bool quantizes>
-struct ScaleParameters {};
-/// These come first, in a constant cache line that the kernel reads before its PDL wait.
-template <>
-struct ScaleParameters<true> {
+struct Parameters {
+  // These come first, in a constant cache line that the kernel reads before its PDL wait.
   float* scales;
   tile::i64 scale_stride;
-};
-
-/// Parameters are copied at every launch, so only an op that quantises has the scale fields.
-template <bool quantizes>
-struct Parameters : ScaleParameters<quantizes> {
   const void* x;
   const void* residual;
   const void* weight;
-  const void* bias;
-  void* y;  ///< The codes, if the op quantises.
+  void* codes;
   void* sum;
   float eps;
   float weight_offset;
@@ -35,7 +26,7 @@ struct Parameters : ScaleParameters<quantizes> {
   /// Releases the next kernel before the PDL wait, so a whole chain of kernels can become resident
   /// and prefetch. It pays only while they are tiny: larger ones crowd onto the same SMs.
   bool releases_early;
-  RowAxes<tile::u32, quantizes> axes;
+  RowAxes<tile::u32> axes;
 };
 
 }  // namespace opkiln::norm

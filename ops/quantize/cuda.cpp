@@ -4,8 +4,8 @@
 #include "core/strided_axes.hpp"
 #include "cuda/general.hpp"
 #include "cuda/instantiate.hpp"
-#include "ops/quantize/parameters.cuh"
 #include "expression/emit.hpp"
+#include "ops/quantize/parameters.cuh"
 #include "ops/quantize/quantize.hpp"
 
 namespace opkiln::quantize {

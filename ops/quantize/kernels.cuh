@@ -2,8 +2,8 @@
 #pragma once
 
 #include "ops/quantize/parameters.cuh"
-#include "tile/scalar.cuh"
 #include "tile/fp8_codes.cuh"
+#include "tile/scalar.cuh"
 
 namespace opkiln::quantize {
 

@@ -6,8 +6,8 @@
 #include "core/arithmetic.hpp"
 #include "core/fail.hpp"
 #include "core/reading.hpp"
-#include "expression/exact.hpp"
 #include "core/validation.hpp"
+#include "expression/exact.hpp"
 
 namespace opkiln::quantize {
 namespace {

@@ -28,7 +28,8 @@ void reference(const Problem& problem, const Call& host, std::int64_t row,
   std::vector<Scalar> values(nodes.size());
   std::array<Scalar, expression::max_folds> totals;
   const auto accumulate = [&](const Node& fold) {
-    return totals[fold.number] = apply(fold.combine, totals[fold.number], values[fold.arguments[0]]);
+    return totals[fold.number] =
+               apply(fold.combine, totals[fold.number], values[fold.arguments[0]]);
   };
   const auto value_at = [&](const Node& node, std::int64_t column) -> Scalar {
     if (const auto s = rows.stream_of(node)) {

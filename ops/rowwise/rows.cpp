@@ -26,7 +26,8 @@ Rows::Rows(const Problem& problem)
 bool Rows::turn_to_columns() {
   for (std::size_t s = 0; s < input_count; ++s) {
     if (streams[s].is_index() || std::abs(column_strides[s]) <= 1) continue;
-    const auto axis = static_cast<std::size_t>(std::ranges::find(strides[s], 1) - strides[s].begin());
+    const auto axis =
+        static_cast<std::size_t>(std::ranges::find(strides[s], 1) - strides[s].begin());
     if (axis == shape.size()) continue;
     std::swap(shape[axis], shape.back());
     for (Extents& each : strides) std::swap(each[axis], each.back());

@@ -59,7 +59,7 @@ def test_a_gated_norm_of_any_width(n):
     [
         ((70, 9), "cuda_rows"),
         ((5, 4096), "cuda_rows"),
-        ((3, 50257), "cuda_rows"),
+        ((3, 32001), "cuda_rows"),
         ((2, 131072), "cuda_rows"),
         ((2, 1200000), "cuda_segments"),
         ((1, 1000003), "cuda_segments"),
@@ -92,7 +92,9 @@ def test_results_may_be_transposed_too():
     assert_matches(out, "x - mean(x)", {"x": x})
 
 
-@pytest.mark.parametrize("layout", [{"offset": 1}, {"gaps": (0, 3, 0)}, {"gaps": (0, 0, 1)}], ids=str)
+@pytest.mark.parametrize(
+    "layout", [{"offset": 1}, {"gaps": (0, 3, 0)}, {"gaps": (0, 0, 1)}], ids=str
+)
 @pytest.mark.parametrize("moved", ["x", "out"])
 def test_any_layout_of_a_row_gives_the_same_bits(moved, layout):
     operands = mixed_operands(normal(2, 3, 272))

@@ -51,8 +51,10 @@ void select_rows(const CallView& call, const Bindings& bindings, std::int64_t be
       std::nth_element(keys.data(), kth, next, std::greater());
       std::sort(keys.data(), kth, std::greater());
 
-      T* values = static_cast<T*>(bindings.pointer(call.values.slot)) + call.values->row_offset(row);
-      auto* ids = static_cast<std::int32_t*>(bindings.pointer(call.ids.slot)) + call.ids->row_offset(row);
+      T* values =
+          static_cast<T*>(bindings.pointer(call.values.slot)) + call.values->row_offset(row);
+      auto* ids =
+          static_cast<std::int32_t*>(bindings.pointer(call.ids.slot)) + call.ids->row_offset(row);
       for (std::int64_t rank = 0; rank < call.k; ++rank) {
         const std::int64_t id = id_in(keys[rank]);
         copy_strided(x + (id * stride), 1, values + (rank * call.values->stride(-1)), 1, 1);

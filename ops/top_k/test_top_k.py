@@ -7,7 +7,9 @@ from support import assert_same_bits, assert_waits_for_producer, compiled_kernel
 
 
 def by_sorting(x, k):
-    ids = x.double().nan_to_num(-math.inf, math.inf, -math.inf).argsort(descending=True, stable=True)
+    ids = (
+        x.double().nan_to_num(-math.inf, math.inf, -math.inf).argsort(descending=True, stable=True)
+    )
     return x.gather(-1, ids[..., :k]), ids[..., :k].int()
 
 
@@ -22,7 +24,10 @@ def hard_rows(n):
     rows = [noise, steps, -steps, torch.zeros(n), (noise > 2).float(), steps % 64, noise.cumsum(0)]
     rows += [torch.where(steps < count, noise, -math.inf) for count in (0, 5, 1000)]
     rows += [torch.where(noise > 0, math.nan, -math.inf), torch.where(noise > 0, 0.0, -0.0)]
-    rows += [torch.where(noise > 1, math.inf, noise), torch.where(noise > 3, 1e30, 1 + noise * 1e-6)]
+    rows += [
+        torch.where(noise > 1, math.inf, noise),
+        torch.where(noise > 3, 1e30, 1 + noise * 1e-6),
+    ]
     rows += [noise * 1e-42, noise[: n // 256 + 1].repeat_interleave(256)[:n]]
     return torch.stack(rows)
 
@@ -56,7 +61,9 @@ def test_many_rows():
     check_every_kernel(normal(7, 300, 2048), 33)
 
 
-@pytest.mark.parametrize("layout", [{"offset": 1}, {"gaps": (0, 0, 1)}, {"order": (2, 1, 0)}], ids=str)
+@pytest.mark.parametrize(
+    "layout", [{"offset": 1}, {"gaps": (0, 0, 1)}, {"order": (2, 1, 0)}], ids=str
+)
 def test_any_layout(layout):
     x = normal(2, 3, 16000)
     check_every_kernel(relaid(x, **layout), 100)

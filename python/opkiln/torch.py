@@ -89,7 +89,9 @@ class Operator:
             # Only defaults may follow a default in a schema. The op still says what is missing.
             follows_default = any("=" in text for text in schema.values())
             schema |= _schema_arguments(each._replace(required=False) if follows_default else each)
-        self._alternatives = {each.name: kind for each in parameters if (kind := _alternative(each))}
+        self._alternatives = {
+            each.name: kind for each in parameters if (kind := _alternative(each))
+        }
         # These come last, so that the tensors keep the places that they have in the op.
         for name, kind in self._alternatives.items():
             if kind == "number":

@@ -72,9 +72,8 @@ std::string encode(const RecordedCall& recorded, Numbers numbers) {
     line["arguments"][op.parameters[slot].name] = value_at(slot);
   }
   for (std::size_t operand = 0; operand < call.operand_names.size(); ++operand) {
-    line["operands"].push_back(
-        Json{{"name", call.operand_names[operand]},
-             {"value", value_at(call.operand_slot(operand))}});
+    line["operands"].push_back(Json{{"name", call.operand_names[operand]},
+                                    {"value", value_at(call.operand_slot(operand))}});
   }
   if (!std::ranges::all_of(call.outputs, is_usual)) {
     for (const Tensor& output : call.outputs) line["outputs"].push_back(Encoder()(output));

@@ -47,8 +47,7 @@ std::string declared_class(const Problem& problem) {
   for (Slot slot = 0; slot < slot_count; ++slot) {
     if (const Tensor* tensor = call.find_tensor(slot)) {
       words.push_back(fmt::format("{}={}", call.slot_name(slot), describe_tensor(*tensor)));
-    } else if (call.has(slot) && !holds_number(call, slot) &&
-               !is_default(call, slot)) {
+    } else if (call.has(slot) && !holds_number(call, slot) && !is_default(call, slot)) {
       // Text is spelt out, since a message would cut it short.
       const auto* text = std::get_if<std::string_view>(&call.inputs[slot]);
       words.push_back(fmt::format("{}={}", call.slot_name(slot),

@@ -1,5 +1,5 @@
-// A real is a float, an integer an int64, and a boolean a float with all its bits set or none. Loops
-// over floats round their counts up to whole vectors.
+// A real is a float, an integer an int64, and a boolean a float with all its bits set or none.
+// Loops over floats round their counts up to whole vectors.
 #include "expression/blocks.hpp"
 
 #include <algorithm>
@@ -92,9 +92,8 @@ HWY_INLINE void with_real_combine(Operation combine, const Body& body) {
   }
   // NaN is passed on from either side.
   if (combine == Operation::minimum) {
-    return body([](auto a, auto b) HWY_ATTR {
-      return hn::IfThenElse(hn::Or(hn::Lt(a, b), hn::IsNaN(a)), a, b);
-    });
+    return body([](auto a, auto b)
+                    HWY_ATTR { return hn::IfThenElse(hn::Or(hn::Lt(a, b), hn::IsNaN(a)), a, b); });
   }
   body([](auto a, auto b)
            HWY_ATTR { return hn::IfThenElse(hn::Or(hn::Lt(b, a), hn::IsNaN(a)), a, b); });
@@ -138,9 +137,9 @@ void compute_lanes(const Node& node, const Arguments& from, void* to, int64_t co
                                  std::make_index_sequence<info(Operation::name).arity()>());
     OPKILN_FLOAT_OPERATIONS(OPKILN_ROW)
 #undef OPKILN_ROW
-#define OPKILN_ROW(name, kinds, formula)                                              \
-  case Operation::name:                                                               \
-    return map_lanes<Operation::name>(                                                \
+#define OPKILN_ROW(name, kinds, formula)                                                \
+  case Operation::name:                                                                 \
+    return map_lanes<Operation::name>(                                                  \
         [](auto... each) HWY_ATTR { return tile::fn::name(each...); }, from, to, count, \
         std::make_index_sequence<info(Operation::name).arity()>());
     OPKILN_EXACT_OPERATIONS(OPKILN_ROW)
@@ -222,7 +221,8 @@ void store_lanes(const void* from, const Run& run, int64_t count) {
       });
     });
   } else {
-    for (int64_t i = 0; i < count; ++i) store_element(address_of(run.after(i)), run.dtype, floats[i]);
+    for (int64_t i = 0; i < count; ++i)
+      store_element(address_of(run.after(i)), run.dtype, floats[i]);
   }
 }
 
@@ -230,7 +230,8 @@ void reduce_lanes(const Node& fold, const void* terms, int64_t count, Scalar& to
   if (fold.kind == Kind::integer) {
     return with_integer_combine(fold.combine, [&](auto combine) HWY_ATTR {
       int64_t value = total.integer;
-      for (int64_t i = 0; i < count; ++i) value = combine(value, static_cast<const int64_t*>(terms)[i]);
+      for (int64_t i = 0; i < count; ++i)
+        value = combine(value, static_cast<const int64_t*>(terms)[i]);
       total.integer = value;
     });
   }

@@ -59,8 +59,7 @@ std::string value_of(const Expression& expression, const Node& node) {
     case Operation::width:
       return "width";
     case Operation::round_to:
-      return fmt::format("tile::to_float(tile::from_float<tile::{}>(v{}))", to_string(node.dtype),
-                         node.arguments[0]);
+      return fmt::format("tile::round_to<tile::{}>(v{})", to_string(node.dtype), node.arguments[0]);
     case Operation::reduce:
       return total_of(node);
     case Operation::scan:
@@ -150,14 +149,15 @@ std::string emit_row_code(const Expression& expression, std::string_view name) {
       "{}  static constexpr int stage_count = {};\n"
       "  static constexpr int fold_count = {};\n"
       "{}{}  template <int stage>\n"
-      "  TILE_DEVICE void begin(const Scalar* in, const Scalar* totals, float width, Scalar* out) {{\n"
+      "  TILE_DEVICE void begin(const Scalar* in, const Scalar* totals, float width, Scalar* out) "
+      "{{\n"
       "{}  }}\n"
       "  template <int stage>\n"
       "  TILE_DEVICE void step(const Scalar* in, Scalar* totals, Scalar* out) const {{\n"
       "{}  }}\n"
       "}};\n",
-      opening(expression, name), expression.stages().size(), expression.fold_count(), lists, members,
-      begin, step);
+      opening(expression, name), expression.stages().size(), expression.fold_count(), lists,
+      members, begin, step);
 }
 
 }  // namespace opkiln::expression

@@ -60,8 +60,8 @@ Scalar apply(Operation operation, Scalar first, Scalar second, Scalar third) noe
     return {.real = static_cast<double>(formula)};
     OPKILN_FLOAT_OPERATIONS(OPKILN_ROW)
 #undef OPKILN_ROW
-#define OPKILN_ROW(name, kinds, formula)                                                \
-  case Operation::name:                                                                 \
+#define OPKILN_ROW(name, kinds, formula)                                               \
+  case Operation::name:                                                                \
     return call<Operation::name>([](auto... each) { return tile::fn::name(each...); }, \
                                  {first, second, third});
     OPKILN_EXACT_OPERATIONS(OPKILN_ROW)

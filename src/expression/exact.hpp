@@ -9,7 +9,8 @@ namespace opkiln::expression {
 Scalar load_scalar(const void* address, DType dtype) noexcept;
 Scalar scalar_in(const Argument& number) noexcept;
 
-/// Works a node out from `values`, which has those before it. Not for an input, a fold or the width.
+/// Works a node out from `values`, which has those before it. Not for an input, a fold or the
+/// width.
 Scalar compute(const Node& node, std::span<const Scalar> values) noexcept;
 
 /// A result's value as a reference reports it: unrounded if it is a float, and else as stored.

@@ -11,8 +11,8 @@ namespace {
 
 /// The functions that are made of several operations. Casts go by the names of the dtypes.
 constexpr std::string_view composites[] = {"clamp", "index", "isinf", "isnan", "random", "sign"};
-constexpr std::string_view row_functions[] = {"all",     "amax",   "amin", "any",  "argmax", "argmin",
-                                              "cumprod", "cumsum", "mean", "prod", "sum"};
+constexpr std::string_view row_functions[] = {
+    "all", "amax", "amin", "any", "argmax", "argmin", "cumprod", "cumsum", "mean", "prod", "sum"};
 
 const OperationInfo* find_operation(std::string_view name) {
   const auto* found = std::ranges::find(functions, name, &OperationInfo::name);
@@ -41,16 +41,16 @@ std::vector<std::string> Functions::names() {
 
 void Functions::require_integer(const Token& token, const Term& term) const {
   if (!term.is_float()) return;
-  lexer_->refuse(token, fmt::format("{} got a float, expected an integer or a bool{}",
-                                    describe(token),
-                                    token.text == "^" ? "; a power is pow(x, y)" : ""));
+  lexer_->refuse(token,
+                 fmt::format("{} got a float, expected an integer or a bool{}", describe(token),
+                             token.text == "^" ? "; a power is pow(x, y)" : ""));
 }
 
 Term Functions::negated(const Term& x) {
   if (x.is_float()) return types_.on_floats(Operation::negate, x, x);
-  return types_.unary(Operation::negate, x,
-                      types_.arithmetic(Operation::subtract, Operation::integer_subtract,
-                                        types_.whole(0), x));
+  return types_.unary(
+      Operation::negate, x,
+      types_.arithmetic(Operation::subtract, Operation::integer_subtract, types_.whole(0), x));
 }
 
 Term Functions::lesser(const Term& a, const Term& b) {
@@ -105,9 +105,9 @@ Term Functions::call(const Token& name, std::span<const Term> arguments) {
   const std::string_view text = name.text;
   const std::size_t count = arguments.size();
   if (const auto [fewest, most] = arity_of(text); count < fewest || count > most) {
-    lexer_->refuse(name, fmt::format("{} got {} argument{}, expected {}{}", text, count,
-                                     count == 1 ? "" : "s",
-                                     fewest < most ? fmt::format("{} or ", fewest) : "", most));
+    lexer_->refuse(
+        name, fmt::format("{} got {} argument{}, expected {}{}", text, count, count == 1 ? "" : "s",
+                          fewest < most ? fmt::format("{} or ", fewest) : "", most));
   }
   const Term& x = arguments[0];
   if (text == "where") return types_.where(x, arguments[1], arguments[2]);
@@ -132,7 +132,8 @@ Term Functions::of_one(std::string_view name, const Term& x) {
     return {flag.node, flag.dtype, flag.priority};
   }
   if (name == "sign") {
-    if (!x.is_float()) return x.is_bool() ? x : lesser(greater(x, types_.whole(-1)), types_.whole(1));
+    if (!x.is_float())
+      return x.is_bool() ? x : lesser(greater(x, types_.whole(-1)), types_.whole(1));
     const Term above = types_.compare(less, zero, x);
     return types_.on_floats(subtract, above, types_.compare(less, x, zero));
   }
@@ -180,7 +181,8 @@ Term Functions::index(const Token& name, Index index) {
   const bool is_along_row = !index.axis || *index.axis + 1 == context_->rank;
   const NodeIndex node = graph_->index(index, is_along_row && context_->width != 1);
   if (graph_->index_count() > context_->most_indices) {
-    lexer_->refuse(name, fmt::format("the limit of {} operands and indices is passed", max_operands));
+    lexer_->refuse(name,
+                   fmt::format("the limit of {} operands and indices is passed", max_operands));
   }
   return {node, DType::int64};
 }

@@ -14,7 +14,8 @@ std::vector<Stage> stages_of(std::span<const Node> nodes, std::span<const Result
   std::vector<std::size_t> levels;
   for (NodeIndex index = 0; const Node& node : nodes) {
     std::size_t level = 0;
-    for (const NodeIndex argument : node.used_arguments()) level = std::max(level, levels[argument]);
+    for (const NodeIndex argument : node.used_arguments())
+      level = std::max(level, levels[argument]);
     if (node.is_fold()) stages[level++].folds.push_back(index);
     stages.resize(std::max(stages.size(), level + 1));
     if (!node.varies) stages[level].row_nodes.push_back(index);

@@ -15,9 +15,13 @@ namespace opkiln::expression {
 namespace {
 
 /// Python's operators, loosest first.
-constexpr std::array<std::string_view, 6> levels[] = {
-    {"<", "<=", ">", ">=", "==", "!="}, {"|"}, {"^"}, {"&"}, {"<<", ">>"}, {"+", "-"},
-    {"*", "/", "//", "%"}};
+constexpr std::array<std::string_view, 6> levels[] = {{"<", "<=", ">", ">=", "==", "!="},
+                                                      {"|"},
+                                                      {"^"},
+                                                      {"&"},
+                                                      {"<<", ">>"},
+                                                      {"+", "-"},
+                                                      {"*", "/", "//", "%"}};
 
 class Parser {
  public:

@@ -39,7 +39,8 @@ Term Types::input(std::size_t number, const Input& input) {
   if (input.dtype == DType::boolean) {
     return {boolean({as(Kind::real)}), DType::boolean, input.priority};
   }
-  if (!integer_dtypes.contains(input.dtype)) return {as(Kind::real), DType::float32, input.priority};
+  if (!integer_dtypes.contains(input.dtype))
+    return {as(Kind::real), DType::float32, input.priority};
   if (input.priority != Priority::number) return {as(Kind::integer), input.dtype, input.priority};
   return {as(Kind::real), DType::int64, Priority::number, as(Kind::integer)};
 }
@@ -81,8 +82,8 @@ Term Types::wrapped(NodeIndex node, DType dtype, Priority priority) {
   } else if (dtype == DType::uint8) {
     node = graph_->operation(Operation::integer_and, node, graph_->integer(255));
   } else if (dtype != DType::int64) {
-    node = graph_->operation(Operation::extend_sign, node,
-                             graph_->integer(64 - (8 * size_of(dtype))));
+    node =
+        graph_->operation(Operation::extend_sign, node, graph_->integer(64 - (8 * size_of(dtype))));
   }
   return {node, dtype, priority};
 }
@@ -182,7 +183,8 @@ Term Types::cast(DType dtype, const Term& term) {
     if (size_of(dtype) < 4) {
       node = real_clamped(node, static_cast<double>(least), static_cast<double>(most));
     }
-    node = graph_->operation(dtype == DType::int64 ? Operation::to_int64 : Operation::to_int32, node);
+    node =
+        graph_->operation(dtype == DType::int64 ? Operation::to_int64 : Operation::to_int32, node);
   } else if (dtype != DType::int64 && dtype != term.dtype) {
     node = graph_->operation(Operation::integer_maximum, node, graph_->integer(least));
     node = graph_->operation(Operation::integer_minimum, node, graph_->integer(most));

@@ -30,7 +30,9 @@ class Types {
   explicit Types(GraphBuilder& graph) : graph_(&graph) {}
 
   Term input(std::size_t number, const Input& input);
-  Term number(double value) { return {graph_->real(value), DType::float32, Term::Priority::number}; }
+  Term number(double value) {
+    return {graph_->real(value), DType::float32, Term::Priority::number};
+  }
   Term whole(std::int64_t value);
 
   /// A term in one kind. A boolean is 1 or 0, and a number is true unless it is zero. A float has

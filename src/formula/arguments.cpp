@@ -96,7 +96,8 @@ struct DeviceWriter {
     writer.bind({.slot = static_cast<std::uint16_t>(slot)}, sizeof(void*), is_given);
   }
   void integer(Slot slot) {
-    writer.bind({.kind = Patch::Kind::integer, .slot = static_cast<std::uint16_t>(slot)}, sizeof(i64));
+    writer.bind({.kind = Patch::Kind::integer, .slot = static_cast<std::uint16_t>(slot)},
+                sizeof(i64));
   }
   void number(Slot slot, bool is_given) { writer.bind_number(slot, is_given); }
   void elements(Slot /*slot*/, DType /*dtype*/) { writer.put(i64{0}); }
@@ -154,7 +155,8 @@ struct HostWriter {
 
 Bindings bindings_of(const Call& host) {
   Bindings bindings;
-  for (Slot slot = 0; slot < host.inputs.size(); ++slot) bindings.set_number(slot, host.inputs[slot]);
+  for (Slot slot = 0; slot < host.inputs.size(); ++slot)
+    bindings.set_number(slot, host.inputs[slot]);
   for (const Slot slot : host.tensor_slots()) bindings.set_pointer(slot, host.tensor(slot).data);
   return bindings;
 }

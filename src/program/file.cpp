@@ -31,7 +31,8 @@ constexpr ErrorCode invalid = ErrorCode::invalid_argument;
 template <std::size_t count>
 using Names = std::array<std::string_view, count>;
 constexpr Names<4> place_kinds{"input", "constant", "output", "intermediate"};
-constexpr Names<6> patch_kinds{"pointer", "number", "workspace", "tensor_map", "workspace_map", "integer"};
+constexpr Names<6> patch_kinds{"pointer",    "number",        "workspace",
+                               "tensor_map", "workspace_map", "integer"};
 
 template <class Enum, std::size_t count>
 Enum read_kind(const JsonField& name, const Names<count>& names) {

@@ -305,7 +305,8 @@ void Plan::run(std::span<const Tensor> inputs, std::span<const Tensor> outputs,
   for (std::size_t i = 0; i < inputs.size(); ++i) tensors[state.slots[i]] = &inputs[i];
   for (std::size_t i = 0; i < results; ++i) tensors[result_slot(i)] = &outputs[i];
   Bindings bindings;
-  for (const Slot slot : state.numbers) bindings.set_number(slot, state.problem.call().inputs[slot]);
+  for (const Slot slot : state.numbers)
+    bindings.set_number(slot, state.problem.call().inputs[slot]);
   state.run(tensors, bindings, options);
 }
 

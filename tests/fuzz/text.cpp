@@ -54,7 +54,8 @@ void run_expression(std::string_view input) {
   for (const Kernel* kernel : kernels(problem, Target::cpu())) {
     Plan(Problem(call), {.kernel = kernel}).run(call);
   }
-  const auto& gpu_kernel = dynamic_cast<const CudaKernel&>(select_kernel(problem, Target::cuda(90)));
+  const auto& gpu_kernel =
+      dynamic_cast<const CudaKernel&>(select_kernel(problem, Target::cuda(90)));
   const std::string code = gpu_kernel.source(problem, Target::cuda(90)).module;
   require(std::ranges::count(code, '{') == std::ranges::count(code, '}'), code);
 }

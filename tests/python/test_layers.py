@@ -27,7 +27,12 @@ USES = {
     "capi": ["program", "harness"],
 }
 # The families whose host code a family may include.
-FAMILY_USES = {"int4": {"matmul"}, "moe": {"matmul"}, "norm": {"quantize"}, "rowwise": {"elementwise"}}
+FAMILY_USES = {
+    "int4": {"matmul"},
+    "moe": {"matmul"},
+    "norm": {"elementwise", "quantize", "rowwise"},
+    "rowwise": {"elementwise"},
+}
 # The layer of each header in include/.
 HEADERS = {
     "core": "call cuda_kernel doctor dtype error export inline_vector interruption kernel "

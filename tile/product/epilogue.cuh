@@ -127,7 +127,8 @@ struct FusedEpilogue<Expression_, accumulators_, TypeList<Output_, Others...>, p
     TILE_DEVICE void pack(auto take) const {
       int result = 0;
       take(0, ScalarVector<Output, count>::of(results[0]).packed.words[0]);
-      ((++result, take(result, ScalarVector<Others, count>::of(results[result]).packed.words[0])), ...);
+      ((++result, take(result, ScalarVector<Others, count>::of(results[result]).packed.words[0])),
+       ...);
     }
   };
 

@@ -122,13 +122,14 @@ std::string declare(const Op& op) {
   for (Slot slot = 0; slot < op.parameters.size(); ++slot) {
     Parameter parameter = op.parameters[slot];
     // What is usually a tensor stays one, and a number in its place gets a field at the end.
-    const bool has_twin = parameter.kind == ParameterKind::tensor_or_number && !has_default(parameter);
+    const bool has_twin =
+        parameter.kind == ParameterKind::tensor_or_number && !has_default(parameter);
     if (has_twin) parameter.kind = ParameterKind::tensor;
     fields += field(parameter);
     inputs += assignment(parameter, slot);
     if (!has_twin) continue;
-    number_fields +=
-        fmt::format("  /// Takes the place of {0}.\n  Argument {0}_number = {{}};\n", parameter.name);
+    number_fields += fmt::format("  /// Takes the place of {0}.\n  Argument {0}_number = {{}};\n",
+                                 parameter.name);
     inputs += fmt::format(
         "  if (arguments.{0}_number.index() > 0) call.inputs[{1}] = arguments.{0}_number;\n",
         parameter.name, slot);

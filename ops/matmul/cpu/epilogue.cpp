@@ -65,10 +65,11 @@ void finish_tile(const Product& product, const Bindings& bindings, const Place& 
   };
   const auto rows_of = [&](NodeIndex node, const Matrix& matrix) {
     void* data = matrix.slot == no_slot ? nullptr : bindings.pointer(matrix.slot);
-    return Rows{node,
-                {matrix.in_workspace ? bindings.workspace : data, matrix.dtype,
-                 product.offset_of(matrix, place.batch, place.row, place.column), matrix.column_stride},
-                matrix.row_stride};
+    return Rows{
+        node,
+        {matrix.in_workspace ? bindings.workspace : data, matrix.dtype,
+         product.offset_of(matrix, place.batch, place.row, place.column), matrix.column_stride},
+        matrix.row_stride};
   };
 
   const Matrix& only = product.results[0];

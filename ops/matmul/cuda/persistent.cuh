@@ -67,8 +67,7 @@ class WarpEpilogue {
   static constexpr int groups = width / 16;
   static_assert(width % 16 == 0);
   static constexpr int box_groups = tile::tile_depth / 16;
-  static constexpr bool by_boxes =
-      stores_by_boxes(E::packed_output, E::has_half_outputs, width);
+  static constexpr bool by_boxes = stores_by_boxes(E::packed_output, E::has_half_outputs, width);
   /// Operands are loaded for this many groups at once, as far as registers allow.
   static constexpr int groups_together = by_boxes && E::view_count <= 3 ? box_groups : 1;
 

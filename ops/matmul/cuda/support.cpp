@@ -6,9 +6,9 @@
 
 #include "core/arithmetic.hpp"
 #include "core/fail.hpp"
+#include "core/text.hpp"
 #include "cuda/general.hpp"
 #include "expression/emit.hpp"
-#include "core/text.hpp"
 #include "tile/product/int4_layout.cuh"
 
 namespace opkiln::matmul {

@@ -294,9 +294,8 @@ class HopperProduct {
         Vector values = read(own_column);
         if constexpr (config.parts == 2) {
           const Vector up = read(tile_columns + own_column);
-          values = Vector::generate([&](int i) {
-            return tile::apply_to_pair<typename E::Expression>(values[i], up[i]);
-          });
+          values = Vector::generate(
+              [&](int i) { return tile::apply_to_pair<typename E::Expression>(values[i], up[i]); });
         }
         const int row = first + pass + own_row;
         tile::store_vector_if(row >= skipped && row < width,

@@ -1,5 +1,5 @@
-// Rows that are read once and stay in registers. Narrow ones share a warp, and wide ones spread over
-// a cluster.
+// Rows that are read once and stay in registers. Narrow ones share a warp, and wide ones spread
+// over a cluster.
 #pragma once
 
 #include "ops/rowwise/cuda/tile.cuh"
@@ -30,8 +30,7 @@ TILE_DEVICE void run_stages(const auto& p, Tile& own) {
     if (blockIdx.x % split.blocks == 0) own.store_row_results(p);
   } else {
     own.template sweep<stage>(p);
-#pragma unroll
-    for (auto& totals : own.totals) Tile::template reset<stage>(totals);
+    own.template reset_totals<stage>();
     own.add_chunks(typename Tile::template Reductions<stage>(), true);
     reduce<split>(typename Tile::template Reductions<stage>(), own.totals);
     scan<split>(typename Tile::template Scans<stage>(), own.running, own.totals);

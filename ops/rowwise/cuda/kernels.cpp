@@ -2,25 +2,20 @@
 //
 // A split follows from the width, the dtypes and the expression, and it fixes the order of the
 // arithmetic. So a row has the same bits in any batch and any layout, unless it is read by columns.
+#include "ops/rowwise/cuda/kernels.hpp"
 #include "core/arithmetic.hpp"
 #include "core/fail.hpp"
 #include "cuda/general.hpp"
-#include "cuda/instantiate.hpp"
-#include "ops/rowwise/cuda/module.hpp"
 #include "ops/rowwise/declared.hpp"
 
 namespace opkiln::rowwise {
 namespace {
-
-static_assert(expression::max_folds + 2 <= max_launches);
 
 constexpr std::array thread_vector_choices{1, 2, 4, 8, 16};
 constexpr int least_block_threads = 128;
 constexpr int streaming_threads = 256;
 constexpr int max_cluster_blocks = 8;
 constexpr int usual_block_vectors = 2048;
-/// What a thread needs beside the inputs that it holds.
-constexpr int spare_registers = 24;
 
 /// The widest chunk that divides the row, so that the rows of a dense tensor are aligned to it.
 int chunk_width(const Rows& rows) {
@@ -29,14 +24,16 @@ int chunk_width(const Rows& rows) {
   return width;
 }
 
-bool has_scans(const Problem& problem) {
-  return std::ranges::count(expression_of(problem).nodes(), expression::Operation::scan,
-                            &expression::Node::operation) > 0;
+/// The registers for one total of each scan.
+int scan_words(const Problem& problem) {
+  int words = 0;
+  for (const expression::Node& node : expression_of(problem).nodes()) {
+    if (node.operation != expression::Operation::scan) continue;
+    words += node.kind == expression::Kind::integer ? 2 : 1;
+  }
+  return words;
 }
 
-int register_limit(const Split& split) { return std::min(65536 / split.threads() / 8 * 8, 255); }
-
-/// A row in registers, with up to `thread_vectors` vectors' worth of it for each thread.
 Split held_split(const Rows& rows, int thread_vectors, const Target& target) {
   const int width = chunk_width(rows);
   const int per_vector = vector_length(rows) / width;
@@ -47,7 +44,8 @@ Split held_split(const Rows& rows, int thread_vectors, const Target& target) {
   const int block_chunks = tile::ceil_div(chunks, blocks);
   int members = tile::ceil_power_of_two(tile::ceil_div(block_chunks, thread_vectors * per_vector));
   // Neighbours cover 64 contiguous bytes, the least that DRAM serves well.
-  members = std::clamp(members, std::min(4 * per_vector, tile::ceil_power_of_two(std::min(chunks, 32))), 1024);
+  members = std::clamp(
+      members, std::min(4 * per_vector, tile::ceil_power_of_two(std::min(chunks, 32))), 1024);
   members = std::min(members, static_cast<int>(round_up(block_chunks, tile::warp_size)));
   return {.width = width,
           .chunks = tile::ceil_div(block_chunks, members),
@@ -65,8 +63,9 @@ bool can_hold(const Problem& problem, const Rows& rows, int thread_vectors, cons
     return false;
   }
   const int totals = 2 * static_cast<int>(expression_of(problem).fold_count());
-  const int words = split.chunks * (held_words(rows, split.width) + (has_scans(problem) ? totals : 0));
-  return split.chunks <= 128 / split.width && words + totals + spare_registers <= register_limit(split) &&
+  // Each chunk keeps what a scan has before it.
+  const int words = split.chunks * (held_words(rows, split.width) + scan_words(problem));
+  return split.chunks <= 128 / split.width && words + totals <= free_registers(split) &&
          SplitRows{rows, split}.fits_shared_memory(problem);
 }
 
@@ -89,134 +88,23 @@ void cut_into_segments(SplitRows& call, std::int64_t most, std::int64_t least_ti
   call.segments = ceil_div(tiles, segment_tiles);
 }
 
-class RowKernel : public CudaKernel {
- public:
-  using CudaKernel::CudaKernel;
+double moving_time(const Problem& problem, const Target& target) {
+  return roofline(problem).bytes / (2.3e4 * target.sm_count);
+}
 
-  [[nodiscard]] KernelSource source(const Problem& problem, const Target& target) const override {
-    const SplitRows call = split_of(problem, target);
-    const Split& split = call.split;
-    KernelSource source = cuda::instantiate(
-        split.n >= 0 ? "ops/rowwise/cuda/held.cuh" : "ops/rowwise/cuda/segments.cuh", {},
-        call.source(problem));
-    const auto add = [&](const std::string& suffix, const std::string& function) {
-      // Unless told that one is enough, ptxas may spill to fit two large blocks on an SM.
-      cuda::add_entry(source, {cuda::entry_name(metadata().op, metadata().name + suffix,
-                                          {problem.results()[0].dtype}, {{"n", std::max(split.n, 0)}}),
-                         function, call.parameters_type(), split.threads(),
-                         split.threads() > 512 ? 1 : 0});
-    };
-    if (split.n >= 0) {
-      const int elements = split.chunks * split.rows * split.width;
-      const bool rematerializes = elements > 32 || 3 * elements + spare_registers > register_limit(split);
-      add("", cuda::templated("run_held", "Own", rematerializes));
-      return source;
-    }
-    for (std::size_t stage = 0; stage < streamed_stages(problem); ++stage) {
-      add(fmt::format("_stage{}", stage), cuda::templated("run_segments", "Own", stage));
-    }
-    if (has_row_results(call.rows)) add("_finish", "finish_rows<Own>");
-    return source;
-  }
+KernelMetadata metadata_of(const Op& op, std::string name, bool batch_invariant) {
+  return {.name = std::move(name),
+          .op = op.name,
+          .targets = {Backend::cuda, oldest_architecture},
+          .batch_invariant = batch_invariant};
+}
 
-  void describe(const Problem& problem, const Target& target, LaunchList& launches) const override {
-    const SplitRows call = split_of(problem, target);
-    const auto add = [&](std::int64_t segments) {
-      const std::int64_t blocks = std::min(call.groups() * call.split.blocks, cuda::max_grid);
-      Launch& launch = cuda::add_launch(launches, blocks, call.split.threads(), call.split.blocks);
-      launch.grid.y = static_cast<std::uint32_t>(segments);
-      launch.entry = launches.size() - 1;
-      call.bind(launch);
-    };
-    if (call.split.n >= 0) return add(1);
-    for (std::size_t stage = 0; stage < streamed_stages(problem); ++stage) add(call.segments);
-    if (has_row_results(call.rows)) add(1);
-  }
-
-  [[nodiscard]] WorkspaceNeed workspace(const Problem& problem,
-                                        const Target& target) const override {
-    const SplitRows call = split_of(problem, target);
-    if (call.split.n >= 0) return {};
-    const auto totals = static_cast<std::size_t>(call.items() * call.split.rows * call.segments);
-    return {.bytes = totals * expression_of(problem).fold_count() * sizeof(i64)};
-  }
-
-  [[nodiscard]] Assumptions assumptions(const Problem& problem,
-                                        const Target& target) const override {
-    return split_of(problem, target).assumptions(problem);
-  }
-
- protected:
-  [[nodiscard]] virtual SplitRows split_of(const Problem& problem, const Target& target) const = 0;
-
-  static double moving_time(const Problem& problem, const Target& target) {
-    return roofline(problem).bytes / (2.3e4 * target.sm_count);
-  }
-
-  static KernelMetadata metadata_of(const Op& op, std::string name, bool batch_invariant) {
-    return {.name = std::move(name),
-            .op = op.name,
-            .targets = {Backend::cuda, oldest_architecture},
-            .batch_invariant = batch_invariant};
-  }
-
-  /// What all but the general kernel need.
-  static Status accepts_split(const Problem& problem, const SplitRows& call) {
-    const std::int64_t most = cuda::max_grid / call.split.blocks;
-    if (call.rows.count <= most) return call.fits_shared_memory(problem);
-    return decline("there are {} rows, needs at most {}", call.rows.count, most);
-  }
-
- private:
-  static std::size_t streamed_stages(const Problem& problem) {
-    const std::span stages = expression_of(problem).stages();
-    return stages.size() - (stages.back().element_nodes.empty() ? 1 : 0);
-  }
-
-  static bool has_row_results(const Rows& rows) {
-    return std::ranges::count(std::span(rows.varies).subspan(rows.input_count), false) > 0;
-  }
-};
-
-class HeldKernel final : public RowKernel {
- public:
-  HeldKernel(const Op& op, int thread_vectors)
-      : RowKernel(metadata_of(op, fmt::format("cuda_rows_x{}", thread_vectors), true)),
-        thread_vectors_(thread_vectors) {}
-
-  [[nodiscard]] double estimate(const Problem& problem, const Target& target) const override {
-    const SplitRows call = split_of(problem, target);
-    // A kernel that leaves half the threads of the GPU free lets the next one prefetch beside it.
-    const bool overlaps = call.rows.count * call.split.blocks * call.split.members <=
-                          std::int64_t{1024} * target.sm_count;
-    // Latency comes from a thread's own chunks and from summing across warps; past eight warps
-    // that takes a second barrier, and too few rows share an SM to hide it.
-    const int warps = call.split.warps();
-    const double latency = (0.04 * thread_vectors_) + (overlaps ? 0.025 * warps : 0.8);
-    return 0.7 + latency + (moving_time(problem, target) * (warps > 8 ? 1.15 : 1));
-  }
-
- private:
-  [[nodiscard]] SplitRows split_of(const Problem& problem, const Target& target) const override {
-    const Rows rows(problem);
-    return {rows, held_split(rows, thread_vectors_, target)};
-  }
-
-  Status accepts(const Problem& problem, const Target& target) const override {
-    const SplitRows call = split_of(problem, target);
-    if (!can_hold(problem, call.rows, thread_vectors_, target)) {
-      return decline("rows of {} elements of these operands do not suit {} vectors a thread on {}",
-                     call.rows.n, thread_vectors_, to_string(target));
-    }
-    // Unlike a reduction's, the order of a scan depends on the split.
-    if (has_scans(problem) && thread_vectors_ != most_thread_vectors(problem, call.rows, target)) {
-      return decline("a scan takes the most vectors a thread that its row allows");
-    }
-    return accepts_split(problem, call);
-  }
-
-  int thread_vectors_;
-};
+/// What all but the general kernel need.
+Status accepts_split(const Problem& problem, const SplitRows& call) {
+  const std::int64_t most = cuda::max_grid / call.split.blocks;
+  if (call.rows.count <= most) return call.fits_shared_memory(problem);
+  return decline("there are {} rows, needs at most {}", call.rows.count, most);
+}
 
 class SegmentsKernel final : public RowKernel {
  public:
@@ -229,7 +117,8 @@ class SegmentsKernel final : public RowKernel {
   }
 
  private:
-  [[nodiscard]] SplitRows split_of(const Problem& problem, const Target& /*target*/) const override {
+  [[nodiscard]] SplitRows split_of(const Problem& problem,
+                                   const Target& /*target*/) const override {
     SplitRows call{Rows(problem), {.members = streaming_threads}, metadata().is_general()};
     if (!call.is_general) call.split.width = chunk_width(call.rows);
     const int words = std::max(held_words(call.rows, call.split.width), 1);
@@ -262,7 +151,8 @@ class ColumnsKernel final : public RowKernel {
   static constexpr int line_lanes = 8;  ///< Their vectors fill a cache line.
   static constexpr int least_rows = 16;
 
-  [[nodiscard]] SplitRows split_of(const Problem& problem, const Target& /*target*/) const override {
+  [[nodiscard]] SplitRows split_of(const Problem& problem,
+                                   const Target& /*target*/) const override {
     SplitRows call{Rows(problem)};
     call.rows.turn_to_columns();
     const std::int64_t n = call.rows.n;
@@ -302,6 +192,49 @@ class ColumnsKernel final : public RowKernel {
 };
 
 }  // namespace
+
+HeldKernel::HeldKernel(const Op& op, int thread_vectors, std::vector<OperandNeed> needs)
+    : RowKernel({.name = fmt::format("cuda_rows_x{}", thread_vectors),
+                 .op = op.name,
+                 .targets = {Backend::cuda, oldest_architecture},
+                 .design = {{"thread_chunks", thread_vectors}},
+                 .needs = std::move(needs),
+                 .batch_invariant = true}),
+      thread_vectors_(thread_vectors) {}
+
+double HeldKernel::estimate(const Problem& problem, const Target& target) const {
+  const SplitRows call = split_of(problem, target);
+  // A kernel that leaves half the threads of the GPU free lets the next one prefetch beside it.
+  const bool overlaps = call.rows.count * call.split.blocks * call.split.members <=
+                        std::int64_t{1024} * target.sm_count;
+  // Latency comes from a thread's own chunks, and from each exchange across warps. The more warps
+  // a row has, the fewer rows share an SM to hide it.
+  const int warps = call.split.warps();
+  const auto waits =
+      warps * std::max<double>(static_cast<double>(expression_of(problem).stages().size()) - 1, 1);
+  const double latency = (0.04 * thread_vectors_) + (overlaps ? 0.025 * waits : 0.8);
+  const double crowding = warps > 16 ? 1.5 : 1 + (0.005 * std::max(waits - 8, 0.0));
+  return 0.7 + latency + (moving_time(problem, target) * crowding);
+}
+
+SplitRows HeldKernel::split_of(const Problem& problem, const Target& target) const {
+  const Rows rows(problem);
+  return {rows, held_split(rows, thread_vectors_, target)};
+}
+
+Status HeldKernel::accepts(const Problem& problem, const Target& target) const {
+  const SplitRows call = split_of(problem, target);
+  if (!can_hold(problem, call.rows, thread_vectors_, target)) {
+    return decline("rows of {} elements of these operands do not suit {} vectors a thread on {}",
+                   call.rows.n, thread_vectors_, to_string(target));
+  }
+  // Unlike a reduction's, the order of a scan depends on the split.
+  if (scan_words(problem) > 0 &&
+      thread_vectors_ != most_thread_vectors(problem, call.rows, target)) {
+    return decline("a scan takes the most vectors a thread that its row allows");
+  }
+  return accepts_split(problem, call);
+}
 
 void provide_cuda_kernels(const Op& op, const Target& /*target*/, KernelList& kernels) {
   for (const int vectors : thread_vector_choices) {

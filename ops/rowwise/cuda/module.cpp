@@ -25,8 +25,8 @@ bool is_repeated(const SplitRows& call, std::size_t stream) {
 }
 
 int capacity_of(const Rows& rows) {
-  const auto count = static_cast<int>(rows.streams.size() + rows.numbers.size());
-  return *std::ranges::lower_bound(capacities, count);
+  const auto extra = std::max(static_cast<int>(rows.numbers.size()) - spare_arguments, 0);
+  return *std::ranges::lower_bound(capacities, static_cast<int>(rows.streams.size()) + extra);
 }
 
 /// A bit for each stage that reads the elements of an input.
@@ -59,7 +59,8 @@ void bind_as(Launch& launch, const SplitRows& call) {
     p.row_strides[s] = strides[s].back();
     strides[s].back() *= call.split.rows;
   }
-  for (auto* argument = &p.arguments[rows.streams.size()]; const Rows::Number& number : rows.numbers) {
+  for (auto* argument = &p.arguments[rows.streams.size()];
+       const Rows::Number& number : rows.numbers) {
     number.is_whole ? launch.bind_integer(argument->integer, number.slot)
                     : launch.bind_number(argument->real, number.slot);
     ++argument;
@@ -90,8 +91,8 @@ int vector_length(const Rows& rows) {
   int size = 2;
   bool is_first = true;
   for (std::size_t s = 0; s < rows.streams.size(); ++s) {
-    const bool counts = s < rows.input_count ? is_held(rows, s) && std::exchange(is_first, false)
-                                             : rows.varies[s];
+    const bool counts =
+        s < rows.input_count ? is_held(rows, s) && std::exchange(is_first, false) : rows.varies[s];
     if (counts) size = std::max(size, size_of(rows.streams[s].dtype));
   }
   return 16 / size;
@@ -106,35 +107,39 @@ int held_words(const Rows& rows, int count) {
 }
 
 std::int64_t SplitRows::items() const {
-  return rows.count == 0 ? 0 : rows.count / rows.shape.back() * ceil_div(rows.shape.back(), split.rows);
+  return rows.count == 0 ? 0
+                         : rows.count / rows.shape.back() * ceil_div(rows.shape.back(), split.rows);
 }
 
 std::int64_t SplitRows::groups() const { return ceil_div(items(), split.spans * split.lanes); }
 
 Access SplitRows::access_of(const Problem& problem, std::size_t stream) const {
   const Rows::Stream& own = rows.streams[stream];
-  if (!rows.varies[stream]) return own.is_index() ? Access::row_index : Access::per_row;
+  const bool varies = rows.varies[stream];
   if (own.is_index()) {
+    if (!varies) return Access::row_index;
     const expression::Expression& parsed = expression_of(problem);
     const std::size_t named = parsed.input_count() - parsed.indices().size();
     return parsed.indices()[own.place - named].axis ? Access::column : Access::position;
   }
-  if (is_general) return Access::single;
   Extents steps = rows.strides[stream];
-  if (rows.column_strides[stream] == 1 && rows.n % split.width == 0 &&
+  if (!is_general && rows.column_strides[stream] == 1 && rows.n % split.width == 0 &&
       rows.is_aligned(stream, steps, split.width)) {
     return Access::along;
   }
   const bool is_across = std::exchange(steps.back(), rows.column_strides[stream]) == 1 &&
-                         split.rows > 1 && rows.shape.back() % split.rows == 0;
-  return is_across && rows.is_aligned(stream, steps, split.rows) ? Access::across : Access::single;
+                         split.rows > 1 && rows.shape.back() % split.rows == 0 &&
+                         rows.is_aligned(stream, steps, split.rows);
+  if (varies) return is_across ? Access::across : Access::single;
+  return is_across && stream >= rows.input_count ? Access::row_vector : Access::per_row;
 }
 
 Assumptions SplitRows::assumptions(const Problem& problem) const {
   Assumptions assumed;
   for (std::size_t s = 0; s < rows.streams.size(); ++s) {
     const Access access = access_of(problem, s);
-    const unsigned bits = (access == Access::along ? 1U : 0U) | (access == Access::across ? 2U : 0U) |
+    const unsigned bits = (access == Access::along ? 1U : 0U) |
+                          (access == Access::across || access == Access::row_vector ? 2U : 0U) |
                           (is_repeated(*this, s) ? 4U : 0U);
     assumed.needed |= std::uint64_t{bits} << (3 * s);
   }
@@ -142,8 +147,8 @@ Assumptions SplitRows::assumptions(const Problem& problem) const {
 }
 
 std::string SplitRows::source(const Problem& problem) const {
-  constexpr std::array names{"number",   "per_row", "row_index", "column",
-                             "position", "along",   "across",    "single"};
+  constexpr std::array names{"number",   "per_row", "row_vector", "row_index", "column",
+                             "position", "along",   "across",     "single"};
   const expression::Expression& parsed = expression_of(problem);
   std::vector<std::string> inputs;
   std::vector<std::string> results;

@@ -31,9 +31,13 @@ struct SplitRows {
   std::int64_t segments = 1;
 };
 
-/// The elements of a 16-byte vector, up to 8. The size of the first operand or of the largest result
-/// sets it, as a store of part of a sector costs more than such a load.
+/// The elements of a 16-byte vector, up to 8. The size of the first operand or of the largest
+/// result sets it, as a store of part of a sector costs more than such a load.
 int vector_length(const Rows& rows);
+/// A thread's registers, less what it needs for addresses and arithmetic.
+inline int free_registers(const Split& split) {
+  return std::min(65536 / split.threads() / 8 * 8, 255) - 24;
+}
 /// The registers that hold `count` elements of each input that varies along the row.
 int held_words(const Rows& rows, int count);
 

@@ -14,7 +14,9 @@ template <Split split>
 struct Place {
   static TILE_DEVICE int member() { return threadIdx.x % split.span() / split.lanes; }
   /// Counted from the tile's first.
-  static TILE_DEVICE int column(int chunk) { return (chunk * split.members + member()) * split.width; }
+  static TILE_DEVICE int column(int chunk) {
+    return (chunk * split.members + member()) * split.width;
+  }
 
   /// Whether every thread's chunk of that number lies within the row.
   static TILE_DEVICE constexpr bool is_whole(int chunk) {
@@ -24,14 +26,18 @@ struct Place {
   TILE_DEVICE bool holds(int chunk, int i = 0) const {
     return is_whole(chunk) || column(chunk) + (split.is_ragged ? i : 0) < columns;
   }
-  /// Counted within the row. Summing in 64 bits lets the constant go into the instruction.
-  TILE_DEVICE i64 own_column(int chunk, int i = 0) const {
-    return (first_column + column(0)) + (chunk * split.members * split.width + i);
+  /// The thread's first, counted within the row. Hiding how it is made keeps the compiler from
+  /// mixing each chunk's step into it, so that the step goes into the instruction.
+  TILE_DEVICE i64 own_column() const {
+    i64 own = first_column + column(0);
+    asm("" : "+l"(own));
+    return own;
   }
-  TILE_DEVICE i64 column_to_read(int chunk, int i = 0) const {
-    if (is_whole(chunk)) return own_column(chunk, i);
-    if (split.is_ragged) return first_column + (holds(chunk, i) ? column(chunk) + i : 0);
-    return first_column + (holds(chunk) ? column(chunk) : 0) + i;
+  static TILE_DEVICE constexpr int step(int chunk) { return chunk * split.members * split.width; }
+  /// From there to an element that exists.
+  TILE_DEVICE int step_to_read(int chunk, int i = 0) const {
+    if (split.is_ragged) return holds(chunk, i) ? step(chunk) + i : -column(0);
+    return (holds(chunk) ? step(chunk) : -column(0)) + i;
   }
   TILE_DEVICE int row_to_read(int row) const { return row == 0 || row < rows ? row : 0; }
 
@@ -61,16 +67,31 @@ class Operand {
       in[place] = tile::load_scalar(row_at(p, at.row_to_read(row)));
     }
   }
-  TILE_DEVICE void store_row(const auto& p, int row, const Scalar* out) const {
-    if constexpr (access == Access::per_row) *row_at(p, row) = out[place].as<T>();
+  /// `out[row]` has a row's results.
+  TILE_DEVICE void store_rows(const auto& p, const Place<split>& at, const auto& out) const {
+    Scalar values[split.rows];
+#pragma unroll
+    for (int row = 0; row < split.rows; ++row) {
+      values[row] = out[row][place];
+      if (access == Access::per_row && row < at.rows)
+        *row_at(p, row) = values[row].template as<T>();
+    }
+    if constexpr (access == Access::row_vector) {
+      if (at.rows > 0) tile::ScalarVector<T, split.rows>::of(values).store(row_at(p, 0));
+    }
   }
 
   /// What every row shares is fetched by the first blocks alone.
   TILE_DEVICE void prefetch(const auto& p, const Place<split>& at) const {
     if constexpr (access == Access::along && split.rows == 1) {
       if ((p.streamed >> argument & 1) == 0 && blockIdx.x >= split.blocks) return;
+      // Narrow chunks do not each need a request.
+      constexpr int length = tile::max<int>(split.width, 16 / sizeof(T));
 #pragma unroll
-      for (int c = 0; c < split.chunks; ++c) tile::prefetch_to_l2(row_at(p, 0) + at.column_to_read(c));
+      for (int first = 0; first < split.tile_columns; first += split.members * length) {
+        const int column = first + at.member() * length;
+        if (column < at.columns) tile::prefetch_to_l2(row_at(p, 0) + at.first_column + column);
+      }
     }
   }
 
@@ -84,13 +105,14 @@ class Operand {
 #pragma unroll
         for (int v = 0; v < vectors; ++v) {
           if constexpr (access == Access::across) {
-            held_[c][v].load(row_at(p, 0) + at.column_to_read(c, v) * stride);
+            held_[c][v].load(row_at(p, 0) + at.own_column() * stride +
+                             at.step_to_read(c, v) * stride);
           } else if constexpr (access == Access::along) {
-            held_[c][v].load(row_at(p, at.row_to_read(v)) + at.column_to_read(c));
+            held_[c][v].load(row_at(p, at.row_to_read(v)) + at.own_column() + at.step_to_read(c));
           } else {
-            const T* row = row_at(p, at.row_to_read(v));
+            const T* row = row_at(p, at.row_to_read(v)) + at.own_column() * stride;
             held_[c][v] = Vector::of_bits(
-                [&](int i) { return Vector::bits_at(row + at.column_to_read(c, i) * stride); });
+                [&](int i) { return Vector::bits_at(row + at.step_to_read(c, i) * stride); });
           }
         }
       }
@@ -102,11 +124,10 @@ class Operand {
   TILE_DEVICE void rematerialize(u32 zero) {
     if constexpr (access >= Access::along) {
 #pragma unroll
-      for (auto& chunk : held_) {
+      for (int c = 0; c < split.chunks; ++c) {
 #pragma unroll
-        for (Vector& vector : chunk) {
-#pragma unroll
-          for (u32& word : vector.packed.words) word += zero;
+        for (int i = 0; i < vectors * Vector::word_count; ++i) {
+          held_[c][i % vectors].packed.words[i / vectors] += zero;
         }
       }
     }
@@ -115,7 +136,8 @@ class Operand {
   TILE_DEVICE void get(const auto& p, const Place<split>& at, int chunk, int row, int i,
                        Scalar* in) const {
     if constexpr (access == Access::column || access == Access::position) {
-      const i64 column = at.first_column + (at.column(chunk) + i);
+      const i64 wide = at.first_column + (at.column(chunk) + i);
+      const i64 column = split.n >= 0 ? static_cast<u32>(wide) : wide;
       in[place] = Scalar::of(access == Access::column ? column : offset(p, row) + column);
     } else if constexpr (access == Access::across) {
       in[place] = held_[chunk][i][row];
@@ -127,8 +149,10 @@ class Operand {
   /// `out[row][i]` has the results of one element of the chunk.
   TILE_DEVICE void store(const auto& p, const Place<split>& at, int chunk, const auto& out) const {
     if constexpr (access >= Access::along) {
-      const i64 column = at.own_column(chunk);
       const i64 stride = p.column_strides[argument];
+      const auto address = [&](int row, int i, i64 apart) {
+        return row_at(p, row) + at.own_column() * apart + (at.step(chunk) + i) * apart;
+      };
       constexpr bool across = access == Access::across;
 #pragma unroll
       for (int v = 0; v < vectors; ++v) {
@@ -138,12 +162,11 @@ class Operand {
         for (int i = 0; i < length; ++i) {
           values[i] = out[across ? i : v][across ? v : i][place];
           if (access == Access::single && at.holds(chunk, i)) {
-            row_at(p, v)[(column + i) * stride] = values[i].template as<T>();
+            *address(v, i, stride) = values[i].template as<T>();
           }
         }
         if constexpr (access != Access::single) {
-          Vector::of(values).store(across ? row_at(p, 0) + (column + v) * stride
-                                          : row_at(p, v) + column);
+          Vector::of(values).store(across ? address(0, v, stride) : address(v, 0, 1));
         }
       }
     }
@@ -151,7 +174,9 @@ class Operand {
 
  private:
   static constexpr int length = access == Access::across ? split.rows : split.width;
-  static constexpr int vectors = access == Access::across ? split.width : is_repeated ? 1 : split.rows;
+  static constexpr int vectors = access == Access::across ? split.width
+                                 : is_repeated            ? 1
+                                                          : split.rows;
   using Vector = tile::ScalarVector<T, length>;
 
   TILE_DEVICE i64 offset(const auto& p, int row) const {

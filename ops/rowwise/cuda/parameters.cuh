@@ -36,17 +36,19 @@ struct Split {
 /// How an input is read, or a result written.
 enum class Access : tile::u8 {
   number,
-  per_row,    ///< One element for each row.
-  row_index,  ///< An index that is constant along the row.
-  column,     ///< The index along the row.
-  position,   ///< The index in row-major order.
-  along,      ///< In vectors along the row.
-  across,     ///< In vectors across a team's rows.
-  single,     ///< One element at a time.
+  per_row,     ///< One element for each row.
+  row_vector,  ///< The same, for a result that takes a team's rows as one vector.
+  row_index,   ///< An index that is constant along the row.
+  column,      ///< The index along the row.
+  position,    ///< The index in row-major order.
+  along,       ///< In vectors along the row.
+  across,      ///< In vectors across a team's rows.
+  single,      ///< One element at a time.
 };
 
 /// Parameters are copied at every launch, so the usual calls get a smaller struct.
-inline constexpr int capacities[] = {4, 8, 20};
+inline constexpr int capacities[] = {4, 6, 20};
+inline constexpr int spare_arguments = 2;  ///< For numbers, which have no strides.
 
 /// An item is the rows of one team. Streams come first among the arguments, and then numbers.
 template <class Index, int capacity>
@@ -60,7 +62,7 @@ struct Parameters {
     void* data;
     float real;
     i64 integer;
-  } arguments[capacity];
+  } arguments[capacity + spare_arguments];
   tile::StridedAxes<Index, capacity, 6> axes;
   i64 column_strides[capacity];
 

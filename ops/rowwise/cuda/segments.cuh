@@ -48,8 +48,7 @@ TILE_DEVICE void resume(const auto& p, Tile& own, int segment) {
     gather(p, own, typename Tile::template Scans<stage - 1>(), segment);
   }
   own.template begin<stage>(p);
-#pragma unroll
-  for (auto& totals : own.totals) Tile::template reset<stage>(totals);
+  own.template reset_totals<stage>();
 }
 
 /// A bit for each stage before `stage` that has a scan.
@@ -58,7 +57,8 @@ TILE_DEVICE constexpr u32 scanning_stages() {
   if constexpr (stage == 0) {
     return 0;
   } else {
-    constexpr bool scans = !tile::is_same<typename Tile::template Scans<stage - 1>, tile::TypeList<>>;
+    constexpr bool scans =
+        !tile::is_same<typename Tile::template Scans<stage - 1>, tile::TypeList<>>;
     return scanning_stages<Tile, stage - 1>() | (scans ? 1U << (stage - 1) : 0);
   }
 }

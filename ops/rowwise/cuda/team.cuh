@@ -19,7 +19,8 @@ TILE_DEVICE auto tree(const typename Fold::Value (&terms)[count]) {
   if constexpr (first + step >= count) {
     return terms[first];
   } else {
-    return Fold::combine(tree<Fold, first, 2 * step>(terms), tree<Fold, first + step, 2 * step>(terms));
+    return Fold::combine(tree<Fold, first, 2 * step>(terms),
+                         tree<Fold, first + step, 2 * step>(terms));
   }
 }
 
@@ -66,7 +67,8 @@ struct Exchange {
     } else {
       using Message = tile::detail::Message<sizeof(Value) / 4>;
       tile::bit_cast<Message>(total).send(
-          reinterpret_cast<Message&>(block_totals()[tile::cluster_rank()]), arrivals(), threadIdx.x);
+          reinterpret_cast<Message&>(block_totals()[tile::cluster_rank()]), arrivals(),
+          threadIdx.x);
     }
   }
   /// Of the cluster's first `count` blocks.

@@ -11,8 +11,8 @@ class Tile;
 
 /// `Expression` is as emit_row_code() writes it.
 template <class Expression, Split split_, class... Inputs, class... Results>
-class Tile<Expression, split_, tile::TypeList<Inputs...>, tile::TypeList<Results...>>
-    : Inputs..., Results... {
+class Tile<Expression, split_, tile::TypeList<Inputs...>, tile::TypeList<Results...>> : Inputs...,
+                                                                                        Results... {
  public:
   static constexpr Split split = split_;
   static constexpr int last_stage = Expression::stage_count - 1;
@@ -70,8 +70,8 @@ class Tile<Expression, split_, tile::TypeList<Inputs...>, tile::TypeList<Results
         Scalar own[fold_count];
 #pragma unroll
         for (int fold = 0; fold < fold_count; ++fold) own[fold] = running[c][r][fold];
-        reset<stage>(own);
-        reset<stage>(running[c][r]);
+        reset(own, Reductions<stage>(), Scans<stage>());
+        reset(running[c][r], Reductions<stage>(), Scans<stage>());
 #pragma unroll
         for (int i = 0; i < split.width; ++i) {
           Scalar in[Expression::input_count];
@@ -88,8 +88,9 @@ class Tile<Expression, split_, tile::TypeList<Inputs...>, tile::TypeList<Results
 
   /// Sets the totals of a stage's folds to their identities.
   template <int stage>
-  static TILE_DEVICE void reset(Scalar* own) {
-    reset(own, Reductions<stage>(), Scans<stage>());
+  TILE_DEVICE void reset_totals() {
+#pragma unroll
+    for (int r = 0; r < split.rows; ++r) reset(totals[r], Reductions<stage>(), Scans<stage>());
   }
 
   /// Takes the thread's chunks into `totals`. With `is_first` they are all that it has so far.
@@ -99,10 +100,7 @@ class Tile<Expression, split_, tile::TypeList<Inputs...>, tile::TypeList<Results
   }
 
   TILE_DEVICE void store_row_results(const auto& p) const {
-#pragma unroll
-    for (int r = 0; r < split.rows; ++r) {
-      if (place.member() == 0 && r < place.rows) (Results::store_row(p, r, row_results_[r]), ...);
-    }
+    if (place.member() == 0) (Results::store_rows(p, place, row_results_), ...);
   }
 
   i64 item;

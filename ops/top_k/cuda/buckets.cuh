@@ -6,15 +6,52 @@
 
 namespace opkiln::top_k {
 
+struct Range {
+  i64 highest;
+  i64 lowest;
+};
+
+/// A range that holds the best `rank` of `count` keys, of which thread t has t, t + threads and so
+/// on. Their ids are below n. The narrower it is, the fewer keys share a bucket.
+template <int threads, int each>
+TILE_DEVICE Range range_of_best(Extremes& shared, const i64 (&keys)[each], u32 count, u32 rank,
+                                u32 n) {
+  int highest = -tile::infinite_ordinal;
+  int lowest = tile::infinite_ordinal;
+#pragma unroll
+  for (int i = 0; i < each; ++i) {
+    if (i * threads + threadIdx.x >= count) break;
+    highest = tile::max(highest, ordinal_in(keys[i]));
+    lowest = tile::min(lowest, ordinal_in(keys[i]));
+  }
+  // If there are `rank` groups, that many keys reach the lowest of their best.
+#pragma unroll
+  for (int size = 1; size < tile::warp_size; size *= 2) {
+    const int other = __shfl_xor_sync(tile::all_lanes, highest, size);
+    if (2 * size * rank <= threads) highest = tile::max(highest, other);
+  }
+  const int reached = __reduce_min_sync(tile::all_lanes, highest);
+  highest = __reduce_max_sync(tile::all_lanes, highest);
+  lowest = __reduce_min_sync(tile::all_lanes, lowest);
+  if (tile::lane_index() == 0) {
+    atomicMax(&shared.highest, highest);
+    atomicMin(&shared.lowest, lowest);
+    atomicMin(&shared.reached, rank <= threads ? reached : -tile::infinite_ordinal);
+  }
+  __syncthreads();
+  return {tile::rank_key(shared.highest, 0),
+          tile::rank_key(tile::max(shared.lowest, shared.reached), n)};
+}
+
 /// Cuts a range of keys into equal buckets, the best first.
 template <int threads>
 struct Buckets {
   static constexpr int count = thread_buckets * threads;
 
-  TILE_DEVICE Buckets(Shared<threads>& shared, i64 highest, i64 lowest)
+  TILE_DEVICE Buckets(Shared<threads>& shared, Range range)
       : shared(shared),
-        highest(highest),
-        span(static_cast<u64>(highest) - lowest),
+        highest(range.highest),
+        span(static_cast<u64>(highest) - range.lowest),
         shift(tile::max(__clzll(count - 1) - __clzll(span), 0)) {
     reinterpret_cast<uint4*>(shared.buckets)[threadIdx.x] = {};
     __syncthreads();
@@ -52,7 +89,8 @@ struct Buckets {
       }
       begin += sizes[i];
     }
-    reinterpret_cast<uint4*>(shared.buckets)[threadIdx.x] = {begins[0], begins[1], begins[2], begins[3]};
+    reinterpret_cast<uint4*>(shared.buckets)[threadIdx.x] = {begins[0], begins[1], begins[2],
+                                                             begins[3]};
     if (threadIdx.x == threads - 1) shared.buckets[count] = begin;
     return fullest;
   }
@@ -65,12 +103,10 @@ struct Buckets {
 
 /// A key that `rank` keys reach, or up to `slack` more. `visit(take)` shows it this thread's keys.
 template <int threads>
-TILE_DEVICE i64 find_bound(Shared<threads>& shared, u32 rank, u32 slack, auto visit) {
-  i64 highest = tile::rank_key(tile::infinite_ordinal, 0);
-  i64 lowest = tile::rank_key(-tile::infinite_ordinal, ~0U);
+TILE_DEVICE i64 find_bound(Shared<threads>& shared, Range range, u32 rank, u32 slack, auto visit) {
 #pragma unroll 1
   while (true) {
-    const Buckets buckets(shared, highest, lowest);
+    const Buckets buckets(shared, range);
     visit([&](i64 key) {
       if (buckets.holds(key)) buckets.add(key);
     });
@@ -78,9 +114,10 @@ TILE_DEVICE i64 find_bound(Shared<threads>& shared, u32 rank, u32 slack, auto vi
     __syncthreads();
     const auto [index, begin, end] = shared.cut;
     const u64 above = u64{index} << buckets.shift;
-    highest = static_cast<u64>(highest) - above;
-    lowest = static_cast<u64>(highest) - tile::min(buckets.span - above, (1ULL << buckets.shift) - 1);
-    if (end - rank <= slack || buckets.shift == 0) return lowest;
+    range.highest = static_cast<u64>(range.highest) - above;
+    range.lowest = static_cast<u64>(range.highest) -
+                   tile::min(buckets.span - above, (1ULL << buckets.shift) - 1);
+    if (end - rank <= slack || buckets.shift == 0) return range.lowest;
     rank -= begin;
   }
 }
@@ -115,27 +152,14 @@ TILE_DEVICE void rank_keys(Shared<threads>& shared, const i64 (&keys)[thread_can
                            u32 n, u32 k, auto take) {
   // Past this many keys in a bucket, as many ties give, counting costs more than a network.
   constexpr u32 crowd = 256;
+  const Buckets buckets(shared, range_of_best<threads>(shared.extremes[1], keys, count, k, n));
   const auto each_key = [&](auto action) {
 #pragma unroll
     for (int i = 0; i < thread_candidates; ++i) {
-      if (i * threads + threadIdx.x < count) action(i);
+      if (i * threads + threadIdx.x >= count) break;
+      if (buckets.holds(keys[i])) action(i);
     }
   };
-  int highest = -tile::infinite_ordinal;
-  int lowest = tile::infinite_ordinal;
-  each_key([&](int i) {
-    highest = tile::max(highest, ordinal_in(keys[i]));
-    lowest = tile::min(lowest, ordinal_in(keys[i]));
-  });
-  highest = __reduce_max_sync(tile::all_lanes, highest);
-  lowest = __reduce_min_sync(tile::all_lanes, lowest);
-  if (tile::lane_index() == 0) {
-    atomicMax(&shared.highest, highest);
-    atomicMin(&shared.lowest, lowest);
-  }
-  __syncthreads();
-
-  const Buckets buckets(shared, tile::rank_key(shared.highest, 0), tile::rank_key(shared.lowest, n));
   u32 places[thread_candidates];
   each_key([&](int i) { places[i] = buckets.add(keys[i]); });
   const bool is_crowded = __syncthreads_or(buckets.scan(k) > crowd);

@@ -25,7 +25,7 @@ struct Sampling {
     const double least = expected + (3.5 * std::sqrt(expected)) + 3;
     // Neighbours that are alike make the counts vary more, so spare room goes to a wider margin.
     rank = std::ceil(std::max(least, std::min(2 * expected, std::sqrt(expected * room))));
-    fits = (1.125 * rank) + (3 * std::sqrt(rank)) <= room;
+    fits = (1.125 * rank) + 1 + (3.5 * std::sqrt(rank)) <= room;
   }
 
   double rank;  ///< Among the samples, of one that k elements of the row almost surely reach.
@@ -43,9 +43,11 @@ class SelectKernel final : public CudaKernel {
     const std::int64_t waves = ceil_div(call.rows * blocks, resident_blocks(target));
     // A thread's loads take about a microsecond for each 64 bytes, if memory keeps up.
     const double bytes = static_cast<double>(call.n) * size_of(call.x->dtype);
-    const double streaming = std::max(static_cast<double>(waves) * bytes / (64.0 * threads_ * blocks),
-                                      roofline(problem).bytes / (2.3e4 * target.sm_count));
-    const double ranking = (call.n <= capacity() ? 2 : 4) + (1e-3 * threads_);
+    const double streaming =
+        std::max(static_cast<double>(waves) * bytes / (64.0 * threads_ * blocks),
+                 roofline(problem).bytes / (2.3e4 * target.sm_count));
+    const double ranking = (call.n <= capacity() ? 2 : 4) + (1e-3 * threads_) + (0.3 * blocks) +
+                           (0.5 * static_cast<double>(call.k) / threads_);
     return (streaming + (static_cast<double>(waves) * ranking)) * (metadata().is_general() ? 2 : 1);
   }
 
@@ -53,10 +55,11 @@ class SelectKernel final : public CudaKernel {
                                     const Target& /*target*/) const override {
     const DType dtype = CallView(problem).x->dtype;
     const int width = takes_vectors(problem) ? vector_bytes / size_of(dtype) : 1;
-    return cuda::instantiate("ops/top_k/cuda/select.cuh",
-                             {{cuda::entry_name(metadata().op, metadata().name, {dtype}),
-                               cuda::templated("select", dtype, threads_, width, !is_contiguous(problem)), "Parameters",
-                               threads_, most_threads / threads_}});
+    return cuda::instantiate(
+        "ops/top_k/cuda/select.cuh",
+        {{cuda::entry_name(metadata().op, metadata().name, {dtype}),
+          cuda::templated("select", dtype, threads_, width, !is_contiguous(problem)), "Parameters",
+          threads_, most_threads / threads_}});
   }
 
   [[nodiscard]] Assumptions assumptions(const Problem& problem,
@@ -67,8 +70,8 @@ class SelectKernel final : public CudaKernel {
   void describe(const Problem& problem, const Target& target, LaunchList& launches) const override {
     const CallView call(problem);
     const int blocks = row_blocks(call, target);
-    Launch& launch = cuda::add_launch(launches, std::min(call.rows * blocks, cuda::max_grid),
-                                      threads_, blocks);
+    Launch& launch =
+        cuda::add_launch(launches, std::min(call.rows * blocks, cuda::max_grid), threads_, blocks);
     launch.grid.y = static_cast<std::uint32_t>(ceil_div(call.rows * blocks, cuda::max_grid));
     launch.shared_bytes = static_cast<std::size_t>(shared_bytes(threads_));
     auto& p = launch.parameters<Parameters>();
@@ -79,8 +82,9 @@ class SelectKernel final : public CudaKernel {
          .blocks = static_cast<u32>(blocks),
          .column_strides = {call.x->stride(-1), call.values->stride(-1), call.ids->stride(-1)},
          .axes = strided_axes<decltype(p.axes)>(
-             leading(call.x->shape), std::array{leading(call.x->strides), leading(call.values->strides),
-                                                leading(call.ids->strides)})};
+             leading(call.x->shape),
+             std::array{leading(call.x->strides), leading(call.values->strides),
+                        leading(call.ids->strides)})};
     launch.bind_pointer(p.x, call.x.slot);
     launch.bind_pointer(p.values, call.values.slot);
     launch.bind_pointer(p.ids, call.ids.slot);
@@ -113,7 +117,7 @@ class SelectKernel final : public CudaKernel {
     int blocks = 1;
     while (target.supports_clusters() && blocks < most_row_blocks &&
            call.rows * 2 * blocks <= resident_blocks(target) &&
-           call.n >= std::int64_t{32} * threads_ * blocks) {
+           call.n >= std::int64_t{16} * threads_ * blocks) {
       blocks *= 2;
     }
     return blocks;
@@ -121,8 +125,10 @@ class SelectKernel final : public CudaKernel {
 
   Status accepts(const Problem& problem, const Target& /*target*/) const override {
     const CallView call(problem);
-    if (threads_ == most_threads || call.n <= capacity() || Sampling(call, threads_).fits) return {};
-    return decline("k is {} of {} elements, too many for {} candidates", call.k, call.n, capacity());
+    if (threads_ == most_threads || call.n <= capacity() || Sampling(call, threads_).fits)
+      return {};
+    return decline("k is {} of {} elements, too many for {} candidates", call.k, call.n,
+                   capacity());
   }
 
   int threads_;

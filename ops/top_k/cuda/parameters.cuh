@@ -11,6 +11,13 @@ inline constexpr int thread_samples = 8;
 inline constexpr int thread_candidates = 10;
 inline constexpr int thread_buckets = 4;
 
+/// Ordinals among a block's keys.
+struct Extremes {
+  int highest;
+  int lowest;
+  int reached;  ///< The lowest of the best keys of some groups of threads.
+};
+
 template <int threads>
 struct Shared {
   i64 candidates[thread_candidates * threads];
@@ -18,8 +25,7 @@ struct Shared {
   u32 warp_sums[tile::warp_size];
   u32 count;  ///< Of the candidates, with those that found no room.
   u32 base;
-  int highest;
-  int lowest;
+  Extremes extremes[2];  ///< Of the sample, and of the candidates.
   /// The bucket that holds the rank being searched for.
   struct {
     u32 index;

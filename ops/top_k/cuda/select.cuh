@@ -66,6 +66,12 @@ class Row {
       // A thread claims room for several vectors at once.
 #pragma unroll
       for (int base = 0; base < vectors; base += together) {
+        float best = -tile::infinity;
+#pragma unroll
+        for (int i = 0; i < together * width; ++i) {
+          best = fmaxf(best, values[base + i / width][i % width].real);
+        }
+        if (best < least_early) continue;
         u32 passed = 0;
 #pragma unroll
         for (int bit = 0; bit < together * width; ++bit) {
@@ -102,9 +108,11 @@ class Row {
     i64 samples[thread_samples];
     sample(samples);
     prefetch(begin, end);
-    i64 bound = find_bound(shared_, p.sample_rank, p.sample_rank / 4 + 1, [&](auto take) {
+    const Range sampled =
+        range_of_best<threads>(shared_.extremes[0], samples, ~0U, p.sample_rank, n_);
+    i64 bound = find_bound(shared_, sampled, p.sample_rank, p.sample_rank / 8 + 1, [&](auto take) {
 #pragma unroll
-      for (const i64 key : samples) take(key);
+      for (int i = 0; i < thread_samples; ++i) take(samples[i]);
     });
 #pragma unroll 1
     for (bool is_guess = true;; is_guess = false) {
@@ -112,7 +120,8 @@ class Row {
       __syncthreads();
       if (is_guess && p.blocks > 1 && !hand_over(rank)) return false;
       if (shared_.count >= p.k && shared_.count <= capacity) return true;
-      bound = find_bound(shared_, p.k, tile::min(capacity - width - p.k, p.k), [&](auto take) {
+      const Range all{key_of(tile::infinity, 0), key_of(-tile::infinity, n_)};
+      bound = find_bound(shared_, all, p.k, tile::min(capacity - width - p.k, p.k), [&](auto take) {
 #pragma unroll 8
         for (u32 id = threadIdx.x; id < n_; id += threads) take(key_at(id));
       });
@@ -156,39 +165,40 @@ TILE_DEVICE void select(const Parameters& p) {
   auto& shared = *reinterpret_cast<Shared<threads>*>(memory);
   const i64 index = i64{blockIdx.y} * gridDim.x + blockIdx.x / p.blocks;
   if (index >= p.rows) return tile::wait_for_predecessor();
-    const auto offsets = p.axes.locate(index);
-    const Row<T, threads, width, is_strided> row(p, offsets[0], shared);
-    if (threadIdx.x == 0) {
-      shared.count = 0;
-      shared.highest = -tile::infinite_ordinal;
-      shared.lowest = tile::infinite_ordinal;
-    }
+  const auto offsets = p.axes.locate(index);
+  const Row<T, threads, width, is_strided> row(p, offsets[0], shared);
+  if (threadIdx.x == 0) {
+    shared.count = 0;
+    constexpr int most = tile::infinite_ordinal;
+    shared.extremes[0] = shared.extremes[1] = {-most, most, most};
+  }
 #if __CUDA_ARCH__ >= 900
-    if (p.blocks > 1) tile::cluster_arrive();
+  if (p.blocks > 1) tile::cluster_arrive();
 #endif
-    __syncthreads();
-    tile::wait_for_predecessor();
-    tile::release_successor();
+  __syncthreads();
+  tile::wait_for_predecessor();
+  tile::release_successor();
 
-    // A short row is its own candidates.
-    const bool is_short = p.n <= row.capacity;
-    if (!is_short && !row.find_candidates(p)) return;
-    const u32 count = is_short ? p.n : shared.count;
-    i64 keys[thread_candidates];
+  // A short row is its own candidates.
+  const bool is_short = p.n <= row.capacity;
+  if (!is_short && !row.find_candidates(p)) return;
+  const u32 count = is_short ? p.n : shared.count;
+  i64 keys[thread_candidates];
 #pragma unroll
-    for (int i = 0; i < thread_candidates; ++i) {
-      const u32 place = tile::min(i * threads + threadIdx.x, count - 1);
-      keys[i] = is_short ? row.key_at(place) : row.candidate_key(place);
-    }
-    rank_keys(shared, keys, count, p.n, p.k, [&](u32 rank, i64 key) {
-      // A key does not tell the two zeros apart, or NaN from -inf.
-      const int ordinal = ordinal_in(key);
-      static_cast<T*>(p.values)[offsets[1] + rank * p.column_strides[1]] =
-          ordinal == 0 || ordinal == -tile::infinite_ordinal
-              ? *row.at(id_in(key))
-              : tile::from_float<T>(tile::from_ordinal(ordinal));
-      p.ids[offsets[2] + rank * p.column_strides[2]] = id_in(key);
-    });
+  for (int i = 0; i < thread_candidates; ++i) {
+    if (i * threads >= count) break;
+    const u32 place = tile::min(i * threads + threadIdx.x, count - 1);
+    keys[i] = is_short ? row.key_at(place) : row.candidate_key(place);
+  }
+  rank_keys(shared, keys, count, p.n, p.k, [&](u32 rank, i64 key) {
+    // A key does not tell the two zeros apart, or NaN from -inf.
+    const int ordinal = ordinal_in(key);
+    static_cast<T*>(p.values)[offsets[1] + rank * p.column_strides[1]] =
+        ordinal == 0 || ordinal == -tile::infinite_ordinal
+            ? *row.at(id_in(key))
+            : tile::from_float<T>(tile::from_ordinal(ordinal));
+    p.ids[offsets[2] + rank * p.column_strides[2]] = id_in(key);
+  });
 }
 
 }  // namespace opkiln::top_k
