@@ -1,5 +1,6 @@
-// rowwise on the CPU. One kernel fills its vectors from one row, and the other from several.
+// rowwise on the CPU. One kernel fills its vectors along rows, and the other across them.
 #include <algorithm>
+#include <bitset>
 
 #include "core/arithmetic.hpp"
 #include "core/fail.hpp"
@@ -46,17 +47,29 @@ class Worker {
     }
   }
 
-  /// Returns false, and does nothing, if the node is no tensor or index.
-  bool load(NodeIndex node, std::int64_t column, std::int64_t count) {
-    if (streams_[node] == no_stream) return false;
-    blocks.load(node, run_at(streams_[node], column), count);
-    return true;
+  [[nodiscard]] bool is_stream(NodeIndex node) const { return streams_[node] != no_stream; }
+
+  /// Loads the node if it is a tensor or an index, and else computes it.
+  void update(NodeIndex node, std::int64_t column, std::int64_t count) {
+    is_stream(node) ? blocks.load(node, run_at(streams_[node], column), count)
+                    : blocks.compute(node, count);
   }
 
   /// The results that vary along the row, or else the others.
   void store(bool varies, std::int64_t column, std::int64_t count) const {
     for (std::size_t s = rows.input_count; const expression::Result& result : parsed.results()) {
       if (rows.varies[s] == varies) blocks.store(result.node, run_at(s, column), count);
+      ++s;
+    }
+  }
+
+  /// The same for `count` whole rows, one after another in the block.
+  void load_rows(NodeIndex node, std::int64_t count) {
+    for_each_run(streams_[node], count, [&](auto... run) { blocks.load(node, run...); });
+  }
+  void store_rows(std::int64_t count) const {
+    for (std::size_t s = rows.input_count; const expression::Result& result : parsed.results()) {
+      if (rows.varies[s]) for_each_run(s, count, [&](auto... run) { blocks.store(result.node, run...); });
       ++s;
     }
   }
@@ -74,8 +87,73 @@ class Worker {
     return run;
   }
 
+  void for_each_run(std::size_t stream, std::int64_t count, const auto& action) const {
+    expression::Run run = runs_[stream];
+    const std::int64_t step = rows.strides[stream].back();
+    if (step == rows.n * run.stride) return action(run, count * rows.n, 0);
+    for (std::int64_t row = 0; row < count; ++row, run.offset += step) action(run, rows.n, row * rows.n);
+  }
+
   std::array<std::uint8_t, expression::max_nodes> streams_;
   InlineVector<expression::Run, Rows::max_streams> runs_;
+};
+
+/// Takes as many whole rows as a block holds, so that each node is worked out once. What is constant
+/// along a row is worked out in a second block, which has an element for each row.
+class ShortRows {
+ public:
+  ShortRows(const Problem& problem, const Bindings& bindings, const Rows& rows, std::int64_t count)
+      : elements_(problem, bindings, rows, count * rows.n, false),
+        per_row_(problem, bindings, rows, count, true) {
+    const std::span nodes = elements_.parsed.nodes();
+    for (const Node& node : nodes) {
+      for (const NodeIndex argument : node.used_arguments()) {
+        const bool is_filled = nodes[argument].used_arguments().empty() && !elements_.is_stream(argument);
+        if (node.varies && !nodes[argument].varies && !is_filled) is_spread_[argument] = true;
+      }
+    }
+  }
+
+  void run(std::int64_t row, std::int64_t end) {
+    const Rows& rows = elements_.rows;
+    const std::int64_t line = rows.shape.back();
+    while (row < end) {
+      const std::int64_t count =
+          std::min({elements_.blocks.size() / rows.n, end - row, line - (row % line)});
+      elements_.move_to(row);
+      per_row_.move_to(row);
+      for (NodeIndex node = 0; node < elements_.parsed.nodes().size(); ++node) update(node, count);
+      elements_.store_rows(count);
+      per_row_.store(false, 0, count);
+      row += count;
+    }
+  }
+
+ private:
+  void update(NodeIndex index, std::int64_t count) {
+    const Node& node = elements_.parsed.nodes()[index];
+    const std::int64_t n = elements_.rows.n;
+    expression::Blocks& blocks = elements_.blocks;
+    if (node.operation == Operation::reduce) {
+      blocks.reduce_rows(index, count, n, per_row_.blocks);
+    } else if (node.operation == Operation::scan) {
+      for (std::int64_t row = 0; row < count; ++row) {
+        expression::Scalar total = identity_of(node.combine);
+        blocks.scan(index, n, total, row * n);
+      }
+    } else if (!node.varies) {
+      per_row_.update(index, 0, count);
+    } else if (elements_.is_stream(index)) {
+      elements_.load_rows(index, count);
+    } else {
+      blocks.compute(index, count * n);
+    }
+    if (is_spread_[index]) blocks.spread_rows(index, count, n, per_row_.blocks);
+  }
+
+  Worker elements_;
+  Worker per_row_;
+  std::bitset<expression::max_nodes> is_spread_;
 };
 
 /// Takes one row at a time, a block after another.
@@ -94,7 +172,9 @@ class AlongRows : public Worker {
       const Node& node = parsed.nodes()[index];
       if (node.operation == Operation::reduce) {
         blocks.fill(index, totals[node.number], blocks.size());
-      } else if (!load(index, 0, blocks.size()) && !node.used_arguments().empty()) {
+      } else if (is_stream(index)) {
+        update(index, 0, blocks.size());
+      } else if (!node.used_arguments().empty()) {
         blocks.compute_once(index, blocks.size());
       }
     }
@@ -108,8 +188,8 @@ class AlongRows : public Worker {
         const Node& node = parsed.nodes()[index];
         if (node.operation == Operation::scan) {
           blocks.scan(index, count, totals[node.number]);
-        } else if (!load(index, column, count)) {
-          blocks.compute(index, count);
+        } else {
+          update(index, column, count);
         }
       }
       for (const NodeIndex index : stage.folds) {
@@ -142,7 +222,7 @@ class AlongRows : public Worker {
 void run_in_segments(const Problem& problem, const Bindings& bindings, const Rows& rows,
                      std::int64_t row) {
   constexpr std::int64_t most_segments = 64;
-  const std::int64_t length = round_up(ceil_div(rows.n, most_segments), 2 * task_size);
+  const std::int64_t length = round_up(ceil_div(rows.n, most_segments), task_size / 2);
   const std::int64_t segments = ceil_div(rows.n, length);
   AlongRows leader(problem, bindings, rows);
   const std::span stages = leader.parsed.stages();
@@ -194,6 +274,9 @@ class GeneralKernel final : public CpuKernel {
         for (; begin < end; ++begin) run_in_segments(problem, bindings, rows, begin);
         return;
       }
+      if (rows.n > 0 && rows.n <= expression::Blocks::most_for(expression_of(problem))) {
+        return ShortRows(problem, bindings, rows, end - begin).run(begin, end);
+      }
       AlongRows worker(problem, bindings, rows);
       for (; begin < end; ++begin) worker.run_whole(begin);
     };
@@ -244,7 +327,7 @@ class ColumnsKernel final : public CpuKernel {
     const auto compute = [&](NodeIndex node, std::int64_t column) {
       if (nodes[node].operation == Operation::scan) blocks.add_to_totals(node, count);
       if (nodes[node].is_fold()) return blocks.read_totals(node, count);
-      if (!worker.load(node, column, count)) blocks.compute(node, count);
+      worker.update(node, column, count);
     };
     for (const Stage& stage : worker.parsed.stages()) {
       for (const NodeIndex node : stage.row_nodes) compute(node, 0);

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <numeric>
 #include <utility>
 
 #include "core/arithmetic.hpp"
@@ -114,6 +115,28 @@ HWY_INLINE void with_integer_combine(Operation combine, const Body& body) {
   body([](int64_t a, int64_t b) HWY_ATTR { return integer_maximum(a, b); });
 }
 
+/// tile::fn::to_int32, whose branches the compiler would not vectorise.
+void truncate_lanes(const void* from, void* to, int64_t count) {
+  for (int64_t i = 0; i < count; i += lanes) {
+    const Floats x = load(static_cast<const float*>(from) + i);
+    std::int32_t narrow[lanes];
+    hn::StoreU(hn::ConvertTo(i32, hn::IfThenZeroElse(hn::IsNaN(x), x)), i32, narrow);
+    std::copy_n(narrow, lanes, static_cast<int64_t*>(to) + i);
+  }
+}
+
+void count_lanes(Run run, int64_t* to, int64_t count) {
+  constexpr hn::ScalableTag<int64_t> i64;
+  constexpr auto step = static_cast<int64_t>(hn::MaxLanes(i64));
+  int64_t first[step];
+  for (int64_t i = 0; i < step; ++i) first[i] = run.offset + (i * run.stride);
+  auto indices = hn::LoadU(i64, first);
+  for (int64_t i = 0; i < count; i += step) {
+    hn::StoreU(indices, i64, to + i);
+    indices = hn::Add(indices, hn::Set(i64, step * run.stride));
+  }
+}
+
 void round_lanes(DType dtype, const float* from, float* to, int64_t count) {
   if (!has_vectors(dtype)) {
     return convert_each(from, 1, to, 1, count, [&](float x) { return rounded_to(dtype, x); });
@@ -130,6 +153,7 @@ void round_lanes(DType dtype, const float* from, float* to, int64_t count) {
 }  // namespace
 
 void compute_lanes(const Node& node, const Arguments& from, void* to, int64_t count) {
+  if (node.operation == Operation::to_int32) return truncate_lanes(from[0], to, count);
   switch (node.operation) {
 #define OPKILN_ROW(name, kinds, formula)          \
   case Operation::name:                           \
@@ -152,24 +176,18 @@ void compute_lanes(const Node& node, const Arguments& from, void* to, int64_t co
   }
 }
 
-/// Repeats the first lane.
-void spread_lane(Kind kind, void* block, int64_t count) {
-  if (kind == Kind::integer) {
-    auto* integers = static_cast<int64_t*>(block);
-    std::fill_n(integers, count, int64_t{integers[0]});
-    return;
-  }
-  auto* floats = static_cast<float*>(block);
-  const Floats first = fn::all(floats[0]);
-  for (int64_t i = 0; i < count; i += lanes) store(first, floats + i);
+/// Repeats each of the first `rows` lanes of `from`, `width` times.
+void spread_lanes(Kind kind, const void* from, void* to, int64_t rows, int64_t width) {
+  const auto spread = [&]<class T>(std::type_identity<T>) HWY_ATTR {
+    for (int64_t row = 0; row < rows; ++row) {
+      std::fill_n(static_cast<T*>(to) + (row * width), width, T{static_cast<const T*>(from)[row]});
+    }
+  };
+  kind == Kind::integer ? spread(std::type_identity<int64_t>()) : spread(std::type_identity<float>());
 }
 
 void load_lanes(const Run& run, void* to, int64_t count) {
-  if (run.data == nullptr) {
-    auto* __restrict indices = static_cast<int64_t*>(to);
-    for (int64_t i = 0, index = run.offset; i < count; ++i, index += run.stride) indices[i] = index;
-    return;
-  }
+  if (run.data == nullptr) return count_lanes(run, static_cast<int64_t*>(to), count);
   const void* from = address_of(run);
   const int64_t stride = run.stride;
   auto* floats = static_cast<float*>(to);
@@ -196,7 +214,7 @@ void load_lanes(const Run& run, void* to, int64_t count) {
     convert_each(static_cast<const std::byte*>(from), stride, floats, 1, distinct,
                  [&](const std::byte& code) { return load_element(&code, run.dtype); });
   }
-  if (stride == 0) spread_lane(is_integer ? Kind::integer : Kind::real, to, count);
+  if (stride == 0) spread_lanes(is_integer ? Kind::integer : Kind::real, to, to, 1, count);
 }
 
 void store_lanes(const void* from, const Run& run, int64_t count) {
@@ -226,35 +244,40 @@ void store_lanes(const void* from, const Run& run, int64_t count) {
   }
 }
 
-void reduce_lanes(const Node& fold, const void* terms, int64_t count, Scalar& total) {
+/// Gives `totals` a lane for each of the rows that lie one after another in `terms`.
+void reduce_lanes(const Node& fold, const void* terms, void* totals, int64_t rows, int64_t width) {
+  const Scalar identity = identity_of(fold.combine);
   if (fold.kind == Kind::integer) {
     return with_integer_combine(fold.combine, [&](auto combine) HWY_ATTR {
-      int64_t value = total.integer;
-      for (int64_t i = 0; i < count; ++i)
-        value = combine(value, static_cast<const int64_t*>(terms)[i]);
-      total.integer = value;
+      for (int64_t row = 0; row < rows; ++row) {
+        const int64_t* first = static_cast<const int64_t*>(terms) + (row * width);
+        static_cast<int64_t*>(totals)[row] =
+            std::accumulate(first, first + width, identity.integer, combine);
+      }
     });
   }
-  const auto* floats = static_cast<const float*>(terms);
-  const Floats identity = fn::all(static_cast<float>(identity_of(fold.combine).real));
+  const Floats none = fn::all(static_cast<float>(identity.real));
   with_real_combine(fold.combine, [&](auto combine) HWY_ATTR {
-    // Two chains, since each step waits for the one before it.
-    Floats even = identity;
-    Floats odd = identity;
-    int64_t i = 0;
-    for (; i + (2 * lanes) <= count; i += 2 * lanes) {
-      even = combine(even, load(floats + i));
-      odd = combine(odd, load(floats + i + lanes));
+    for (int64_t row = 0; row < rows; ++row) {
+      const float* floats = static_cast<const float*>(terms) + (row * width);
+      // Two chains, since each step waits for the one before it.
+      Floats even = none;
+      Floats odd = none;
+      int64_t i = 0;
+      for (; i + (2 * lanes) <= width; i += 2 * lanes) {
+        even = combine(even, load(floats + i));
+        odd = combine(odd, load(floats + i + lanes));
+      }
+      for (; i < width; i += lanes) {
+        even = combine(even, hn::IfThenElse(hn::FirstN(f32, width - i), load(floats + i), none));
+      }
+      Floats all = combine(even, odd);
+      for (int step = lanes / 2; step > 0; step /= 2) {
+        const auto partners = hn::Xor(hn::Iota(i32, 0), hn::Set(i32, step));
+        all = combine(all, hn::TableLookupLanes(all, hn::IndicesFromVec(f32, partners)));
+      }
+      static_cast<float*>(totals)[row] = hn::GetLane(all);
     }
-    for (; i < count; i += lanes) {
-      even = combine(even, hn::IfThenElse(hn::FirstN(f32, count - i), load(floats + i), identity));
-    }
-    Floats all = combine(even, odd);
-    for (int step = lanes / 2; step > 0; step /= 2) {
-      const auto partners = hn::Xor(hn::Iota(i32, 0), hn::Set(i32, step));
-      all = combine(all, hn::TableLookupLanes(all, hn::IndicesFromVec(f32, partners)));
-    }
-    total = apply(fold.combine, total, {hn::GetLane(all)});
   });
 }
 
@@ -287,7 +310,7 @@ namespace opkiln::expression {
 namespace {
 
 HWY_EXPORT(compute_lanes);
-HWY_EXPORT(spread_lane);
+HWY_EXPORT(spread_lanes);
 HWY_EXPORT(load_lanes);
 HWY_EXPORT(store_lanes);
 HWY_EXPORT(reduce_lanes);
@@ -295,23 +318,27 @@ HWY_EXPORT(fold_lanes);
 
 constexpr std::int64_t widest_vector = 16;
 constexpr std::int64_t largest_block = 512;
+/// A load into the middle of a block may write most of a vector past its end, so this many bytes
+/// follow the block of an input.
+constexpr std::int64_t gap = 4 * widest_vector;
 
 std::int64_t lane_bytes(const Node& node) { return node.kind == Kind::integer ? 8 : 4; }
 std::int64_t scratch_for(const Node& node) { return node.is_fold() ? 16 : lane_bytes(node); }
 
 }  // namespace
 
-Blocks::Blocks(const Expression& expression, std::int64_t wanted) : expression_(&expression) {
+std::int64_t Blocks::most_for(const Expression& expression) {
+  constexpr std::int64_t most_inputs = 2 * (max_operands + 2);  // A number may have two forms.
+  constexpr std::int64_t room = scratch_bytes - ((most_inputs + 1) * gap);
+  static_assert((max_nodes + max_folds) * 8 * widest_vector <= room);
   std::int64_t bytes = 0;
   for (const Node& node : expression.nodes()) bytes += scratch_for(node);
-  // A load into the middle of a block may write most of a vector past its end, so each block of an
-  // input is followed by a gap.
-  constexpr std::int64_t gap = 4 * widest_vector;
-  constexpr std::int64_t most_inputs = 2 * (max_operands + 2);  // A number may have two forms.
-  constexpr std::int64_t room = scratch_bytes - (most_inputs * gap);
-  static_assert((max_nodes + max_folds) * 8 * widest_vector <= room);
-  size_ = std::min({largest_block, room / bytes / widest_vector * widest_vector,
-                    round_up(std::max<std::int64_t>(wanted, 1), widest_vector)});
+  return std::min(largest_block, room / std::max<std::int64_t>(bytes, 1) / widest_vector * widest_vector);
+}
+
+Blocks::Blocks(const Expression& expression, std::int64_t wanted)
+    : expression_(&expression),
+      size_(std::min(most_for(expression), round_up(std::max<std::int64_t>(wanted, 1), widest_vector))) {
   std::int64_t start = 0;
   for (NodeIndex index = 0; const Node& node : expression.nodes()) {
     starts_[index] = static_cast<std::uint16_t>(start);
@@ -332,12 +359,13 @@ void Blocks::fill(NodeIndex node, Scalar value, std::int64_t count) {
         kind == Kind::real ? std::bit_cast<std::int32_t>(real) : -std::int32_t{real != 0};
     std::memcpy(own(node), &bits, sizeof bits);
   }
-  HWY_DYNAMIC_DISPATCH(spread_lane)(kind, own(node), count);
+  HWY_DYNAMIC_DISPATCH(spread_lanes)(kind, own(node), own(node), 1, count);
 }
 
 void Blocks::load(NodeIndex node, const Run& from, std::int64_t count, std::int64_t at) {
-  // An input that is also a result is copied, as an earlier result may replace it.
-  const bool stays = from.dtype == DType::float32 && from.stride == 1 && count == size_ &&
+  // An input that is also a result is copied, as an earlier result may replace it. So is one that a
+  // reduction might read past the end of, since a short row's last vector may reach beyond it.
+  const bool stays = from.dtype == DType::float32 && from.stride == 1 && count == size_ && expression_->stages().size() == 1 &&
                      std::ranges::count(expression_->results(), node, &Result::node) == 0;
   if (stays) {
     values_[node] = static_cast<const float*>(from.data) + from.offset;
@@ -364,20 +392,33 @@ void Blocks::compute_all(std::int64_t count) {
 
 void Blocks::compute_once(NodeIndex node, std::int64_t count) {
   compute(node, 1);
-  HWY_DYNAMIC_DISPATCH(spread_lane)(node_at(node).kind, own(node), count);
+  HWY_DYNAMIC_DISPATCH(spread_lanes)(node_at(node).kind, own(node), own(node), 1, count);
 }
 
 void Blocks::reduce(const Node& fold, std::int64_t count, Scalar& total) const {
-  HWY_DYNAMIC_DISPATCH(reduce_lanes)(fold, values_[fold.arguments[0]], count, total);
+  float real = 0;
+  std::int64_t integer = 0;
+  void* own_total = fold.kind == Kind::integer ? static_cast<void*>(&integer) : &real;
+  HWY_DYNAMIC_DISPATCH(reduce_lanes)(fold, values_[fold.arguments[0]], own_total, 1, count);
+  total = apply(fold.combine, total, {real, integer});
 }
 
-void Blocks::scan(NodeIndex fold, std::int64_t count, Scalar& total) {
+void Blocks::reduce_rows(NodeIndex fold, std::int64_t rows, std::int64_t width, Blocks& per_row) const {
+  const Node& node = node_at(fold);
+  HWY_DYNAMIC_DISPATCH(reduce_lanes)(node, values_[node.arguments[0]], per_row.own(fold), rows, width);
+}
+
+void Blocks::spread_rows(NodeIndex node, std::int64_t rows, std::int64_t width, const Blocks& per_row) {
+  HWY_DYNAMIC_DISPATCH(spread_lanes)(node_at(node).kind, per_row.values_[node], own(node), rows, width);
+}
+
+void Blocks::scan(NodeIndex fold, std::int64_t count, Scalar& total, std::int64_t at) {
   const Node& node = node_at(fold);
   const auto run = [&]<class Lane>(std::type_identity<Lane>, auto& sum, auto combine) {
     const auto* terms = static_cast<const Lane*>(values_[node.arguments[0]]);
     auto* prefixes = reinterpret_cast<Lane*>(own(fold));
     auto running = sum;
-    for (std::int64_t i = 0; i < count; ++i) {
+    for (std::int64_t i = at; i < at + count; ++i) {
       running = combine(running, terms[i]);
       prefixes[i] = static_cast<Lane>(running);
     }

@@ -27,7 +27,8 @@ class Blocks {
   Blocks(const Blocks&) = delete;
   Blocks& operator=(const Blocks&) = delete;
 
-  /// The elements in a block. Unless `wanted` is less, it follows from the expression alone.
+  /// The most elements that a block of this expression can have.
+  static std::int64_t most_for(const Expression& expression);
   [[nodiscard]] std::int64_t size() const noexcept { return size_; }
 
   void fill(NodeIndex node, Scalar value, std::int64_t count);
@@ -47,7 +48,11 @@ class Blocks {
 
   // For a block that is part of one row. Sums are float32 within it, and float64 in `total`.
   void reduce(const Node& fold, std::int64_t count, Scalar& total) const;
-  void scan(NodeIndex fold, std::int64_t count, Scalar& total);
+  void scan(NodeIndex fold, std::int64_t count, Scalar& total, std::int64_t at = 0);
+
+  // For a block of whole rows, beside a block `per_row` that has an element for each of them.
+  void reduce_rows(NodeIndex fold, std::int64_t rows, std::int64_t width, Blocks& per_row) const;
+  void spread_rows(NodeIndex node, std::int64_t rows, std::int64_t width, const Blocks& per_row);
 
   // For a block that has one element of each of several rows, and so a total for each.
   void reset_totals(NodeIndex fold);
@@ -56,7 +61,7 @@ class Blocks {
   void read_totals(NodeIndex fold, std::int64_t count);
 
  private:
-  static constexpr std::size_t scratch_bytes = 36 << 10;
+  static constexpr std::size_t scratch_bytes = 37 << 10;
 
   [[nodiscard]] const Node& node_at(NodeIndex node) const { return expression_->nodes()[node]; }
   [[nodiscard]] std::byte* own(NodeIndex node) { return &scratch_[starts_[node]]; }

@@ -78,12 +78,12 @@ int most_thread_vectors(const Problem& problem, const Rows& rows, const Target& 
   return most;
 }
 
-/// Cuts rows into at most `most` segments of at least `least_tiles` tiles.
-void cut_into_segments(SplitRows& call, std::int64_t most, std::int64_t least_tiles = 1) {
+/// Cuts rows into at most `most` segments of whole tiles.
+void cut_into_segments(SplitRows& call, std::int64_t most) {
   Split& split = call.split;
   split.tile_columns = split.chunks * split.members * split.width;
   const std::int64_t tiles = std::max<std::int64_t>(ceil_div(call.rows.n, split.tile_columns), 1);
-  const std::int64_t segment_tiles = std::max(ceil_div(tiles, most), least_tiles);
+  const std::int64_t segment_tiles = ceil_div(tiles, most);
   call.segment_columns = segment_tiles * split.tile_columns;
   call.segments = ceil_div(tiles, segment_tiles);
 }
@@ -147,12 +147,23 @@ class ColumnsKernel final : public RowKernel {
     return 0.7 + moving_time(problem, target);
   }
 
+  /// Fewer rows are cut into more segments, so it leaves room for those.
+  [[nodiscard]] WorkspaceNeed workspace(const Problem& problem, const Target& target) const override {
+    const SplitRows call = split_of(problem, target);
+    if (call.split.n >= 0) return {};
+    const std::int64_t items = std::max(call.items(), busy_blocks(target) * 2 * line_lanes);
+    return {.bytes = static_cast<std::size_t>(items * call.split.rows) * expression_of(problem).fold_count() * sizeof(i64)};
+  }
+
  private:
   static constexpr int line_lanes = 8;  ///< Their vectors fill a cache line.
   static constexpr int least_rows = 16;
 
+  /// Enough to keep memory busy. More would only add exchanges.
+  static std::int64_t busy_blocks(const Target& target) { return std::int64_t{2} * target.sm_count; }
+
   [[nodiscard]] SplitRows split_of(const Problem& problem,
-                                   const Target& /*target*/) const override {
+                                   const Target& target) const override {
     SplitRows call{Rows(problem)};
     call.rows.turn_to_columns();
     const std::int64_t n = call.rows.n;
@@ -167,10 +178,11 @@ class ColumnsKernel final : public RowKernel {
     }
     while (split.width / 2 >= std::max<std::int64_t>(n, 1)) split.width /= 2;
     split.is_ragged = n % split.width != 0;
-    split.members = streaming_threads / line_lanes;
-    if (n > std::int64_t{split.members} * split.width) {
-      // A block should stream a few tiles for each exchange, unless that leaves too few blocks.
-      cut_into_segments(call, 256, std::clamp<std::int64_t>(n / 4096, 1, 4));
+    if (n > std::int64_t{streaming_threads / line_lanes} * split.width) {
+      // DRAM serves two neighbouring lines better than one.
+      if (call.rows.shape.back() >= 2 * line_lanes * split.rows) split.lanes *= 2;
+      split.members = streaming_threads / split.lanes;
+      cut_into_segments(call, std::max<std::int64_t>(busy_blocks(target) / std::max<std::int64_t>(call.groups(), 1), 1));
       return call;
     }
     split.n = split.tile_columns = static_cast<int>(n);

@@ -135,7 +135,7 @@ Access SplitRows::access_of(const Problem& problem, std::size_t stream) const {
 }
 
 Assumptions SplitRows::assumptions(const Problem& problem) const {
-  Assumptions assumed;
+  Assumptions assumed{.exact = static_cast<std::uint64_t>(split.lanes)};
   for (std::size_t s = 0; s < rows.streams.size(); ++s) {
     const Access access = access_of(problem, s);
     const unsigned bits = (access == Access::along ? 1U : 0U) |
