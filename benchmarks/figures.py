@@ -43,6 +43,8 @@ FAMILIES = [
     Family("int4 linear", "bfloat16 cuBLAS", r"\| `int4_linear`"),
     Family("Experts", "torch._grouped_mm", r"^Experts"),
     Family("Quantising and routing", "Inductor", r"^fp8 and int4"),
+    Family("Row formulas", "eager or Inductor", r"^Formulas \| Formula"),
+    Family("top_k", "torch.topk", r"^Formulas \| `top_k`"),
     Family("Sampling", "a sort in PyTorch", r"\| `sample`"),
     Family("Softmax and gates", "eager or Inductor", r"^Sampling"),
 ]

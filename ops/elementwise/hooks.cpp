@@ -7,7 +7,27 @@
 
 namespace opkiln::elementwise {
 
+namespace {
+
 using expression::Expression;
+
+std::array<double, expression::max_results> exact_results(const Problem& problem, const Call& host,
+                                                          const Layout& layout, std::int64_t index,
+                                                          double nudge = 1) {
+  std::array<expression::Scalar, max_operands> inputs;
+  for (const Layout::Number& number : layout.numbers) {
+    inputs[number.place] = expression::scalar_in(host.inputs[number.slot]);
+  }
+  for (std::size_t s = 0; s < layout.input_count; ++s) {
+    inputs[layout.streams[s].place] =
+        layout.read(s, host, offset_at(layout.shape, layout.strides[s], index));
+  }
+  std::array<double, expression::max_results> results{};
+  evaluate(expression_of(problem), inputs, results, nudge);
+  return results;
+}
+
+}  // namespace
 
 void refine(Inference& inference) {
   const Op& op = *inference.call.op;
@@ -36,23 +56,23 @@ Cost cost(const Problem& problem) {
 void reference(const Problem& problem, const Call& host, std::int64_t row,
                std::span<const std::int64_t> columns, ExactValues& exact) {
   const Layout layout = flat_layout(problem);
-  const Expression& parsed = expression_of(problem);
-  std::array<expression::Scalar, max_operands> inputs;
-  for (const Layout::Number& number : layout.numbers) {
-    inputs[number.place] = expression::scalar_in(host.inputs[number.slot]);
-  }
   const std::int64_t first = row * CallView(problem).n;
   for (const std::int64_t column : columns) {
-    for (std::size_t s = 0; s < layout.input_count; ++s) {
-      inputs[layout.streams[s].place] =
-          layout.read(s, host, offset_at(layout.shape, layout.strides[s], first + column));
-    }
-    std::array<double, expression::max_results> results{};
-    evaluate(parsed, inputs, results);
-    for (std::size_t r = 0; r < parsed.result_count(); ++r) {
+    const auto results = exact_results(problem, host, layout, first + column);
+    for (std::size_t r = 0; r < problem.results().size(); ++r) {
       exact.set(result_slot(r), first + column, results[r]);
     }
   }
+}
+
+bool is_tipped_step(const Problem& problem, const Call& host, std::size_t result, std::int64_t row,
+                    std::int64_t column, double value) {
+  const Layout layout = flat_layout(problem);
+  const Tensor& tensor = problem.results()[result];
+  const std::int64_t index = (tensor.rank() > 1 ? row * tensor.size(-1) : 0) + column;
+  return is_tipped(expression_of(problem).results()[result], value, [&](double nudge) {
+    return exact_results(problem, host, layout, index, nudge)[result];
+  });
 }
 
 /// Adds to a workload's call whichever of the stock operands its expression uses. With the layout

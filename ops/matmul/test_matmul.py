@@ -429,7 +429,7 @@ def fake(*shape, dtype="bfloat16"):
         ({"operands": {"acc": 1.0}}, "named acc"),
         ({"epilogue": "acc + c", "operands": {"c": fake(4, 7)}}, r"c has shape \[4, 7\]"),
         ({"epilogue": "acc + c", "operands": {"c": fake(2, 4, 8)}}, r"c has shape \[2, 4, 8\]"),
-        ({"epilogue": "acc + c", "operands": {"c": fake(8, dtype="int64")}}, "c .*int64"),
+        ({"epilogue": "acc & c", "operands": {"c": fake(8, dtype="int64")}}, "got a float"),
         ({"epilogue": "acc * gain"}, "epilogue: .*gain"),
         ({"epilogue": "softsign(acc)"}, "epilogue: .*softsign"),
         ({"epilogue": "acc *"}, "epilogue: .*end"),

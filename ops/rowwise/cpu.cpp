@@ -69,7 +69,8 @@ class Worker {
   }
   void store_rows(std::int64_t count) const {
     for (std::size_t s = rows.input_count; const expression::Result& result : parsed.results()) {
-      if (rows.varies[s]) for_each_run(s, count, [&](auto... run) { blocks.store(result.node, run...); });
+      if (rows.varies[s])
+        for_each_run(s, count, [&](auto... run) { blocks.store(result.node, run...); });
       ++s;
     }
   }
@@ -91,15 +92,16 @@ class Worker {
     expression::Run run = runs_[stream];
     const std::int64_t step = rows.strides[stream].back();
     if (step == rows.n * run.stride) return action(run, count * rows.n, 0);
-    for (std::int64_t row = 0; row < count; ++row, run.offset += step) action(run, rows.n, row * rows.n);
+    for (std::int64_t row = 0; row < count; ++row, run.offset += step)
+      action(run, rows.n, row * rows.n);
   }
 
   std::array<std::uint8_t, expression::max_nodes> streams_;
   InlineVector<expression::Run, Rows::max_streams> runs_;
 };
 
-/// Takes as many whole rows as a block holds, so that each node is worked out once. What is constant
-/// along a row is worked out in a second block, which has an element for each row.
+/// Takes as many whole rows as a block holds, so that each node is worked out once. What is
+/// constant along a row is worked out in a second block, which has an element for each row.
 class ShortRows {
  public:
   ShortRows(const Problem& problem, const Bindings& bindings, const Rows& rows, std::int64_t count)
@@ -108,7 +110,8 @@ class ShortRows {
     const std::span nodes = elements_.parsed.nodes();
     for (const Node& node : nodes) {
       for (const NodeIndex argument : node.used_arguments()) {
-        const bool is_filled = nodes[argument].used_arguments().empty() && !elements_.is_stream(argument);
+        const bool is_filled =
+            nodes[argument].used_arguments().empty() && !elements_.is_stream(argument);
         if (node.varies && !nodes[argument].varies && !is_filled) is_spread_[argument] = true;
       }
     }

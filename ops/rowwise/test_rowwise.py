@@ -147,6 +147,16 @@ def test_what_is_constant_along_a_row_is_a_row_of_one():
     assert_matches(results, text, operands)
 
 
+def test_check_lets_rounding_tip_a_step_and_no_more():
+    x = normal(64, 512)
+    x[:, 0] = x.abs().amax(-1) / 2  # Its code is 63.5, but for rounding.
+    assert opkiln.rowwise.check("int8(round(x / (amax(abs(x)) / 127)))", {"x": x}).passed
+    scales = x.float().abs().amax(-1, keepdim=True) / 127
+    assert opkiln.elementwise.check("int8(round(x / s))", {"x": x, "s": scales}).passed
+    # Here float32 has lost far more than a rounding.
+    assert not opkiln.rowwise.check("int32((x + 1e8) - amax(x * 0 + 1e8))", {"x": x * 9}).passed
+
+
 def test_empty_rows():
     operands = {"x": normal(3, 0)}
     text = "sum(x), prod(x), any(x), all(x)"

@@ -183,7 +183,8 @@ void spread_lanes(Kind kind, const void* from, void* to, int64_t rows, int64_t w
       std::fill_n(static_cast<T*>(to) + (row * width), width, T{static_cast<const T*>(from)[row]});
     }
   };
-  kind == Kind::integer ? spread(std::type_identity<int64_t>()) : spread(std::type_identity<float>());
+  kind == Kind::integer ? spread(std::type_identity<int64_t>())
+                        : spread(std::type_identity<float>());
 }
 
 void load_lanes(const Run& run, void* to, int64_t count) {
@@ -333,12 +334,14 @@ std::int64_t Blocks::most_for(const Expression& expression) {
   static_assert((max_nodes + max_folds) * 8 * widest_vector <= room);
   std::int64_t bytes = 0;
   for (const Node& node : expression.nodes()) bytes += scratch_for(node);
-  return std::min(largest_block, room / std::max<std::int64_t>(bytes, 1) / widest_vector * widest_vector);
+  return std::min(largest_block,
+                  room / std::max<std::int64_t>(bytes, 1) / widest_vector * widest_vector);
 }
 
 Blocks::Blocks(const Expression& expression, std::int64_t wanted)
     : expression_(&expression),
-      size_(std::min(most_for(expression), round_up(std::max<std::int64_t>(wanted, 1), widest_vector))) {
+      size_(std::min(most_for(expression),
+                     round_up(std::max<std::int64_t>(wanted, 1), widest_vector))) {
   std::int64_t start = 0;
   for (NodeIndex index = 0; const Node& node : expression.nodes()) {
     starts_[index] = static_cast<std::uint16_t>(start);
@@ -365,7 +368,8 @@ void Blocks::fill(NodeIndex node, Scalar value, std::int64_t count) {
 void Blocks::load(NodeIndex node, const Run& from, std::int64_t count, std::int64_t at) {
   // An input that is also a result is copied, as an earlier result may replace it. So is one that a
   // reduction might read past the end of, since a short row's last vector may reach beyond it.
-  const bool stays = from.dtype == DType::float32 && from.stride == 1 && count == size_ && expression_->stages().size() == 1 &&
+  const bool stays = from.dtype == DType::float32 && from.stride == 1 && count == size_ &&
+                     expression_->stages().size() == 1 &&
                      std::ranges::count(expression_->results(), node, &Result::node) == 0;
   if (stays) {
     values_[node] = static_cast<const float*>(from.data) + from.offset;
@@ -403,13 +407,17 @@ void Blocks::reduce(const Node& fold, std::int64_t count, Scalar& total) const {
   total = apply(fold.combine, total, {real, integer});
 }
 
-void Blocks::reduce_rows(NodeIndex fold, std::int64_t rows, std::int64_t width, Blocks& per_row) const {
+void Blocks::reduce_rows(NodeIndex fold, std::int64_t rows, std::int64_t width,
+                         Blocks& per_row) const {
   const Node& node = node_at(fold);
-  HWY_DYNAMIC_DISPATCH(reduce_lanes)(node, values_[node.arguments[0]], per_row.own(fold), rows, width);
+  HWY_DYNAMIC_DISPATCH(reduce_lanes)(node, values_[node.arguments[0]], per_row.own(fold), rows,
+                                     width);
 }
 
-void Blocks::spread_rows(NodeIndex node, std::int64_t rows, std::int64_t width, const Blocks& per_row) {
-  HWY_DYNAMIC_DISPATCH(spread_lanes)(node_at(node).kind, per_row.values_[node], own(node), rows, width);
+void Blocks::spread_rows(NodeIndex node, std::int64_t rows, std::int64_t width,
+                         const Blocks& per_row) {
+  HWY_DYNAMIC_DISPATCH(spread_lanes)(node_at(node).kind, per_row.values_[node], own(node), rows,
+                                     width);
 }
 
 void Blocks::scan(NodeIndex fold, std::int64_t count, Scalar& total, std::int64_t at) {

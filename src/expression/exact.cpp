@@ -1,5 +1,6 @@
 #include "expression/exact.hpp"
 
+#include <algorithm>
 #include <cmath>
 #include <cstring>
 #include <limits>
@@ -35,11 +36,29 @@ Scalar call(const auto& function, const std::array<Scalar, max_arity>& arguments
   }
 }
 
-void evaluate_with(const Expression& expression, const auto& input, std::span<double> results) {
+bool is_step(Operation operation) {
+  using enum Operation;
+  constexpr std::array steps{round, floor, ceil, trunc, to_int32, to_int64, round_to};
+  return std::ranges::count(steps, operation) > 0;
+}
+
+/// Looks through a clamp, as a cast has one.
+bool is_exact(const Expression& expression, NodeIndex index) {
+  const std::span nodes = expression.nodes();
+  while ((nodes[index].operation == Operation::minimum ||
+          nodes[index].operation == Operation::maximum) &&
+         nodes[nodes[index].arguments[1]].operation == Operation::constant) {
+    index = nodes[index].arguments[0];
+  }
+  return nodes[index].used_arguments().empty() || is_step(nodes[index].operation);
+}
+
+void evaluate_with(const Expression& expression, const auto& input, std::span<double> results,
+                   double nudge = 1) {
   InlineVector<Scalar, max_nodes> values;
   for (const Node& node : expression.nodes()) {
     values.push_back(node.operation == Operation::input ? input(node.number)
-                                                        : compute(node, values));
+                                                        : compute(expression, node, values, nudge));
   }
   for (std::size_t i = 0; const Result& result : expression.results()) {
     results[i++] = reported(result, values[result.node]);
@@ -105,13 +124,32 @@ Scalar compute(const Node& node, std::span<const Scalar> values) noexcept {
   return apply(node.operation, values[a], values[b], values[c]);
 }
 
+Scalar compute(const Expression& expression, const Node& node, std::span<const Scalar> values,
+               double nudge) noexcept {
+  if (nudge == 1 || !is_step(node.operation) || is_exact(expression, node.arguments[0])) {
+    return compute(node, values);
+  }
+  Node alone = node;
+  alone.arguments = {};
+  return compute(alone, std::array{Scalar{values[node.arguments[0]].real * nudge}});
+}
+
+bool is_tipped(const Result& result, double value, const std::function<double(double)>& exact) {
+  const double step = floating_dtypes.contains(result.dtype) ? 0x1P-7 : 0;
+  const double plain = exact(1);
+  return std::ranges::any_of(std::array{1 - 0x1P-18, 1 + 0x1P-18}, [&](double nudge) {
+    const double tipped = exact(nudge);
+    return tipped != plain && std::abs(value - tipped) <= step * std::abs(tipped);
+  });
+}
+
 double reported(const Result& result, Scalar value) noexcept {
   return integer_dtypes.contains(result.dtype) ? static_cast<double>(value.integer) : value.real;
 }
 
 void evaluate(const Expression& expression, std::span<const Scalar> inputs,
-              std::span<double> results) {
-  evaluate_with(expression, [&](std::size_t input) { return inputs[input]; }, results);
+              std::span<double> results, double nudge) {
+  evaluate_with(expression, [&](std::size_t input) { return inputs[input]; }, results, nudge);
 }
 
 void evaluate(const Expression& expression, std::span<const double> inputs,

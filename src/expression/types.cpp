@@ -27,11 +27,6 @@ std::pair<std::int64_t, std::int64_t> range_of(DType dtype) {
   return {-most - 1, most};
 }
 
-double largest_of_float8(DType dtype) {
-  if (dtype == DType::float8_e4m3fn) return tile::fp8::largest_code;
-  return dtype == DType::float8_e5m2 ? 57344 : 0x1P127;
-}
-
 }  // namespace
 
 Term Types::input(std::size_t number, const Input& input) {
@@ -169,8 +164,11 @@ Term Types::cast(DType dtype, const Term& term) {
   }
   if (!integer_dtypes.contains(dtype)) {
     NodeIndex node = real(term);
-    if (size_of(dtype) == 1) {
-      node = real_clamped(node, -largest_of_float8(dtype), largest_of_float8(dtype));
+    if (dtype == DType::float8_e8m0fnu) {
+      node = real_clamped(graph_->operation(Operation::abs, node), 0x1P-127, 0x1P127);
+    } else if (size_of(dtype) == 1) {
+      const double largest = dtype == DType::float8_e5m2 ? 57344 : tile::fp8::largest_code;
+      node = real_clamped(node, -largest, largest);
     }
     // A result is rounded as it is stored.
     return {.node = dtype == DType::float32 ? node : graph_->round_to(dtype, node),

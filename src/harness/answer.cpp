@@ -127,7 +127,8 @@ Answer::Answer(const Problem& problem, const Call& host, Slot slot, ExactElement
   }
 }
 
-double Answer::share_at(const Row& row, ExactElement element, double got, double noise) const {
+double Answer::share_at(const Row& row, ExactElement element, double got, double noise,
+                        bool may_excuse) const {
   const Precision precision = precision_of(dtype_);
   const double usual = shared_usual_.value_or(row.usual);
   const double allowed = (precision.step * (std::abs(element.value) + (tolerance_.slack * usual) +
@@ -135,7 +136,7 @@ double Answer::share_at(const Row& row, ExactElement element, double got, double
                          (noise * usual);
   const double share = share_of_tolerance(got, element.value, allowed, precision.overflow);
   const auto& also_accepts = problem_->op().also_accepts;
-  const bool is_excused = share > 1 && is_result() && also_accepts &&
+  const bool is_excused = share > 1 && may_excuse && is_result() && also_accepts &&
                           also_accepts(*problem_, *host_, slot_ - first_result_slot, row.index,
                                        element.index % width_, got);
   return is_excused ? 0 : share;
@@ -180,7 +181,8 @@ Comparison Answer::compare(const Tensor& actual, bool may_quantize) const {
     double squares = 0;
     for (const ExactElement& element : row.elements) {
       const double value = got[element.index - (row.index * width_)];
-      const double share = share_at(row, element, value, element_noise);
+      // A row that has failed seeks no more excuses, as each may cost a pass over it.
+      const double share = share_at(row, element, value, element_noise, worst.share <= 1);
       if (share == 0) continue;
       if (share > worst.share) {
         worst.share = share;

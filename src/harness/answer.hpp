@@ -45,8 +45,8 @@ class Answer {
   [[nodiscard]] bool is_result() const noexcept { return slot_ >= first_result_slot; }
   /// The error of `got` as a share of the tolerance, which `noise` widens by that share of the
   /// row's usual size.
-  [[nodiscard]] double share_at(const Row& row, ExactElement element, double got,
-                                double noise) const;
+  [[nodiscard]] double share_at(const Row& row, ExactElement element, double got, double noise,
+                                bool may_excuse) const;
   /// The most root mean square error, as a share of the usual size, over this many rows.
   [[nodiscard]] double noise_allowed(std::size_t rows) const;
   /// `errors` are those of `rows_`, in the same measure.

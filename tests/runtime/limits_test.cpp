@@ -125,7 +125,7 @@ TEST(Limits, KeepALongKeyOrTokenOutOfADefinitionsError) {
 TEST(Limits, KeepARuleInsideItsOwnParentheses) {
   EXPECT_NO_THROW(define_with_kernel(R"json("requires": "(m + 1) > 2")json"));
   EXPECT_ERROR(define_with_kernel(R"("requires": "m > 1, 2, 3) + where(n > 1")"), invalid_argument,
-               "requires", "column 3");
+               "requires", "column 12");
 }
 
 TEST(Limits, OfARopeScaling) {

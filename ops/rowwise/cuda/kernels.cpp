@@ -148,11 +148,13 @@ class ColumnsKernel final : public RowKernel {
   }
 
   /// Fewer rows are cut into more segments, so it leaves room for those.
-  [[nodiscard]] WorkspaceNeed workspace(const Problem& problem, const Target& target) const override {
+  [[nodiscard]] WorkspaceNeed workspace(const Problem& problem,
+                                        const Target& target) const override {
     const SplitRows call = split_of(problem, target);
     if (call.split.n >= 0) return {};
     const std::int64_t items = std::max(call.items(), busy_blocks(target) * 2 * line_lanes);
-    return {.bytes = static_cast<std::size_t>(items * call.split.rows) * expression_of(problem).fold_count() * sizeof(i64)};
+    return {.bytes = static_cast<std::size_t>(items * call.split.rows) *
+                     expression_of(problem).fold_count() * sizeof(i64)};
   }
 
  private:
@@ -160,10 +162,11 @@ class ColumnsKernel final : public RowKernel {
   static constexpr int least_rows = 16;
 
   /// Enough to keep memory busy. More would only add exchanges.
-  static std::int64_t busy_blocks(const Target& target) { return std::int64_t{2} * target.sm_count; }
+  static std::int64_t busy_blocks(const Target& target) {
+    return std::int64_t{2} * target.sm_count;
+  }
 
-  [[nodiscard]] SplitRows split_of(const Problem& problem,
-                                   const Target& target) const override {
+  [[nodiscard]] SplitRows split_of(const Problem& problem, const Target& target) const override {
     SplitRows call{Rows(problem)};
     call.rows.turn_to_columns();
     const std::int64_t n = call.rows.n;
@@ -182,7 +185,9 @@ class ColumnsKernel final : public RowKernel {
       // DRAM serves two neighbouring lines better than one.
       if (call.rows.shape.back() >= 2 * line_lanes * split.rows) split.lanes *= 2;
       split.members = streaming_threads / split.lanes;
-      cut_into_segments(call, std::max<std::int64_t>(busy_blocks(target) / std::max<std::int64_t>(call.groups(), 1), 1));
+      cut_into_segments(call,
+                        std::max<std::int64_t>(
+                            busy_blocks(target) / std::max<std::int64_t>(call.groups(), 1), 1));
       return call;
     }
     split.n = split.tile_columns = static_cast<int>(n);
