@@ -48,7 +48,7 @@ TEST(Expression, FollowsPythonsPrecedence) {
   EXPECT_EQ(value_of("c - a * b"), -1);
   EXPECT_EQ(value_of("where(a + b >= c, 1, 0)"), 1);
   EXPECT_EQ(value_of("where((a + b > c), 1, 0,)"), 0);
-  EXPECT_EQ(value_of("1 | 6 ^ 3 & 5 << 1 + 1"), 1 | (6 ^ (3 & (5 << 2))));
+  EXPECT_EQ(value_of("1 | 6 ^ 7 & 5 << 1 + 1"), 3);
   EXPECT_EQ(value_of("7 & 3 == 3"), 1);
   EXPECT_EQ(value_of("-7 // 2 * 3 % 5"), 3);
   EXPECT_EQ(value_of("~-4 - -~4"), -2);

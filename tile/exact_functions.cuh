@@ -63,11 +63,11 @@ TILE_PORTABLE float to_real(i64 a) { return static_cast<float>(a); }
 template <class Real>
 TILE_PORTABLE i64 to_int64(Real x) {
 #ifdef __CUDACC__
-  return x == x ? __float2ll_rz(x) : 0;
+  return !is_nan(x) ? __float2ll_rz(x) : 0;
 #else
   constexpr i64 most = 0x7fffffffffffffff;
   if (x >= Real{0x1P63}) return most;
-  return x == x ? static_cast<i64>(tile::max(x, Real{-0x1P63})) : 0;
+  return !is_nan(x) ? static_cast<i64>(tile::max(x, Real{-0x1P63})) : 0;
 #endif
 }
 template <class Real>
@@ -96,7 +96,7 @@ TILE_PORTABLE Real real_floor_divide(Real a, Real b) {
 /// The largest of these along a row names its first largest value, or its first NaN.
 template <class Real>
 TILE_PORTABLE i64 argmax_key(Real x, i64 index) {
-  return rank_key(x == x ? ordinal_of(static_cast<float>(x)) : infinite_ordinal + 1,
+  return rank_key(!is_nan(x) ? ordinal_of(static_cast<float>(x)) : infinite_ordinal + 1,
                   static_cast<u32>(index));
 }
 

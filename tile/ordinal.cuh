@@ -7,6 +7,11 @@ namespace tile {
 
 inline constexpr int infinite_ordinal = 0x7f800000;
 
+template <class Real>
+TILE_PORTABLE bool is_nan(Real value) {
+  return value != value;  // NOLINT(misc-redundant-expression)
+}
+
 /// Both zeros give 0. A NaN lies beyond the infinity of its sign.
 TILE_PORTABLE int ordinal_of(float value) {
   const auto bits = bit_cast<int>(value);

@@ -3,6 +3,7 @@
 
 #include "core/arithmetic.hpp"
 #include "core/collapse.hpp"
+#include "cpu/general.hpp"
 #include "cpu/thread_pool.hpp"
 #include "ops/elementwise/declared.hpp"
 #include "ops/elementwise/operands.hpp"
@@ -44,24 +45,18 @@ void map_range(const Problem& problem, const Bindings& bindings, const Layout& l
   }
 }
 
-class GeneralKernel final : public CpuKernel {
+class GeneralKernel final : public cpu::GeneralKernel {
  public:
-  explicit GeneralKernel(const Op& op)
-      : CpuKernel({.name = "cpu_general", .op = op.name, .batch_invariant = true}) {}
-
-  [[nodiscard]] double estimate(const Problem& problem, const Target& /*target*/) const override {
-    return roofline(problem).bytes / 1e4;
-  }
+  using cpu::GeneralKernel::GeneralKernel;
 
   void run(const Problem& problem, const Bindings& bindings) const override {
-    // The least work that pays for handing it to another thread.
-    constexpr std::int64_t task_size = 16384;
     const Layout layout = flat_layout(problem);
     const std::int64_t count = product_of(layout.shape);
-    cpu::parallel_for(
-        ceil_div(count, task_size), 1, [&](std::int64_t begin, std::int64_t end, int /*worker*/) {
-          map_range(problem, bindings, layout, begin * task_size, std::min(end * task_size, count));
-        });
+    cpu::parallel_for(ceil_div(count, cpu::task_size), 1,
+                      [&](std::int64_t begin, std::int64_t end, int /*worker*/) {
+                        map_range(problem, bindings, layout, begin * cpu::task_size,
+                                  std::min(end * cpu::task_size, count));
+                      });
   }
 };
 

@@ -163,8 +163,26 @@ def test_torch_compile_keeps_whole_numbers_whole():
         return opkiln.elementwise("a + k, a * s", {"a": a, "k": k, "s": 0.5})
 
     compiled, a = torch.compile(function, backend="aot_eager", fullgraph=True), torch.arange(9)
-    for k in (2**40 + 1, 5, 7):
+    for k in (2**40 + 1, *range(2, 12)):  # More than it would compile again for.
         assert_same_bits(compiled(a, k), (a + k, a * 0.5))
+
+
+def test_an_exported_program_takes_numbers_of_both_kinds(tmp_path):
+    class Scaled(torch.nn.Module):
+        def forward(self, x):
+            return opkiln.elementwise("x * a + b + c * 0", {"x": x, "a": 0.5, "b": 2, "c": 10**20})
+
+    x = torch.ones(4)
+    torch.export.save(torch.export.export(Scaled(), (x,), strict=True), tmp_path / "scaled.pt2")
+    assert torch.export.load(tmp_path / "scaled.pt2").module()(x).tolist() == [2.5] * 4
+
+
+def test_whole_numbers_stay_exact_among_themselves():
+    operands = {"i": torch.arange(4), "a": 2**60 + 2**32, "b": 2**60, "k": 40}
+    text = "where(a == b, i, -1), i + pow(2, k), bool(a - b) & (i > 0)"
+    assert_matches(opkiln.elementwise(text, operands), text, operands)
+    text = "where((a >> 32) + 1 == (b >> 32) + 1, x, 0), where(int64(a) == b, x, 0)"
+    assert not torch.stack(opkiln.elementwise(text, operands | {"x": torch.ones(4)})).any()
 
 
 def test_a_saved_program_keeps_whole_numbers(tmp_path):
@@ -175,7 +193,7 @@ def test_a_saved_program_keeps_whole_numbers(tmp_path):
 
 
 EPILOGUES = [
-    "where(keep & (index(-1) <= index(-2) + k), acc, -inf), int8(acc * 8), acc > bias, float32(acc)",
+    "where(keep & (index(-1) <= index(-2) + k), acc, -inf), int8(acc * 8), acc > 0, float32(acc)",
     "float16(acc + bias), acc * codes",
     "float8_e4m3fn(acc * 64), (ids >> index(0)) % 5 + int32(acc)",
 ]

@@ -63,6 +63,7 @@ TILE_DEVICE void normalize_rows(const Parameters& p) {
   for (int c = 0; c < count; ++c) {
     if (has_weight && holds(c)) weights[c] = tile::load_vector<chunk_size>(weight + column(c));
   }
+  __syncwarp();  // Or ptxas may hold a load back until an earlier one has freed its registers.
   if constexpr (adds) {
 #pragma unroll
     for (int c = 0; c < count; ++c) {

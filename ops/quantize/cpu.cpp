@@ -5,6 +5,7 @@
 
 #include "core/arithmetic.hpp"
 #include "core/strided_axes.hpp"
+#include "cpu/general.hpp"
 #include "cpu/simd_targets.hpp"
 #include "cpu/thread_pool.hpp"
 #include "expression/blocks.hpp"
@@ -80,8 +81,6 @@ HWY_EXPORT(peak_of_values);
 HWY_EXPORT(encode_values);
 HWY_EXPORT(gather_values);
 
-/// The least work that pays for handing it to another thread.
-constexpr std::int64_t elements_per_task = 16384;
 /// A piece is a part of one row of a block, of at most this many elements.
 constexpr std::int64_t piece_size = 256;
 
@@ -98,11 +97,11 @@ class Quantizer {
   void run() const {
     const std::int64_t count = blocks_.scales.numel();
     const std::int64_t size = blocks_.rows * blocks_.columns;
-    if (count < cpu::thread_count() && size > elements_per_task) {
+    if (count < cpu::thread_count() && size > cpu::task_size) {
       for (std::int64_t index = 0; index < count; ++index) quantize_together(block_at(index));
       return;
     }
-    cpu::parallel_for(count, ceil_div(elements_per_task, size),
+    cpu::parallel_for(count, ceil_div(cpu::task_size, size),
                       [&](std::int64_t begin, std::int64_t end, int /*worker*/) {
                         for (auto index = begin; index < end; ++index) quantize(block_at(index));
                       });
@@ -174,7 +173,7 @@ class Quantizer {
 
   /// Shares one block among all threads, for a call with too few blocks to keep them busy.
   void quantize_together(const Block& block) const {
-    constexpr std::int64_t grain = elements_per_task / piece_size;
+    constexpr std::int64_t grain = cpu::task_size / piece_size;
     std::atomic<float> peak = 0;
     cpu::parallel_for(block.pieces, grain, [&](std::int64_t begin, std::int64_t end, int) {
       const float own = peak_of(block, begin, end);
@@ -195,14 +194,9 @@ class Quantizer {
   float* scales_;
 };
 
-class GeneralKernel final : public CpuKernel {
+class GeneralKernel final : public cpu::GeneralKernel {
  public:
-  explicit GeneralKernel(const Op& op)
-      : CpuKernel({.name = "cpu_general", .op = op.name, .batch_invariant = true}) {}
-
-  [[nodiscard]] double estimate(const Problem& problem, const Target& /*target*/) const override {
-    return roofline(problem).bytes / 4e3;
-  }
+  using cpu::GeneralKernel::GeneralKernel;
 
   void run(const Problem& problem, const Bindings& bindings) const override {
     Quantizer(problem, bindings).run();

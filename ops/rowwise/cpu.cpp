@@ -4,6 +4,7 @@
 
 #include "core/arithmetic.hpp"
 #include "core/fail.hpp"
+#include "cpu/general.hpp"
 #include "cpu/thread_pool.hpp"
 #include "expression/exact.hpp"
 #include "ops/rowwise/declared.hpp"
@@ -17,9 +18,6 @@ using expression::NodeIndex;
 using expression::Operation;
 using expression::Stage;
 using Totals = std::array<expression::Scalar, expression::max_folds>;
-
-/// The least work that pays for handing it to another thread, in elements.
-constexpr std::int64_t task_size = 16384;
 
 /// What one thread needs to work on rows. A block runs along a row or across rows, so `strides`
 /// has each stream's step within a block.
@@ -225,7 +223,7 @@ class AlongRows : public Worker {
 void run_in_segments(const Problem& problem, const Bindings& bindings, const Rows& rows,
                      std::int64_t row) {
   constexpr std::int64_t most_segments = 64;
-  const std::int64_t length = round_up(ceil_div(rows.n, most_segments), task_size / 2);
+  const std::int64_t length = round_up(ceil_div(rows.n, most_segments), cpu::task_size / 2);
   const std::int64_t segments = ceil_div(rows.n, length);
   AlongRows leader(problem, bindings, rows);
   const std::span stages = leader.parsed.stages();
@@ -261,19 +259,14 @@ void run_in_segments(const Problem& problem, const Bindings& bindings, const Row
   leader.store(false, 0, 1);
 }
 
-class GeneralKernel final : public CpuKernel {
+class GeneralKernel final : public cpu::GeneralKernel {
  public:
-  explicit GeneralKernel(const Op& op)
-      : CpuKernel({.name = "cpu_general", .op = op.name, .batch_invariant = true}) {}
-
-  [[nodiscard]] double estimate(const Problem& problem, const Target& /*target*/) const override {
-    return roofline(problem).bytes / 1e4;
-  }
+  using cpu::GeneralKernel::GeneralKernel;
 
   void run(const Problem& problem, const Bindings& bindings) const override {
     const Rows rows(problem);
     const auto run_rows = [&](std::int64_t begin, std::int64_t end, int /*worker*/) {
-      if (rows.n > 4 * task_size) {
+      if (rows.n > 4 * cpu::task_size) {
         for (; begin < end; ++begin) run_in_segments(problem, bindings, rows, begin);
         return;
       }
@@ -284,10 +277,10 @@ class GeneralKernel final : public CpuKernel {
       for (; begin < end; ++begin) worker.run_whole(begin);
     };
     // While the pool is free, the threads share each long row.
-    if (rows.n > 4 * task_size && rows.count < 4 * cpu::thread_count()) {
+    if (rows.n > 4 * cpu::task_size && rows.count < 4 * cpu::thread_count()) {
       return run_rows(0, rows.count, 0);
     }
-    cpu::parallel_for(rows.count, ceil_div(task_size, rows.n + 16), run_rows);
+    cpu::parallel_for(rows.count, ceil_div(cpu::task_size, rows.n + 16), run_rows);
   }
 };
 
@@ -320,7 +313,7 @@ class ColumnsKernel final : public CpuKernel {
       }
     };
     cpu::parallel_for(rows.count / line * line_groups,
-                      ceil_div(task_size, std::min(group, line) * (rows.n + 1)), run_groups);
+                      ceil_div(cpu::task_size, std::min(group, line) * (rows.n + 1)), run_groups);
   }
 
  private:
@@ -334,8 +327,8 @@ class ColumnsKernel final : public CpuKernel {
     };
     for (const Stage& stage : worker.parsed.stages()) {
       for (const NodeIndex node : stage.row_nodes) compute(node, 0);
-      for (NodeIndex node = 0; node < nodes.size(); ++node) {
-        if (nodes[node].is_fold()) blocks.reset_totals(node);
+      for (const Stage& each : worker.parsed.stages()) {
+        for (const NodeIndex fold : each.folds) blocks.reset_totals(fold);
       }
       for (std::int64_t column = 0; column < worker.rows.n && !stage.element_nodes.empty();
            ++column) {

@@ -137,6 +137,7 @@ def test_integers_are_summed_and_ranked_in_64_bits():
     i = torch.randint(-(2**62), 2**62, (4, 3000))
     i[0, [7, 900]], i[1] = 2**63 - 1, -(2**63)
     check_every_kernel("sum(i), argmax(i), amin(i), cumsum(i)", {"i": i})
+    assert opkiln.rowwise("mean(i)", {"i": i})[1] == -(2**63)
 
 
 def test_what_is_constant_along_a_row_is_a_row_of_one():
@@ -144,6 +145,13 @@ def test_what_is_constant_along_a_row_is_a_row_of_one():
     text = "sum(s) + mean(amax(x)), argmax(s), s * 2, x"
     results = opkiln.rowwise(text, operands)
     assert [each.shape[-1] for each in results] == [1, 1, 1, 40]
+    assert_matches(results, text, operands)
+
+
+def test_a_branch_that_is_never_taken_still_gives_the_width():
+    text, operands = "sum(where(1 > 0, 1.0, x)), where(0 > 1, x, mean(x))", {"x": normal(2, 8)}
+    results = opkiln.rowwise(text, operands)
+    assert results[1].shape == (2, 8)
     assert_matches(results, text, operands)
 
 

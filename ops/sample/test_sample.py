@@ -225,7 +225,9 @@ def test_other_numbers_need_no_other_plan():
     tokens = [plan(logits, *call, temperature=0.5).item() for call in calls]
     assert len(set(tokens)) > 12
     assert tokens == [opkiln.sample(logits, *call, 0.5).item() for call in calls]
-    with pytest.raises(ValueError, match="seeds is the float 0.5, expected a tensor or an integer"):
+    with pytest.raises(
+        ValueError, match=r"seeds is the float 0\.5, expected a tensor or an integer"
+    ):
         opkiln.sample(logits, 0.5, 0)
 
 
@@ -234,4 +236,6 @@ def test_numbers_pass_through_the_dispatcher():
     compiled = torch.compile(opkiln.sample, backend="aot_eager", fullgraph=True)
     expected = opkiln.sample(logits, **tensors)
     assert torch.equal(compiled(logits, **NUMBERS), expected)
+    for step in range(12):  # More than it would compile again for.
+        assert torch.equal(compiled(logits, 1, step), opkiln.sample(logits, 1, step))
     assert torch.equal(torch.ops.opkiln.sample(logits, *tensors.values()), expected)

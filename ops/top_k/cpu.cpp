@@ -4,6 +4,7 @@
 #include <array>
 
 #include "core/arithmetic.hpp"
+#include "cpu/general.hpp"
 #include "cpu/simd_targets.hpp"
 #include "cpu/thread_pool.hpp"
 #include "ops/top_k/declared.hpp"
@@ -73,20 +74,13 @@ namespace {
 
 HWY_EXPORT(select_rows);
 
-class GeneralKernel final : public CpuKernel {
+class GeneralKernel final : public cpu::GeneralKernel {
  public:
-  explicit GeneralKernel(const Op& op)
-      : CpuKernel({.name = "cpu_general", .op = op.name, .batch_invariant = true}) {}
-
-  [[nodiscard]] double estimate(const Problem& problem, const Target& /*target*/) const override {
-    return roofline(problem).bytes / 1e4;
-  }
+  using cpu::GeneralKernel::GeneralKernel;
 
   void run(const Problem& problem, const Bindings& bindings) const override {
-    // The least work that pays for handing it to another thread, in elements.
-    constexpr std::int64_t task_size = 16384;
     const CallView call(problem);
-    cpu::parallel_for(call.rows, ceil_div(task_size, call.n),
+    cpu::parallel_for(call.rows, ceil_div(cpu::task_size, call.n),
                       [&](std::int64_t begin, std::int64_t end, int /*worker*/) {
                         HWY_DYNAMIC_DISPATCH(select_rows)(call, bindings, begin, end);
                       });

@@ -13,8 +13,8 @@ inline constexpr int max_k = 4096;
 
 /// The better element has the larger key.
 TILE_PORTABLE i64 key_of(float value, u32 id) {
-  // NOLINTNEXTLINE(misc-redundant-expression): false for NaN
-  return tile::rank_key(value == value ? tile::ordinal_of(value) : -tile::infinite_ordinal, id);
+  return tile::rank_key(tile::is_nan(value) ? -tile::infinite_ordinal : tile::ordinal_of(value),
+                        id);
 }
 TILE_PORTABLE int ordinal_in(i64 key) { return static_cast<int>(key >> 32); }
 TILE_PORTABLE u32 id_in(i64 key) { return ~static_cast<u32>(key); }

@@ -124,10 +124,10 @@ nb::list describe_parameters(const OpHandle& handle) {
   for (const Parameter& parameter : handle.op->parameters) {
     const bool required =
         !parameter.optional && std::holds_alternative<std::monostate>(parameter.default_value);
-    described.append(nb::make_tuple(parameter.name, kind_name(parameter.kind), parameter.shape,
-                                    parameter.doc, parameter.keyword_only, required,
-                                    std::visit(ToPython(), parameter.default_value),
-                                    parameter.mutated, parameter.choices));
+    described.append(nb::make_tuple(
+        parameter.name, kind_name(parameter.kind), parameter.shape, parameter.doc,
+        parameter.keyword_only, required, std::visit(ToPython(), parameter.default_value),
+        parameter.mutated, parameter.choices, parameter.dtypes.contains(DType::int64)));
   }
   return described;
 }

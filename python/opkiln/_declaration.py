@@ -17,6 +17,7 @@ class Parameter(NamedTuple):
     default: Any
     mutated: bool
     choices: list[str]  # for text; empty allows any
+    takes_integers: bool  # whether it names int64 among its dtypes
 
 
 class Result(NamedTuple):

@@ -16,6 +16,8 @@ from opkiln._declaration import parameters_of, results_of
 
 Sizes = tuple[Any, ...]  # of int or torch.SymInt
 
+_RUN_TIME_KINDS = ("operands", "tensor_or_number")
+
 
 def empty_results(op: _core.Op, arguments: dict[str, Any]) -> list[torch.Tensor]:
     """Raises as the real call would, if its shapes, dtypes or settings are wrong."""
@@ -25,7 +27,10 @@ def empty_results(op: _core.Op, arguments: dict[str, Any]) -> list[torch.Tensor]
             f"[{op.name}] a tensor requires grad, and opkiln is for inference only. Call it under "
             "torch.inference_mode() or torch.no_grad(), or detach the tensor"
         )
-    fakes = _core.Call(op, (), _as_fakes(arguments)).results()
+    # A number that is read at run time must not be specialised, as a setting is.
+    run_time = {each.name for each in parameters_of(op) if each.kind in _RUN_TIME_KINDS}
+    examples = {name: _as_fakes(x, name in run_time) for name, x in arguments.items()}
+    fakes = _core.Call(op, (), examples).results()
     settings = {each.name: each.default for each in parameters_of(op)} | arguments
     patterns = [each.shape for each in results_of(op) if not each.only_if or settings[each.only_if]]
     if op._has_variable_results():
@@ -46,11 +51,13 @@ def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
             yield from _tensors_in(item)
 
 
-def _as_fakes(value: Any) -> Any:
+def _as_fakes(value: Any, is_run_time: bool) -> Any:
     if isinstance(value, dict):
-        return {name: _as_fakes(item) for name, item in value.items()}
+        return {name: _as_fakes(item, is_run_time) for name, item in value.items()}
     if isinstance(value, list):
-        return [_as_fakes(item) for item in value]
+        return [_as_fakes(item, is_run_time) for item in value]
+    if is_run_time and isinstance(value, torch.SymInt):
+        return _example_size(value)
     if isinstance(value, torch.Tensor):
         return _core.fake([_example_size(size) for size in value.shape], value.dtype)
     return value

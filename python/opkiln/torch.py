@@ -50,7 +50,7 @@ def _schema_arguments(parameter: Parameter) -> dict[str, str]:
             "tensor_names": f"str[]{mark} tensor_names{fallback}",
             "tensors": f"Tensor[]{mark} tensors{fallback}",
             "number_names": "str[]? number_names=None",
-            "numbers": "Scalar[]? numbers=None",
+            "numbers": "float[]? numbers=None",
         }
     if _alternative(parameter) == "number":
         return {name: f"Tensor? {name}=None"}
@@ -66,6 +66,26 @@ def _schema_arguments(parameter: Parameter) -> dict[str, str]:
         spelt = json.dumps(default) if isinstance(default, (str, tuple)) else default
         text = f"{kind} {name}={spelt}"
     return {name: text} | ({f"{name}_tensor": f"Tensor? {name}_tensor=None"} if either else {})
+
+
+def _trailing_arguments(parameter: Parameter) -> dict[str, str]:
+    """These come last, so that the others keep their places."""
+    if parameter.kind == "operands":
+        return {
+            "integer_names": "str[]? integer_names=None",
+            "integers": "SymInt[]? integers=None",
+        }
+    if _alternative(parameter) != "number":
+        return {}
+    name, kind = f"{parameter.name}_number", "SymInt" if parameter.takes_integers else "float"
+    return {name: f"{kind}? {name}=None"}
+
+
+def _kind_of_operand(value: Any) -> str:
+    if isinstance(value, torch.Tensor):
+        return "tensor"
+    is_whole = isinstance(value, (int, torch.SymInt)) and not isinstance(value, bool)
+    return "integer" if is_whole and -(2**63) <= value < 2**63 else "number"
 
 
 def _is_differentiated(value: Any) -> bool:
@@ -92,10 +112,8 @@ class Operator:
         self._alternatives = {
             each.name: kind for each in parameters if (kind := _alternative(each))
         }
-        # These come last, so that the tensors keep the places that they have in the op.
-        for name, kind in self._alternatives.items():
-            if kind == "number":
-                schema[f"{name}_number"] = f"Scalar? {name}_number=None"
+        for each in parameters:
+            schema |= _trailing_arguments(each)
         self.op, self.name = op, op.name
         # A library of its own, which can be withdrawn when the op is defined again.
         self.library = torch.library.Library("opkiln", "FRAGMENT")
@@ -125,11 +143,11 @@ class Operator:
                 raise ArgumentError(f"[{self.name}] takes no {name}= under torch.compile")
             kind = "tensor" if isinstance(value, torch.Tensor) else "number"
             if self._kinds[name] == "operands":
-                tensors = {key: x for key, x in value.items() if isinstance(x, torch.Tensor)}
-                numbers = {key: x for key, x in value.items() if key not in tensors}
-                flat["tensor_names"], flat["tensors"] = list(tensors), list(tensors.values())
-                if numbers:
-                    flat["number_names"], flat["numbers"] = list(numbers), list(numbers.values())
+                flat["tensor_names"], flat["tensors"] = [], []
+                for key, x in value.items():
+                    own = _kind_of_operand(x)
+                    flat.setdefault(f"{own}_names", []).append(key)
+                    flat.setdefault(f"{own}s", []).append(x)
             elif self._alternatives.get(name) == kind:
                 flat[f"{name}_{kind}"] = value
             elif self._kinds[name] == "dtype" and isinstance(value, str):
@@ -180,7 +198,7 @@ class Operator:
                 arguments[name] = arguments.pop(f"{name}_{kind}")
         if self._operands is not None:
             operands: list[tuple[str, Any]] = []
-            for kind in ("tensor", "number"):
+            for kind in ("tensor", "number", "integer"):
                 keys, items = arguments.pop(f"{kind}_names", ()), arguments.pop(f"{kind}s", ())
                 if len(keys) != len(items):
                     raise ArgumentError(

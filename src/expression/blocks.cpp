@@ -68,6 +68,7 @@ HWY_INLINE void with_integer_type(DType dtype, const Body& body) {
 }
 
 /// Unit strides get a loop of their own, which is vectorised.
+// NOLINTBEGIN(bugprone-signed-char-misuse): an int8 is a number here
 template <class From, class To, class Convert>
 HWY_INLINE void convert_each(const From* __restrict from, int64_t from_stride, To* __restrict to,
                              int64_t to_stride, int64_t count, const Convert& convert) {
@@ -79,6 +80,7 @@ HWY_INLINE void convert_each(const From* __restrict from, int64_t from_stride, T
     }
   }
 }
+// NOLINTEND(bugprone-signed-char-misuse)
 
 std::byte* address_of(const Run& run) {
   return static_cast<std::byte*>(run.data) + (run.offset * size_of(run.dtype));

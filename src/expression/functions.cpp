@@ -1,6 +1,7 @@
 #include "expression/functions.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 
 #include "core/fail.hpp"
@@ -116,7 +117,8 @@ Term Functions::call(const Token& name, std::span<const Term> arguments) {
     const Term raised = greater(x, arguments[1]);
     return count == 2 ? raised : lesser(raised, arguments[2]);
   }
-  if (text == "pow") return power(x, arguments[1]);
+  if (text == "pow")
+    return types_.arithmetic(Operation::pow, Operation::integer_pow, x, arguments[1]);
   if (text == "index") return index(name, x);
   if (text == "random") return random(name, arguments);
   return std::ranges::count(row_functions, text) > 0 ? along_row(name, x) : of_one(text, x);
@@ -151,21 +153,10 @@ Term Functions::of_one(std::string_view name, const Term& x) {
   return types_.on_floats(operation, x, x);
 }
 
-Term Functions::power(const Term& base, const Term& exponent) {
-  // pow(2, -1) is a half, as in Python.
-  if (base.whole && exponent.whole) {
-    const Node& node = (*graph_)[exponent.node];
-    if (node.operation != Operation::constant || node.constant.real < 0) {
-      return types_.on_floats(Operation::pow, base, exponent);
-    }
-  }
-  return types_.arithmetic(Operation::pow, Operation::integer_pow, base, exponent);
-}
-
 Term Functions::index(const Token& name, const Term& axis) {
   const auto rank = static_cast<std::int64_t>(context_->rank.value_or(0));
   const Node& node = (*graph_)[axis.whole.value_or(axis.node)];
-  if (!axis.whole || node.operation != Operation::constant) {
+  if (axis.dtype != DType::int64 || node.operation != Operation::constant) {
     lexer_->refuse(name, "index needs an axis that is written as a whole number");
   }
   const std::int64_t given = node.constant.integer;
@@ -211,7 +202,9 @@ Term Functions::along_row(const Token& name, const Term& x) {
   }
   const bool varies = (*graph_)[x.node].varies;
   if (text == "mean") {
-    const Term sum = fold(reduce, add, integer_add, x);
+    // The sum of narrower integers is exact, but that of these could wrap.
+    const Term sum =
+        fold(reduce, add, integer_add, x.dtype == DType::int64 ? Term{types_.real(x)} : x);
     return types_.on_floats(divide, sum, varies ? Term{graph_->width()} : types_.number(1));
   }
   const bool largest = text == "any" || text.ends_with("max");

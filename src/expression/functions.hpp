@@ -14,7 +14,7 @@ class Functions {
  public:
   /// Errors go through `lexer`, to point at their token.
   Functions(GraphBuilder& graph, const Context& context, const Lexer& lexer)
-      : graph_(&graph), types_(graph), context_(&context), lexer_(&lexer) {}
+      : graph_(&graph), types_(graph, context), context_(&context), lexer_(&lexer) {}
 
   /// In alphabetical order.
   static std::vector<std::string> names();
@@ -27,7 +27,6 @@ class Functions {
  private:
   Term on_bits(const Token& symbol, const Term& a, const Term& b);
   Term of_one(std::string_view name, const Term& x);
-  Term power(const Term& base, const Term& exponent);
   Term index(const Token& name, const Term& axis);
   Term index(const Token& name, Index index);
   Term random(const Token& name, std::span<const Term> arguments);

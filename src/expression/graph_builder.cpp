@@ -86,7 +86,9 @@ std::optional<NodeIndex> GraphBuilder::simplified(Operation operation, NodeIndex
                                                   NodeIndex c) {
   using enum Operation;
   if ((operation == where || operation == integer_where) && nodes_[a].operation == constant) {
-    return nodes_[a].constant.real != 0 ? b : c;
+    if (nodes_[a].constant.real == 0) std::swap(b, c);
+    // The branch that is not taken may be all that gives the value the width of a row.
+    return nodes_[c].varies && !nodes_[b].varies ? std::nullopt : std::optional(b);
   }
   if (nodes_[a].operation == constant || nodes_[b].operation != constant) return std::nullopt;
   const Scalar second = nodes_[b].constant;

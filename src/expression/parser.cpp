@@ -29,7 +29,7 @@ class Parser {
       : lexer_(text),
         context_(&context),
         graph_(context.inputs.size()),
-        types_(graph_),
+        types_(graph_, context),
         functions_(graph_, context, lexer_) {}
 
   Expression parse() && {
@@ -43,7 +43,7 @@ class Parser {
     std::vector<Result> results;
     do {
       if (results.size() == max_results) past_limit(max_results, "results");
-      results.push_back(types_.result(term(), *context_));
+      results.push_back(types_.result(term()));
     } while (lexer_.accept(",") && lexer_.peek().kind != Token::Kind::end);
     if (lexer_.peek().kind != Token::Kind::end) expected("an operator or the end");
     Expression expression = std::move(graph_).finish(std::move(results));

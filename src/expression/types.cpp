@@ -98,10 +98,7 @@ Term Types::arithmetic(Operation of_floats, Operation of_integers, const Term& a
 
 Term Types::on_integers(Operation operation, const Term& a, const Term& b) {
   const NodeIndex first = integer(a);
-  const Term term =
-      wrapped(graph_->operation(operation, first, integer(b)), promoted(a, b), higher(a, b));
-  if (term.priority != Priority::number || term.is_bool()) return term;
-  return {real(term), DType::int64, Priority::number, term.node};
+  return wrapped(graph_->operation(operation, first, integer(b)), promoted(a, b), higher(a, b));
 }
 
 Term Types::unary(Operation of_floats, const Term& term, const Term& of_integers) {
@@ -112,7 +109,7 @@ Term Types::unary(Operation of_floats, const Term& term, const Term& of_integers
 }
 
 Term Types::compare(Operation comparison, const Term& a, const Term& b) {
-  if (a.is_float() || b.is_float() || (a.whole && b.whole)) {
+  if (a.is_float() || b.is_float() || (a.whole && b.whole && context_->floating)) {
     return {.node = on_floats(comparison, a, b).node,
             .dtype = DType::boolean,
             .priority = higher(a, b),
@@ -193,12 +190,12 @@ Term Types::cast(DType dtype, const Term& term) {
           .cast = Result{node, dtype}};
 }
 
-Result Types::result(const Term& term, const Context& context) {
+Result Types::result(const Term& term) {
   if (term.cast) return *term.cast;
-  const bool is_float = term.is_float() || (term.whole && context.floating);
-  const DType own = is_float ? context.floating.value_or(DType::float32) : term.dtype;
+  const bool is_float = term.is_float() || (term.whole && context_->floating);
+  const DType own = is_float ? context_->floating.value_or(DType::float32) : term.dtype;
   // NOLINTNEXTLINE(bugprone-unchecked-optional-access): a cast always has it
-  return *cast(context.out_dtype.value_or(own), term).cast;
+  return *cast(context_->out_dtype.value_or(own), term).cast;
 }
 
 }  // namespace opkiln::expression

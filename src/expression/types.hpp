@@ -27,7 +27,7 @@ struct Term {
 
 class Types {
  public:
-  explicit Types(GraphBuilder& graph) : graph_(&graph) {}
+  Types(GraphBuilder& graph, const Context& context) : graph_(&graph), context_(&context) {}
 
   Term input(std::size_t number, const Input& input);
   Term number(double value) {
@@ -58,7 +58,7 @@ class Types {
   /// A boolean as an int64, for what is not defined on booleans. Any other term stays.
   Term counted(const Term& term);
 
-  Result result(const Term& term, const Context& context);
+  Result result(const Term& term);
 
  private:
   NodeIndex integer_form(const Term& term);
@@ -66,6 +66,7 @@ class Types {
   NodeIndex real_clamped(NodeIndex node, double least, double most);
 
   GraphBuilder* graph_;
+  const Context* context_;
 };
 
 }  // namespace opkiln::expression

@@ -97,8 +97,8 @@ def test_meta_tensors_give_the_shapes_of_every_workload(op):
 def test_schemas_are_flat_and_declare_what_is_written():
     assert str(torch.ops.opkiln.elementwise_out.default._schema) == (
         "opkiln::elementwise_out(Tensor(out!)[] out, str expression, str[] tensor_names, "
-        "Tensor[] tensors, str[]? number_names=None, Scalar[]? numbers=None, "
-        "ScalarType? out_dtype=None) -> ()"
+        "Tensor[] tensors, str[]? number_names=None, float[]? numbers=None, "
+        "ScalarType? out_dtype=None, str[]? integer_names=None, SymInt[]? integers=None) -> ()"
     )
     arguments = torch.ops.opkiln.append_kv.default._schema.arguments
     assert [each.name for each in arguments if each.is_write] == ["k_cache", "v_cache"]
