@@ -53,7 +53,7 @@ TILE_DEVICE void run_held(const auto& p) {
   own.place.columns = tile::min(split.tile_columns, split.n - first);
 
   // Prefetch to L2 before the PDL wait, which then hides the DRAM latency.
-  own.prefetch(p);
+  own.template prefetch<~0U>(p);
   tile::wait_for_predecessor();
   tile::release_successor();
   if constexpr (split.n > 0) own.template load<~0U>(p);

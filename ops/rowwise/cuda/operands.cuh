@@ -82,8 +82,14 @@ class Operand {
   }
 
   /// What every row shares is fetched by the first blocks alone.
+  template <u32 wanted_stages>
   TILE_DEVICE void prefetch(const auto& p, const Place<split>& at) const {
-    if constexpr (access == Access::along && split.rows == 1) {
+    if constexpr ((stages & wanted_stages) == 0) {
+      return;
+    } else if constexpr (access == Access::across) {
+#pragma unroll
+      for (int i = 0; i < split.width; ++i) tile::prefetch_to_l2(across_at(p, at, 0, i));
+    } else if constexpr (access == Access::along && split.rows == 1) {
       if ((p.streamed >> argument & 1) == 0 && blockIdx.x >= split.blocks) return;
       // Narrow chunks do not each need a request.
       constexpr int length = tile::max<int>(split.width, 16 / sizeof(T));
@@ -105,8 +111,7 @@ class Operand {
 #pragma unroll
         for (int v = 0; v < vectors; ++v) {
           if constexpr (access == Access::across) {
-            held_[c][v].load(row_at(p, 0) + at.own_column() * stride +
-                             at.step_to_read(c, v) * stride);
+            held_[c][v].load(across_at(p, at, c, v));
           } else if constexpr (access == Access::along) {
             held_[c][v].load(row_at(p, at.row_to_read(v)) + at.own_column() + at.step_to_read(c));
           } else {
@@ -184,6 +189,11 @@ class Operand {
   }
   TILE_DEVICE T* row_at(const auto& p, int row) const {
     return static_cast<T*>(p.arguments[argument].data) + offset(p, row);
+  }
+
+  TILE_DEVICE const T* across_at(const auto& p, const Place<split>& at, int chunk, int i) const {
+    const i64 stride = p.column_strides[argument];
+    return row_at(p, 0) + at.own_column() * stride + at.step_to_read(chunk, i) * stride;
   }
 
   i64 start_;

@@ -75,12 +75,10 @@ TILE_DEVICE void scan_again(const auto& p, Tile& own) {
   }
 }
 
-/// Calls `action(tile)` for each group of rows that this block has.
+/// Calls `action(tile)` for each group of rows that this block has. Every block has one.
 template <class Tile>
 TILE_DEVICE void for_each_group(const auto& p, auto action) {
   using Index = decltype(p.items);
-  tile::wait_for_predecessor();
-  tile::release_successor();
 #pragma unroll 1
   for (Index group = blockIdx.x; group * Tile::split.lanes < p.items; group += gridDim.x) {
     Tile own(p, group);
@@ -96,13 +94,21 @@ TILE_DEVICE void run_segments(const auto& p) {
   using Reductions = typename Tile::template Reductions<stage>;
   using Scans = typename Tile::template Scans<stage>;
   for_each_group<Tile>(p, [&](Tile& own) {
-    resume<stage>(p, own, blockIdx.y);
     const i64 begin = blockIdx.y * p.segment_columns;
     const i64 end = tile::min(begin + p.segment_columns, p.n);
-#pragma unroll 1
-    for (i64 first = begin; first < end; first += Tile::split.tile_columns) {
+    const auto move_to = [&](i64 first) {
       own.place.first_column = first;
       own.place.columns = tile::min<i64>(end - first, Tile::split.tile_columns);
+    };
+    // Prefetch to L2 before the PDL wait, which then hides the DRAM latency.
+    move_to(begin);
+    own.template prefetch<1U << stage>(p);
+    tile::wait_for_predecessor();
+    tile::release_successor();
+    resume<stage>(p, own, blockIdx.y);
+#pragma unroll 1
+    for (i64 first = begin; first < end; first += Tile::split.tile_columns) {
+      move_to(first);
       own.template load<scanning | 1U << stage>(p);
       scan_again<stage>(p, own);
       own.template sweep<stage>(p);
@@ -119,6 +125,8 @@ TILE_DEVICE void run_segments(const auto& p) {
 template <class Tile>
 TILE_DEVICE void finish_rows(const auto& p) {
   for_each_group<Tile>(p, [&](Tile& own) {
+    tile::wait_for_predecessor();
+    tile::release_successor();
     resume<Tile::last_stage>(p, own, 0);
     own.store_row_results(p);
   });

@@ -40,7 +40,10 @@ class Tile<Expression, split_, tile::TypeList<Inputs...>, tile::TypeList<Results
     (Results::locate(offsets), ...);
   }
 
-  TILE_DEVICE void prefetch(const auto& p) const { (Inputs::prefetch(p, place), ...); }
+  template <u32 stages>
+  TILE_DEVICE void prefetch(const auto& p) const {
+    (Inputs::template prefetch<stages>(p, place), ...);
+  }
   template <u32 stages>
   TILE_DEVICE void load(const auto& p) {
     (Inputs::template load<stages>(p, place), ...);

@@ -18,11 +18,13 @@ TILE_DEVICE Range range_of_best(Extremes& shared, const i64 (&keys)[each], u32 c
                                 u32 n) {
   int highest = -tile::infinite_ordinal;
   int lowest = tile::infinite_ordinal;
+  u32 bits = 0;
 #pragma unroll
   for (int i = 0; i < each; ++i) {
     if (i * threads + threadIdx.x >= count) break;
     highest = tile::max(highest, ordinal_in(keys[i]));
     lowest = tile::min(lowest, ordinal_in(keys[i]));
+    bits |= ordinal_in(keys[i]);
   }
   // If there are `rank` groups, that many keys reach the lowest of their best.
 #pragma unroll
@@ -33,7 +35,9 @@ TILE_DEVICE Range range_of_best(Extremes& shared, const i64 (&keys)[each], u32 c
   const int reached = __reduce_min_sync(tile::all_lanes, highest);
   highest = __reduce_max_sync(tile::all_lanes, highest);
   lowest = __reduce_min_sync(tile::all_lanes, lowest);
+  bits = __reduce_or_sync(tile::all_lanes, bits);
   if (tile::lane_index() == 0) {
+    atomicOr(&shared.bits, bits);
     atomicMax(&shared.highest, highest);
     atomicMin(&shared.lowest, lowest);
     atomicMin(&shared.reached, rank <= threads ? reached : -tile::infinite_ordinal);
@@ -152,19 +156,26 @@ TILE_DEVICE void rank_keys(Shared<threads>& shared, const i64 (&keys)[thread_can
                            u32 n, u32 k, auto take) {
   // Past this many keys in a bucket, as many ties give, counting costs more than a network.
   constexpr u32 crowd = 256;
-  const Buckets buckets(shared, range_of_best<threads>(shared.extremes[1], keys, count, k, n));
+  const Range range = range_of_best<threads>(shared.extremes[1], keys, count, k, n);
+  // Without the bits that no key uses, as those of 16-bit values, ties spread over buckets by id.
+  const int low_zeros = __ffs(shared.extremes[1].bits | tile::infinite_ordinal) - 1;
+  const int id_bits = 32 - __clz(n);
+  const auto dense = [&](i64 key) {
+    return i64{ordinal_in(key) >> low_zeros} * (i64{1} << id_bits) - id_in(key);
+  };
+  const Buckets buckets(shared, {dense(range.highest), dense(range.lowest)});
   const auto each_key = [&](auto action) {
 #pragma unroll
     for (int i = 0; i < thread_candidates; ++i) {
       if (i * threads + threadIdx.x >= count) break;
-      if (buckets.holds(keys[i])) action(i);
+      if (buckets.holds(dense(keys[i]))) action(i);
     }
   };
   u32 places[thread_candidates];
-  each_key([&](int i) { places[i] = buckets.add(keys[i]); });
+  each_key([&](int i) { places[i] = buckets.add(dense(keys[i])); });
   const bool is_crowded = __syncthreads_or(buckets.scan(k) > crowd);
   each_key([&](int i) {
-    const u32 begin = shared.buckets[buckets.of(keys[i])];
+    const u32 begin = shared.buckets[buckets.of(dense(keys[i]))];
     if (begin < k) shared.candidates[begin + places[i]] = keys[i];
   });
   __syncthreads();
@@ -176,8 +187,8 @@ TILE_DEVICE void rank_keys(Shared<threads>& shared, const i64 (&keys)[thread_can
     const i64 key = shared.candidates[place];
     u32 rank = place;
     if (!is_crowded) {
-      const u32 end = shared.buckets[buckets.of(key) + 1];
-      rank = shared.buckets[buckets.of(key)];
+      const u32 end = shared.buckets[buckets.of(dense(key)) + 1];
+      rank = shared.buckets[buckets.of(dense(key))];
 #pragma unroll 2
       for (u32 other = rank; other < end; ++other) rank += shared.candidates[other] > key;
     }

@@ -15,6 +15,7 @@ inline constexpr int thread_buckets = 4;
 struct Extremes {
   int highest;
   int lowest;
+  u32 bits;     ///< All of them, or-ed together.
   int reached;  ///< The lowest of the best keys of some groups of threads.
 };
 

@@ -170,7 +170,7 @@ TILE_DEVICE void select(const Parameters& p) {
   if (threadIdx.x == 0) {
     shared.count = 0;
     constexpr int most = tile::infinite_ordinal;
-    shared.extremes[0] = shared.extremes[1] = {-most, most, most};
+    shared.extremes[0] = shared.extremes[1] = {-most, most, 0, most};
   }
 #if __CUDA_ARCH__ >= 900
   if (p.blocks > 1) tile::cluster_arrive();
