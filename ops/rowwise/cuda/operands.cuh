@@ -89,7 +89,7 @@ class Operand {
     } else if constexpr (access == Access::across) {
 #pragma unroll
       for (int i = 0; i < split.width; ++i) tile::prefetch_to_l2(across_at(p, at, 0, i));
-    } else if constexpr (access == Access::along && split.rows == 1) {
+    } else if constexpr (access == Access::along && split.rows == 1 && split.n >= 0) {
       if ((p.streamed >> argument & 1) == 0 && blockIdx.x >= split.blocks) return;
       // Narrow chunks do not each need a request.
       constexpr int length = tile::max<int>(split.width, 16 / sizeof(T));

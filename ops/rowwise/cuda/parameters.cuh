@@ -75,7 +75,7 @@ struct Parameters {
   i64 n;
   i64 segment_columns;
   i64 segments;
-  i64* partials;  ///< The totals of each segment, by fold, item, row and segment.
+  i64* partials;  ///< The totals of each segment, by fold, segment, item and row.
 };
 
 }  // namespace opkiln::rowwise

@@ -6,24 +6,34 @@
 
 namespace opkiln::rowwise {
 
+/// A team's totals for one segment. They lie with no gaps, since reading a sector that was written
+/// only in part waits for DRAM.
 template <class Fold, class Tile>
-TILE_DEVICE auto& partial(const auto& p, const Tile& own, int row, i64 segment) {
-  const i64 line = (i64{Fold::index} * p.items + own.item) * Tile::split.rows + row;
-  return *reinterpret_cast<typename Fold::Value*>(p.partials + line * p.segments + segment);
+TILE_DEVICE auto* partials(const auto& p, const Tile& own, i64 segment) {
+  using Value = typename Fold::Value;
+  struct alignas(tile::min<int>(Tile::split.rows * sizeof(Value), 16)) Totals {
+    Value of[Tile::split.rows];
+  };
+  i64* const first = p.partials + Fold::index * p.segments * p.items * Tile::split.rows;
+  return reinterpret_cast<Totals*>(first) + (segment * p.items + own.item);
+}
+
+template <class Fold, class Tile>
+TILE_DEVICE void add_segment(const auto& p, Tile& own, int segment) {
+  const auto partial = *partials<Fold>(p, own, segment);
+#pragma unroll
+  for (int r = 0; r < Tile::split.rows; ++r) {
+    Fold::in(own.totals[r]) = Fold::combine(Fold::in(own.totals[r]), partial.of[r]);
+  }
 }
 
 /// Gives the team the totals of the first `count` segments.
 template <class Tile, class... Folds>
 TILE_DEVICE void gather(const auto& p, Tile& own, tile::TypeList<Folds...> folds, int count) {
   if constexpr (sizeof...(Folds) > 0) {
-#pragma unroll(Tile::split.rows > 1 ? 1 : 4)
+#pragma unroll 4
     for (int segment = own.place.member(); segment < count; segment += Tile::split.members) {
-#pragma unroll
-      for (int r = 0; r < Tile::split.rows; ++r) {
-        ((Folds::in(own.totals[r]) =
-              Folds::combine(Folds::in(own.totals[r]), partial<Folds>(p, own, r, segment))),
-         ...);
-      }
+      (add_segment<Folds>(p, own, segment), ...);
     }
     reduce<Tile::split>(folds, own.totals);
   }
@@ -35,7 +45,7 @@ TILE_DEVICE void leave(const auto& p, Tile& own, tile::TypeList<Folds...> folds,
   if (own.place.member() != 0 || own.place.rows == 0) return;
 #pragma unroll
   for (int r = 0; r < Tile::split.rows; ++r) {
-    ((partial<Folds>(p, own, r, segment) = Folds::in(own.totals[r])), ...);
+    ((partials<Folds>(p, own, segment)->of[r] = Folds::in(own.totals[r])), ...);
   }
 }
 
