@@ -11,12 +11,26 @@ import time
 import opkiln
 import torch
 import torch.nn.functional as F
+from recipes import RECIPES
 from stopwatch import host_microseconds
 
 
 def first_call_seconds(cache: str) -> float:
     environment = {**os.environ, "OPKILN_CACHE_DIR": cache}
     return float(subprocess.check_output([sys.executable, __file__, "--first"], env=environment))
+
+
+def time_new_formulas() -> None:
+    """Each is new to this process and to an empty cache, and NVRTC is already loaded."""
+    with tempfile.TemporaryDirectory() as cache, torch.device("cuda"):
+        os.environ["OPKILN_CACHE_DIR"] = cache
+        opkiln.elementwise("-x", {"x": torch.ones(1)})
+        for recipe in RECIPES:
+            shapes = recipe.shapes(recipe.tokens[0])
+            operands = recipe.arrange(*(torch.randn(shape).bfloat16() for shape in shapes))
+            began = time.perf_counter()
+            recipe.run(*operands)
+            print(f"First call of {recipe.name}: {(time.perf_counter() - began) * 1e3:.0f} ms")
 
 
 def main() -> None:
@@ -44,6 +58,7 @@ def main() -> None:
     )
     for name, microseconds in times.items():
         print(f"{name}: {microseconds:.2f} µs")
+    time_new_formulas()
 
 
 if __name__ == "__main__":

@@ -138,6 +138,7 @@ struct Fold {
   static constexpr int index = index_;
 
   static TILE_DEVICE Value combine(Value a, Value b) { return combine_(a, b); }
+  TILE_DEVICE Value operator()(Value a, Value b) const { return combine(a, b); }
   static TILE_DEVICE Value identity() {
     if constexpr (is_same<Value, float>) return __uint_as_float(static_cast<u32>(identity_bits));
     return static_cast<i64>(identity_bits);

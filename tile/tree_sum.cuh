@@ -9,16 +9,20 @@
 
 namespace tile {
 
-template <int count>
-TILE_DEVICE float tree_sum(float (&terms)[count]) {
-#pragma unroll
-  for (int half = ceil_power_of_two(count) / 2; half > 0; half /= 2) {
-#pragma unroll
-    for (int i = 0; i < half; ++i) {
-      if (i + half < count) terms[i] += terms[i + half];
-    }
+/// Of the terms `first`, `first + step` and so on. A loop would put many terms in local memory.
+template <int first = 0, int step = 1, class Value, int count>
+TILE_DEVICE Value tree_reduce(const Value (&terms)[count], auto combine) {
+  if constexpr (first + step >= count) {
+    return terms[first];
+  } else {
+    return combine(tree_reduce<first, 2 * step>(terms, combine),
+                   tree_reduce<first + step, 2 * step>(terms, combine));
   }
-  return terms[0];
+}
+
+template <int count>
+TILE_DEVICE float tree_sum(const float (&terms)[count]) {
+  return tree_reduce(terms, [](float a, float b) { return a + b; });
 }
 
 /// Sums one term from each of `threads` neighbouring threads, and gives the sum to them all.

@@ -24,7 +24,7 @@ int capacity_for(const Layout& layout) {
 
 /// `function` is a member of Kernels.
 KernelSource source_of(const Problem& problem, const KernelMetadata& metadata, int width,
-                       const std::string& function) {
+                       const std::string& function, int resident_blocks = 0) {
   const Layout layout = flat_layout(problem);
   std::vector<std::string> inputs;
   std::vector<std::string> results;
@@ -43,7 +43,8 @@ KernelSource source_of(const Problem& problem, const KernelMetadata& metadata, i
       {{.name = cuda::entry_name(metadata.op, metadata.name, {problem.results()[0].dtype}),
         .function = kernels + "::" + function,
         .parameters = cuda::templated("Parameters", capacity_for(layout)),
-        .threads = block_threads}},
+        .threads = block_threads,
+        .resident_blocks = resident_blocks}},
       emit_device_code(expression_of(problem), "Expression"));
 }
 
@@ -101,8 +102,9 @@ class ChunksKernel final : public CudaKernel {
 
   [[nodiscard]] KernelSource source(const Problem& problem,
                                     const Target& /*target*/) const override {
+    // With four chunks, ptxas may spill to fit one more block on an SM unless told not to.
     return source_of(problem, metadata(), width_of(problem),
-                     cuda::templated("map_chunks", thread_chunks_));
+                     cuda::templated("map_chunks", thread_chunks_), thread_chunks_ > 2 ? 1 : 0);
   }
 
   void describe(const Problem& problem, const Target& /*target*/,

@@ -81,7 +81,8 @@ class Operand {
     }
   }
 
-  /// What every row shares is fetched by the first blocks alone.
+  /// What every row shares is fetched by the first blocks alone. A long contiguous row gains
+  /// nothing.
   template <u32 wanted_stages>
   TILE_DEVICE void prefetch(const auto& p, const Place<split>& at) const {
     if constexpr ((stages & wanted_stages) == 0) {

@@ -26,12 +26,14 @@ KernelSource RowKernel::source(const Problem& problem, const Target& target) con
   KernelSource source = cuda::instantiate(
       split.n >= 0 ? "ops/rowwise/cuda/held.cuh" : "ops/rowwise/cuda/segments.cuh", {},
       call.source(problem));
+  // Unless told that one is enough, ptxas may spill to fit more blocks on an SM. For Hopper it does
+  // so only with large ones.
+  const int resident_blocks = split.threads() > 512 || target.architecture < 90 ? 1 : 0;
   const auto add = [&](const std::string& suffix, const std::string& function) {
-    // Unless told that one is enough, ptxas may spill to fit two large blocks on an SM.
-    cuda::add_entry(
-        source, {cuda::entry_name(metadata().op, metadata().name + suffix,
-                                  {problem.results()[0].dtype}, {{"n", std::max(split.n, 0)}}),
-                 function, call.parameters_type(), split.threads(), split.threads() > 512 ? 1 : 0});
+    cuda::add_entry(source,
+                    {cuda::entry_name(metadata().op, metadata().name + suffix,
+                                      {problem.results()[0].dtype}, {{"n", std::max(split.n, 0)}}),
+                     function, call.parameters_type(), split.threads(), resident_blocks});
   };
   if (split.n >= 0) {
     const int elements = split.chunks * split.rows * split.width;

@@ -1,28 +1,17 @@
 // Reductions and scans across the threads of a team. The whole block calls them together.
 //
-// A reduction is a binary tree that pairs chunks by the highest bit of their index first: within a
-// thread, then across warps, then across lanes. So any power-of-two number of members gives the
-// same bits. The blocks of a cluster then combine from left to right.
+// A reduction takes a block's chunks in the order of tile/tree_sum.cuh, so any power-of-two number
+// of members gives the same bits. The blocks of a cluster then combine from left to right.
 #pragma once
 
 #include "ops/rowwise/cuda/parameters.cuh"
 #include "tile/message.cuh"
 #include "tile/scalar.cuh"
+#include "tile/tree_sum.cuh"
 
 namespace opkiln::rowwise {
 
 using tile::Scalar;
-
-/// Of the terms `first`, `first + step` and so on.
-template <class Fold, int first = 0, int step = 1, int count>
-TILE_DEVICE auto tree(const typename Fold::Value (&terms)[count]) {
-  if constexpr (first + step >= count) {
-    return terms[first];
-  } else {
-    return Fold::combine(tree<Fold, first, 2 * step>(terms),
-                         tree<Fold, first + step, 2 * step>(terms));
-  }
-}
 
 /// The steps of one fold, which barriers separate. Each fold has shared memory of its own, so that
 /// those of a stage share the barriers.
@@ -97,7 +86,7 @@ struct Exchange {
         Value column[warps];
 #pragma unroll
         for (int w = 0; w < warps; ++w) column[w] = terms(r)[first + w * tile::warp_size];
-        total = tree<Fold>(column);
+        total = tile::tree_reduce(column, Fold());
       }
 #pragma unroll
       for (int half = warp_span / 2; half >= split.lanes; half /= 2) {

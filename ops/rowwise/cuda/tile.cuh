@@ -131,7 +131,7 @@ class Tile<Expression, split_, tile::TypeList<Inputs...>, tile::TypeList<Results
       typename Fold::Value terms[split.chunks];
 #pragma unroll
       for (int c = 0; c < split.chunks; ++c) terms[c] = Fold::in(running[c][r]);
-      const auto total = tree<Fold>(terms);
+      const auto total = tile::tree_reduce(terms, Fold());
       Fold::in(totals[r]) = is_first ? total : Fold::combine(Fold::in(totals[r]), total);
     }
   }
