@@ -135,7 +135,7 @@ class Operator:
 
     def flatten(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """The schema's arguments by name, from the op's."""
-        flat = {}
+        flat: dict[str, Any] = {}
         for name, value in arguments.items():
             if value is None:
                 continue

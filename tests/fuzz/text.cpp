@@ -16,17 +16,6 @@
 namespace opkiln::fuzz {
 namespace {
 
-Seeds expression_seeds() {
-  Seeds seeds{"t = a * b + 0x1_f; where(t >= 1e-3, clamp(t, -1, .5), pow(c, 3)), -(a - b * c) / 2",
-              "(i // k % 3 << 2 | ~i & 7) ^ i >> k, (a < b) & ~m, a // b + a % c, pow(i, k)",
-              "d = a - mean(a); cumsum(d) / amax(abs(d)), argmax(i), sum(m) + index(0) * index(-1)",
-              "where(random(k) < 0.5, int8(round(a)), i), float8_e4m3fn(a * inf), random(i, k)"};
-  for (const std::string& name : expression::Functions::names()) {
-    for (const char* arguments : {"(a)", "(i, k)", "(m, a, i)"}) seeds.push_back(name + arguments);
-  }
-  return seeds;
-}
-
 /// Whatever parses must run, and must emit code whose braces balance.
 void run_expression(std::string_view input) {
   constexpr std::int64_t rows = 9;
@@ -58,6 +47,22 @@ void run_expression(std::string_view input) {
       dynamic_cast<const CudaKernel&>(select_kernel(problem, Target::cuda(90)));
   const std::string code = gpu_kernel.source(problem, Target::cuda(90)).module;
   require(std::ranges::count(code, '{') == std::ranges::count(code, '}'), code);
+}
+
+Seeds expression_seeds() {
+  Seeds seeds{"t = a * b + 0x1_f; where(t >= 1e-3, clamp(t, -1, .5), pow(c, 3)), -(a - b * c) / 2",
+              "(i // k % 3 << 2 | ~i & 7) ^ i >> k, (a < b) & ~m, a // b + a % c, pow(i, k)",
+              "d = a - mean(a); cumsum(d) / amax(abs(d)), argmax(i), sum(m) + index(0) * index(-1)",
+              "where(random(k) < 0.5, int8(round(a)), i), float8_e4m3fn(a * inf), random(i, k)"};
+  for (const std::string& name : expression::Functions::names()) {
+    std::string seed;
+    for (const char* arguments : {"(a)", "(i, k)", "(m, a, i)", "(0)"}) {
+      seed = name + arguments;
+      if (attempt([&] { run_expression(seed); })) break;
+    }
+    seeds.push_back(seed);
+  }
+  return seeds;
 }
 
 Seeds signature_seeds() {
