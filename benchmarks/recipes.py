@@ -116,7 +116,7 @@ RECIPES = [
     ),
     Recipe(
         "grammar mask",
-        opkiln.elementwise,
+        opkiln.rowwise,
         "where(mask >> index(-1) & 1, x, -1e4)",  # Finite, so that results can be compared.
         "x mask",
         lambda tokens: [(tokens, VOCABULARY // 32, 32), (tokens, VOCABULARY // 32, 1)],

@@ -47,22 +47,28 @@ TILE_DEVICE void normalize_rows(const Parameters& p) {
     if (has_weight && blockIdx.x == 0) tile::prefetch_to_l2(weight + column(c));
   }
   tile::wait_for_predecessor();
-  tile::release_successor();
 
-  // Put every load in flight before the first use.
+  // ptxas holds the weights back until x has arrived, but moves no load across the release. A long
+  // row gains from having them in flight, and a short one from x going first.
+  constexpr bool weights_lead = count > 4;
+  tile::Vector<W, chunk_size> weights[count];
+  const auto load_weights = [&] {
+#pragma unroll
+    for (int c = 0; c < count; ++c) {
+      if (has_weight && holds(c)) weights[c] = tile::load_vector<chunk_size>(weight + column(c));
+    }
+  };
+  if constexpr (weights_lead) load_weights();
+  tile::release_successor();
   Chunk values[count] = {};
   Chunk residuals[count] = {};
-  tile::Vector<W, chunk_size> weights[count];
 #pragma unroll
   for (int c = 0; c < count; ++c) {
     if (!holds(c)) continue;
     values[c] = tile::load_vector<chunk_size>(x + column(c));
     if constexpr (adds) residuals[c] = tile::load_vector<chunk_size>(residual + column(c));
   }
-#pragma unroll
-  for (int c = 0; c < count; ++c) {
-    if (has_weight && holds(c)) weights[c] = tile::load_vector<chunk_size>(weight + column(c));
-  }
+  if constexpr (!weights_lead) load_weights();
   __syncwarp();  // Or ptxas may hold a load back until an earlier one has freed its registers.
   if constexpr (adds) {
 #pragma unroll

@@ -55,8 +55,11 @@ TILE_DEVICE void run_held(const auto& p) {
   // Prefetch to L2 before the PDL wait, which then hides the DRAM latency.
   own.template prefetch<~0U>(p);
   tile::wait_for_predecessor();
+  // A long row is faster if what only later stages read, such as a weight, is asked for first.
+  // ptxas moves no load across the release.
+  if constexpr (split.blocks > 1) own.template load<~0U, 1U>(p);
   tile::release_successor();
-  if constexpr (split.n > 0) own.template load<~0U>(p);
+  if constexpr (split.n > 0) own.template load<split.blocks == 1 ? ~0U : 1U>(p);
   __syncwarp();  // Or ptxas may hold a load back until an earlier one has freed its registers.
   if constexpr (split.blocks > 1) tile::cluster_wait();  // Now every block can take totals.
   run_stages<0, rematerializes>(p, own);

@@ -91,21 +91,23 @@ class Operand {
 #pragma unroll
       for (int i = 0; i < split.width; ++i) tile::prefetch_to_l2(across_at(p, at, 0, i));
     } else if constexpr (access == Access::along && split.rows == 1 && split.n >= 0) {
+      // The loads start from the same address, which is then ready before the PDL wait.
+      const T* own = row_at(p, 0) + at.own_column();
       if ((p.streamed >> argument & 1) == 0 && blockIdx.x >= split.blocks) return;
       // Narrow chunks do not each need a request.
       constexpr int length = tile::max<int>(split.width, 16 / sizeof(T));
 #pragma unroll
       for (int first = 0; first < split.tile_columns; first += split.members * length) {
-        const int column = first + at.member() * length;
-        if (column < at.columns) tile::prefetch_to_l2(row_at(p, 0) + at.first_column + column);
+        const int step = first + at.member() * (length - split.width);
+        if (at.column(0) + step < at.columns) tile::prefetch_to_l2(own + step);
       }
     }
   }
 
-  /// Does nothing unless one of `wanted_stages` reads it.
-  template <u32 wanted_stages>
+  /// Does nothing unless one of `wanted_stages` reads it, and none of `other_stages`.
+  template <u32 wanted_stages, u32 other_stages>
   TILE_DEVICE void load(const auto& p, const Place<split>& at) {
-    if constexpr (access >= Access::along && (stages & wanted_stages) != 0) {
+    if constexpr (access >= Access::along && (stages & wanted_stages) && !(stages & other_stages)) {
       const i64 stride = p.column_strides[argument];
 #pragma unroll
       for (int c = 0; c < split.chunks; ++c) {

@@ -44,9 +44,9 @@ class Tile<Expression, split_, tile::TypeList<Inputs...>, tile::TypeList<Results
   TILE_DEVICE void prefetch(const auto& p) const {
     (Inputs::template prefetch<stages>(p, place), ...);
   }
-  template <u32 stages>
+  template <u32 stages, u32 other_stages = 0>
   TILE_DEVICE void load(const auto& p) {
-    (Inputs::template load<stages>(p, place), ...);
+    (Inputs::template load<stages, other_stages>(p, place), ...);
   }
   TILE_DEVICE void rematerialize(u32 zero) { (Inputs::rematerialize(zero), ...); }
 
