@@ -11,6 +11,7 @@ Rows::Rows(const Problem& problem)
   const expression::Expression& parsed = expression_of(problem);
   varies.resize(input_count);
   for (const expression::Node& node : parsed.nodes()) {
+    if (node.operation != expression::Operation::input) continue;
     if (const auto stream = stream_of(node)) varies[*stream] = node.varies;
   }
   for (const expression::Result& result : parsed.results()) varies.push_back(parsed.varies(result));

@@ -209,9 +209,10 @@ class Plan::State {
     const auto suitable = std::ranges::find_if(kernels, [&](const LoadedKernel& loaded) {
       return &loaded.kernel() == &usual.kernel() && loaded.suits(sized, target_);
     });
-    const LoadedKernel& best = suitable != kernels.end() ? *suitable : usual;
-    const Status status = best.supports(sized, target_);
-    if (status) return best;
+    const bool is_found = suitable != kernels.end();
+    const Status status =
+        is_found ? usual.kernel().supports(sized, target_) : usual.supports(sized, target_);
+    if (status) return is_found ? *suitable : usual;
     if (fallback_) return kernels[*fallback_];
     fail(ErrorCode::unsupported, "[{}] the plan's kernel {} cannot run this call: {}",
          problem.op().name, usual.kernel().metadata().name, status.error());

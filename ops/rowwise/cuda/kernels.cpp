@@ -56,8 +56,10 @@ Split held_split(const Rows& rows, int thread_vectors, const Target& target) {
           .n = n};
 }
 
-bool can_hold(const Problem& problem, const Rows& rows, int thread_vectors, const Target& target) {
-  const Split split = held_split(rows, thread_vectors, target);
+/// `call` has the held_split() of `thread_vectors`.
+bool can_hold(const Problem& problem, const SplitRows& call, int thread_vectors) {
+  const Rows& rows = call.rows;
+  const Split& split = call.split;
   // For narrow rows, more vectors a thread gain nothing and would be more kernels to compile.
   if (thread_vectors > 4 && split.tile_columns <= 128 * thread_vectors * vector_length(rows)) {
     return false;
@@ -66,14 +68,14 @@ bool can_hold(const Problem& problem, const Rows& rows, int thread_vectors, cons
   // Each chunk keeps what a scan has before it.
   const int words = split.chunks * (held_words(rows, split.width) + scan_words(problem));
   return split.chunks <= 128 / split.width && words + totals <= free_registers(split) &&
-         SplitRows{rows, split}.fits_shared_memory(problem);
+         call.fits_shared_memory(problem);
 }
 
 /// The most vectors for each thread with which a row can be held, or 0.
 int most_thread_vectors(const Problem& problem, const Rows& rows, const Target& target) {
   int most = 0;
   for (const int vectors : thread_vector_choices) {
-    if (can_hold(problem, rows, vectors, target)) most = vectors;
+    if (can_hold(problem, {rows, held_split(rows, vectors, target)}, vectors)) most = vectors;
   }
   return most;
 }
@@ -235,13 +237,14 @@ double HeldKernel::estimate(const Problem& problem, const Target& target) const 
 }
 
 SplitRows HeldKernel::split_of(const Problem& problem, const Target& target) const {
-  const Rows rows(problem);
-  return {rows, held_split(rows, thread_vectors_, target)};
+  SplitRows call{Rows(problem)};
+  call.split = held_split(call.rows, thread_vectors_, target);
+  return call;
 }
 
 Status HeldKernel::accepts(const Problem& problem, const Target& target) const {
   const SplitRows call = split_of(problem, target);
-  if (!can_hold(problem, call.rows, thread_vectors_, target)) {
+  if (!can_hold(problem, call, thread_vectors_)) {
     return decline("rows of {} elements of these operands do not suit {} vectors a thread on {}",
                    call.rows.n, thread_vectors_, to_string(target));
   }

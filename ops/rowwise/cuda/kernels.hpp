@@ -27,6 +27,10 @@ class HeldKernel : public RowKernel {
   HeldKernel(const Op& op, int thread_vectors, std::vector<OperandNeed> needs = {});
 
   [[nodiscard]] double estimate(const Problem& problem, const Target& target) const override;
+  [[nodiscard]] WorkspaceNeed workspace(const Problem& /*problem*/,
+                                        const Target& /*target*/) const override {
+    return {};
+  }
 
  protected:
   Status accepts(const Problem& problem, const Target& target) const override;
