@@ -1,0 +1,165 @@
+// Moves a matrix of any floating dtype and strides to and from rows of floats.
+//
+// Highway compiles this once for each target, as it does "cpu/simd-inl.hpp".
+#if defined(OPKILN_CPU_MATRIX_INL) == defined(HWY_TARGET_TOGGLE)
+#ifdef OPKILN_CPU_MATRIX_INL
+#undef OPKILN_CPU_MATRIX_INL
+#else
+#define OPKILN_CPU_MATRIX_INL
+#endif
+
+#include "cpu/simd-inl.hpp"
+
+#include <cstddef>
+#include <initializer_list>
+
+HWY_BEFORE_NAMESPACE();
+namespace opkiln::cpu::HWY_NAMESPACE {
+
+struct Matrix {
+  struct Axis {
+    std::int64_t size;
+    std::int64_t stride;
+  };
+
+  /// The part of a formula's tensor that starts at the indices `first`.
+  static Matrix in(const auto& tensor, std::initializer_list<std::int64_t> first, int row_axis,
+                   std::int64_t rows, int column_axis, std::int64_t columns) {
+    std::int64_t offset = 0;
+    for (int axis = 0; const std::int64_t index : first) offset += index * tensor.strides[axis++];
+    return {.data = static_cast<std::byte*>(tensor.data) + (offset * tensor.elements.bytes),
+            .dtype = static_cast<DType>(tensor.elements.dtype),
+            .rows = {rows, tensor.strides[row_axis]},
+            .columns = {columns, tensor.strides[column_axis]}};
+  }
+
+  /// Asks for a row that is contiguous, if the matrix has it.
+  HWY_INLINE void prefetch(std::int64_t row) const {
+    if (row >= rows.size || columns.stride != 1) return;
+    const std::int64_t bytes = dtype == DType::float32 ? 4 : 2;
+    const std::byte* const first = static_cast<std::byte*>(data) + (row * rows.stride * bytes);
+    for (std::int64_t i = 0; i < columns.size * bytes; i += 64) prefetch_far(first + i);
+  }
+
+  void* data = nullptr;
+  DType dtype = DType::float32;
+  Axis rows{};
+  Axis columns{};
+};
+
+namespace detail {
+
+/// Deals the elements of `Count` vectors out in turn. With `lanes` of them, that transposes.
+template <int Count>
+HWY_INLINE void deinterleave([[maybe_unused]] Floats (&vectors)[Count]) {
+#if HWY_TARGET != HWY_SCALAR
+#pragma GCC unroll 4
+  for (int round = 1; round < Count; round *= 2) {
+    Floats dealt[Count];
+#pragma GCC unroll 8
+    for (std::int64_t i = 0; i < Count / 2; ++i) {
+      dealt[i] = hn::ConcatEven(f32, vectors[(2 * i) + 1], vectors[2 * i]);
+      dealt[i + (Count / 2)] = hn::ConcatOdd(f32, vectors[(2 * i) + 1], vectors[2 * i]);
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < Count; ++i) vectors[i] = dealt[i];
+  }
+#endif
+}
+
+/// Both counts are multiples of `lanes`, and describe `from`.
+template <class From, class To>
+void transpose(const From* from, std::int64_t from_pitch, std::int64_t rows, std::int64_t columns,
+               To* to, std::int64_t to_pitch) {
+  for (std::int64_t row = 0; row < rows; row += lanes) {
+    for (std::int64_t column = 0; column < columns; column += lanes) {
+      Floats tile[lanes];
+#pragma GCC unroll 16
+      for (int i = 0; i < lanes; ++i) tile[i] = load(from + ((row + i) * from_pitch) + column);
+      deinterleave(tile);
+#pragma GCC unroll 16
+      for (int i = 0; i < lanes; ++i) store(tile[i], to + ((column + i) * to_pitch) + row);
+    }
+  }
+}
+
+inline bool is_transposed(const Matrix& matrix) {
+  return matrix.rows.stride == 1 && matrix.columns.stride != 1 && matrix.rows.size % lanes == 0 &&
+         matrix.columns.size % lanes == 0;
+}
+
+/// Two to four rows whose elements alternate in memory.
+inline bool is_interleaved(const Matrix& matrix) {
+  return matrix.rows.stride == 1 && matrix.columns.stride == matrix.rows.size &&
+         matrix.rows.size >= 2 && matrix.rows.size <= 4 && matrix.columns.size % lanes == 0;
+}
+
+template <class T>
+void widen_interleaved(const T* from, std::int64_t rows, std::int64_t columns, float* to,
+                       std::int64_t pitch) {
+  for (std::int64_t column = 0; column < columns; column += lanes) {
+    HWY_ALIGN float mixed[4 * lanes];
+    Floats v[4] = {};
+    for (int i = 0; i < rows; ++i)
+      store(load(from + (column * rows) + (i * lanes)), &mixed[i * lanes]);
+    if (rows == 2) hn::LoadInterleaved2(f32, mixed, v[0], v[1]);
+    if (rows == 3) hn::LoadInterleaved3(f32, mixed, v[0], v[1], v[2]);
+    if (rows == 4) hn::LoadInterleaved4(f32, mixed, v[0], v[1], v[2], v[3]);
+    for (int i = 0; i < rows; ++i) store(v[i], to + (i * pitch) + column);
+  }
+}
+
+template <class T>
+void narrow_interleaved(const float* from, std::int64_t pitch, std::int64_t rows,
+                        std::int64_t columns, T* to) {
+  for (std::int64_t column = 0; column < columns; column += lanes) {
+    HWY_ALIGN float mixed[4 * lanes];
+    const auto row = [&](int i) HWY_ATTR { return load(from + (i * pitch) + column); };
+    if (rows == 2) hn::StoreInterleaved2(row(0), row(1), f32, mixed);
+    if (rows == 3) hn::StoreInterleaved3(row(0), row(1), row(2), f32, mixed);
+    if (rows == 4) hn::StoreInterleaved4(row(0), row(1), row(2), row(3), f32, mixed);
+    for (int i = 0; i < rows; ++i)
+      store(load(&mixed[i * lanes]), to + (column * rows) + (i * lanes));
+  }
+}
+
+}  // namespace detail
+
+/// Into rows of floats that lie `pitch` apart. Zeros fill the rest of each one's last vector.
+HWY_NOINLINE inline void widen(const Matrix from, float* to, std::int64_t pitch) {
+  with_element_type(from.dtype, [&]<class T>(std::type_identity<T>) HWY_ATTR {
+    const T* const data = static_cast<const T*>(from.data);
+    if (detail::is_transposed(from)) {
+      detail::transpose(data, from.columns.stride, from.columns.size, from.rows.size, to, pitch);
+    } else if (detail::is_interleaved(from)) {
+      detail::widen_interleaved(data, from.rows.size, from.columns.size, to, pitch);
+    } else {
+      for (std::int64_t row = 0; row < from.rows.size; ++row) {
+        widen(data + (row * from.rows.stride), from.columns.stride, from.columns.size,
+              to + (row * pitch));
+      }
+    }
+  });
+}
+
+/// Rounds rows of floats that lie `pitch` apart. The last vector of each is read whole.
+HWY_NOINLINE inline void narrow(const float* from, std::int64_t pitch, const Matrix to) {
+  with_element_type(to.dtype, [&]<class T>(std::type_identity<T>) HWY_ATTR {
+    T* const data = static_cast<T*>(to.data);
+    if (detail::is_transposed(to)) {
+      detail::transpose(from, pitch, to.rows.size, to.columns.size, data, to.columns.stride);
+    } else if (detail::is_interleaved(to)) {
+      detail::narrow_interleaved(from, pitch, to.rows.size, to.columns.size, data);
+    } else {
+      for (std::int64_t row = 0; row < to.rows.size; ++row) {
+        narrow(from + (row * pitch), to.columns.size, data + (row * to.rows.stride),
+               to.columns.stride);
+      }
+    }
+  });
+}
+
+}  // namespace opkiln::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif
