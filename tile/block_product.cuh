@@ -5,6 +5,38 @@
 #include "tile/register_tile.cuh"
 
 namespace tile {
+
+/// An MmaTile in 16 bits, as the left side of products.
+template <class T, class Tile>
+struct Rounded {
+  static_assert(is_half<T>, "a tile is rounded to bfloat16 or float16");
+  static_assert(Tile::slab_rows == 2, "a left side in registers is an MmaTile");
+  static_assert(Tile::Columns::warps == 1,
+                "a left side in registers needs 16 rows for each warp: store this one to a "
+                "SharedTile first");
+  using Element = T;
+  static constexpr int rows = Tile::rows;
+  static constexpr int columns = Tile::columns;
+  static constexpr int slabs = Tile::Rows::slots / 2;
+
+  Fragment fragments[slabs][columns / 16];
+};
+
+/// Rounds a left side once for several products. The tile itself may change while they run.
+template <class T, class Tile>
+TILE_DEVICE Rounded<T, Tile> rounded(const Tile& tile) {
+  Rounded<T, Tile> result;
+#pragma unroll
+  for (int slab = 0; slab < result.slabs; ++slab) {
+#pragma unroll
+    for (int k = 0; k < Tile::columns; k += 16) {
+      result.fragments[slab][k / 16] = rounded_fragment<T>(tile.slabs[slab], k);
+      if constexpr (is_hopper) pin_registers(result.fragments[slab][k / 16]);
+    }
+  }
+  return result;
+}
+
 namespace detail {
 
 inline constexpr bool has_wgmma = is_hopper && block_threads % warpgroup_size == 0;
@@ -32,13 +64,6 @@ TILE_DEVICE void check_product() {
     static_assert(is_same<typename Left::Element, typename Right::Element>,
                   "both sides of a product need the same element type");
   }
-}
-
-template <class T, int count>
-TILE_DEVICE Fragment rounded_fragment(const float (&slab)[count], int k) {
-  const float* values = slab + k / 2;
-  return {pack_pair<T>(values[0], values[1]), pack_pair<T>(values[2], values[3]),
-          pack_pair<T>(values[4], values[5]), pack_pair<T>(values[6], values[7])};
 }
 
 /// wgmma needs 64 rows for each warpgroup, and takes float8 only from k-major shared tiles.
@@ -128,8 +153,10 @@ TILE_DEVICE void multiply_by_warps(Sums& sums, const Left& left, const Right& ri
     const auto fragment = [&](int slab, int k) {
       if constexpr (is_registers<Left>) {
         return rounded_fragment<T>(left.slabs[slab], k);
-      } else {
+      } else if constexpr (is_shared<Left>) {
         return left.fragment(Side::left, slab_row<Sums>(slab), k);
+      } else {
+        return left.fragments[slab][k / 16];
       }
     };
     multiply_by_warp(sums.slabs, fragment, WarpColumns<Sums, Right>{right},
@@ -151,24 +178,9 @@ TILE_DEVICE void start_product(Sums& sums, const Left& left, const Right& right,
     if (!adds) sums = Sums(0);
     multiply_by_warps(sums, left, right);
   } else if constexpr (is_registers<Left>) {
-    Fragment rounded[slabs][Left::columns / 16];
-#pragma unroll
-    for (int slab = 0; slab < slabs; ++slab) {
-#pragma unroll
-      for (int k = 0; k < Left::columns; k += 16) {
-        rounded[slab][k / 16] = rounded_fragment<T>(left.slabs[slab], k);
-        pin_registers(rounded[slab][k / 16]);
-      }
-      if (adds) pin_registers(sums.slabs[slab]);
-    }
-    wgmma_begin();
-#pragma unroll
-    for (int slab = 0; slab < slabs; ++slab) {
-      multiply_by_warpgroup(sums.slabs[slab], rounded[slab], transposed(right), adds);
-    }
-    wgmma_commit();
+    detail::start_product(sums, rounded<T>(left), right, adds);
   } else {
-    const int row = uniform(threadIdx.x / warpgroup_size) * wgmma_rows;
+    const int row = is_shared<Left> ? uniform(threadIdx.x / warpgroup_size) * wgmma_rows : 0;
 #pragma unroll
     for (int slab = 0; slab < slabs; ++slab) {
       if (adds) pin_registers(sums.slabs[slab]);
@@ -176,8 +188,12 @@ TILE_DEVICE void start_product(Sums& sums, const Left& left, const Right& right,
     wgmma_begin();
 #pragma unroll
     for (int slab = 0; slab < slabs; ++slab) {
-      multiply_by_warpgroup(sums.slabs[slab], left, slab * slab_rows + row, transposed(right),
-                            adds);
+      if constexpr (is_shared<Left>) {
+        multiply_by_warpgroup(sums.slabs[slab], left, slab * slab_rows + row, transposed(right),
+                              adds);
+      } else {
+        multiply_by_warpgroup(sums.slabs[slab], left.fragments[slab], transposed(right), adds);
+      }
     }
     wgmma_commit();
   }

@@ -57,7 +57,11 @@ struct EntryWith<Arguments, kernel, Shared*> {
   static constexpr bool has_shared = !is_same<Shared, NoShared> && !waits_itself;
   static constexpr bool has_producer =
       requires(const Arguments& p, Shared& shared) { produce(p, shared); };
-  static constexpr int threads = block_threads + (has_producer ? warpgroup_size : 0);
+  static constexpr int producer_threads = [] {
+    if constexpr (requires { Shared::producer_warps; }) return Shared::producer_warps * warp_size;
+    return has_producer ? warpgroup_size : 0;
+  }();
+  static constexpr int threads = block_threads + producer_threads;
   static constexpr int shared_bytes = has_shared ? sizeof(Shared) : 0;
 
   static_assert(shared_bytes <= shared_limit,
@@ -105,7 +109,8 @@ struct EntryWith<Arguments, kernel, Shared*> {
 
   // Two or more consumer warpgroups need the producers' spare registers (setmaxnreg).
   static constexpr bool trades_registers =
-      is_hopper && block_threads % warpgroup_size == 0 && block_threads > warpgroup_size;
+      is_hopper && block_threads % warpgroup_size == 0 && block_threads > warpgroup_size &&
+      producer_threads == warpgroup_size;
   static constexpr int first_registers = 65536 / threads / 8 * 8;
   static constexpr int producer_registers = block_threads == 2 * warpgroup_size ? 40 : 32;
   static constexpr int consumer_registers =

@@ -24,6 +24,7 @@ struct Access {
   bool mapped = false;        ///< It has a TMA descriptor.
   int alignment = 1;          ///< If above 1, it divides each row's start and length, in bytes.
   int group_axis = -1;        ///< The "..." axis, if its own axes do not merge into one stride.
+  bool aligned_columns = false;  ///< It is the transpose of a matrix of aligned, whole chunks.
 };
 
 /// Two axes of a tensor. `access` describes the view, and its `tiled_axis` counts from the right.
@@ -46,6 +47,16 @@ struct Matrix {
   TILE_DEVICE T* address(int row, int column) const {
     return row_address(row) + column * column_stride;
   }
+  /// Ends the matrix after `count` rows, as a sequence ends within a packed batch.
+  TILE_DEVICE auto first_rows(int count) const {
+    // A TMA descriptor knows only the tensor's own end.
+    constexpr Access cut = [] {
+      Access copy = access;
+      copy.mapped = false;
+      return copy;
+    }();
+    return Matrix<T, cut>{data, min(rows, count), columns, row_stride, column_stride, row_axes};
+  }
   TILE_DEVICE Coordinates coordinates(int row, int column) const {
     constexpr int axis = access.tiled_axis;
     return {column, axis == 1 ? row : origin.y, axis == 2 ? row : origin.z,
@@ -61,6 +72,14 @@ struct Matrix {
   const TensorMap* map;
   Coordinates origin;
 };
+
+/// The same memory, with its rows and columns exchanged.
+template <class T, Access access>
+TILE_DEVICE auto transposed(const Matrix<T, access>& m) {
+  static_assert(access.group_axis < 0, "with any_layout, a '...' axis runs along a tile's rows");
+  constexpr Access exchanged{.aligned_columns = access.aligned && access.whole_chunks};
+  return Matrix<T, exchanged>{m.data, m.columns, m.rows, m.column_stride, m.row_stride};
+}
 
 /// One axis of a tensor.
 template <class T, Access access>
@@ -120,6 +139,7 @@ template <class T, Access access, int... known_extents>
 struct Global {
   using Element = Unqualified<T>;
   static constexpr int rank = sizeof...(known_extents);
+  static constexpr bool is_present = access.present;
 
   TILE_DEVICE int size(int axis) const {
     constexpr int known[] = {known_extents...};

@@ -49,21 +49,44 @@ TILE_DEVICE void load_blocks(u32 (&blocks)[2], u32 address) {
   }
 }
 
-/// The reverse of load_fragment. Needs sm_90.
+/// The reverse of load_fragment.
 TILE_DEVICE void store_fragment(u32 address, const Fragment& fragment) {
   const u32* b = fragment.blocks;
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
-               "r"(b[0]), "r"(b[1]), "r"(b[2]), "r"(b[3])
-               : "memory");
+  if constexpr (is_hopper) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+                 "r"(b[0]), "r"(b[1]), "r"(b[2]), "r"(b[3])
+                 : "memory");
+  } else {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const u32 row = __shfl_sync(all_lanes, address, 8 * i + lane_index() / 4);
+      asm volatile("st.shared.b32 [%0], %1;" ::"r"(row + lane_index() % 4 * 4), "r"(b[i])
+                   : "memory");
+    }
+  }
 }
 
-/// The same, with each block transposed.
+/// The same, with each block transposed. Needs sm_90.
 TILE_DEVICE void store_transposed_fragment(u32 address, const Fragment& fragment) {
   const u32* b = fragment.blocks;
   asm volatile(
       "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
       "r"(b[0]), "r"(b[1]), "r"(b[2]), "r"(b[3])
       : "memory");
+}
+
+/// Transposes one 8 x 8 block of a Fragment.
+TILE_DEVICE u32 transpose_block(u32 block) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(block));
+  return block;
+}
+
+/// The 16 columns from `k` on of a warp's accumulators, as a left operand.
+template <class T, int count>
+TILE_DEVICE Fragment rounded_fragment(const float (&sums)[count], int k = 0) {
+  const float* values = sums + k / 2;
+  return {pack_pair<T>(values[0], values[1]), pack_pair<T>(values[2], values[3]),
+          pack_pair<T>(values[4], values[5]), pack_pair<T>(values[6], values[7])};
 }
 
 /// d[16, 8] += left · rightᵀ, where `first` and `second` are the right operand's two 8 x 8 blocks.

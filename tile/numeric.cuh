@@ -187,6 +187,18 @@ TILE_DEVICE u32 pack_pair(float first, float second) {
   return word;
 }
 
+/// The products of two such pairs, rounded to T.
+template <class T>
+TILE_DEVICE u32 multiply_pairs(u32 a, u32 b) {
+  if constexpr (is_same<T, bfloat16>) {
+    // sm_80 has no mul for these. Adding -0 changes nothing.
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(0x80008000U));
+  } else {
+    asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  }
+  return a;
+}
+
 /// `count` elements as they lie in memory, held in registers. Index it with constants only.
 template <class T, int count>
 struct Vector {

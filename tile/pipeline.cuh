@@ -67,6 +67,29 @@ TILE_DEVICE void copy(SharedTile<T, rows, columns>& tile, const View& view, int 
   sync_block();
 }
 
+/// One warp starts cp.async copies into a tile, with zeros past the edges. The matrix has aligned
+/// rows of whole chunks, and `column` starts one. The caller sees to the barrier.
+template <class T, int rows, int columns, class View>
+TILE_DEVICE void start_copy_by_warp(SharedTile<T, rows, columns>& tile, const View& matrix, int row,
+                                    int column) {
+  using Tile = SharedTile<T, rows, columns>;
+  detail::check_copy<Tile, View>();
+  static_assert(View::access.alignment == 16, "name this tensor in the kernel's 'aligned', with 16");
+  // Eight lanes take a 128-byte line.
+  const int first = lane_index() % 8 * Tile::chunk_elements;
+  const T* from = matrix.address(row + lane_index() / 8, column + first);
+#pragma unroll
+  for (int down = 0; down < rows; down += 4, from += 4 * matrix.row_stride) {
+    const int r = down + lane_index() / 8;
+#pragma unroll
+    for (int c = 0; c < columns; c += Tile::panel_columns) {
+      if (c + Tile::panel_columns > columns && c + first >= columns) continue;
+      copy_async(shared_address(&tile.at(r, first)) + c / Tile::panel_columns * Tile::panel_bytes,
+                 from + c, matrix.holds(row + r, column + c + first) ? 16 : 0);
+    }
+  }
+}
+
 /// A member of the kernel's shared struct. A Stage is a SharedTile, or a struct of them.
 template <class Stage, int stages>
 struct Pipeline {

@@ -85,6 +85,11 @@ struct SharedTile {
   TILE_DEVICE Fragment fragment(Side side, int row, int column) const {
     return panels[column / panel_columns].fragment(side, row, column % panel_columns);
   }
+  /// By one warp, with no barrier.
+  TILE_DEVICE void set_fragment(int row, int column, const Fragment& left) {
+    const auto& panel = panels[column / panel_columns];
+    store_fragment(panel.fragment_address(Side::left, row, column % panel_columns), left);
+  }
   TILE_DEVICE u64 descriptor(int row, int column) const {
     return wgmma_descriptor(
         shared_address(panels) + row * line_bytes,
@@ -120,16 +125,44 @@ struct Transposed {
   const Tile& tile;
 };
 
+/// Some of a SharedTile's columns, as an operand. Narrow operands can then share its 128-byte lines.
+template <class Tile, int first, int count>
+struct ColumnsOf {
+  static_assert(first % 16 == 0 && first + count <= Tile::columns,
+                "columns_of() starts at a multiple of 16, and ends inside the tile");
+  using Element = typename Tile::Element;
+  static constexpr int rows = Tile::rows;
+  static constexpr int columns = count;
+  static constexpr bool k_major = true;
+
+  TILE_DEVICE const Element& at(u32 row, u32 column) const { return tile.at(row, first + column); }
+  TILE_DEVICE Fragment fragment(Side side, int row, int column) const {
+    return tile.fragment(side, row, first + column);
+  }
+  TILE_DEVICE u64 descriptor(int row, int column) const {
+    return tile.descriptor(row, first + column);
+  }
+
+  const Tile& tile;
+};
+
+template <int first, int count, class Tile>
+TILE_DEVICE ColumnsOf<Tile, first, count> columns_of(const Tile& tile) {
+  return {tile};
+}
+
 template <class T>
 inline constexpr bool is_shared = false;
+template <class Tile, int first, int count>
+inline constexpr bool is_shared<ColumnsOf<Tile, first, count>> = true;
 template <class T, int rows, int columns>
 inline constexpr bool is_shared<SharedTile<T, rows, columns>> = true;
 template <class Tile>
 inline constexpr bool is_shared<Transposed<Tile>> = true;
 
-template <class T, int rows, int columns>
-TILE_DEVICE Transposed<SharedTile<T, rows, columns>> transposed(
-    const SharedTile<T, rows, columns>& tile) {
+template <class Tile>
+  requires(is_shared<Tile> && Tile::k_major)
+TILE_DEVICE Transposed<Tile> transposed(const Tile& tile) {
   return {tile};
 }
 template <class Tile>

@@ -38,6 +38,27 @@ TILE_DEVICE void store_quad_transposed(const Place<Tile, View>& place, const Val
   }
 }
 
+/// Stores an MmaTile to a transposed matrix of 16-bit elements, 16 contiguous bytes to a lane.
+template <class View, class Tile>
+TILE_DEVICE void store_down_columns(const View& matrix, const Tile& tile, int row, int column) {
+  const int quad = lane_index() / 4;
+  const int member = lane_index() % 4;
+#pragma unroll
+  for (int slab = 0; slab < Tile::Rows::slots / 2; ++slab) {
+    const int first_row = row + Tile::Rows::at(2 * slab) - quad + member % 2 * 8;
+#pragma unroll
+    for (int c = 0; c < Tile::columns; c += 16) {
+      const Fragment fragment = rounded_fragment<typename View::Element>(tile.slabs[slab], c);
+      Vector<typename View::Element, 8> vector;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) vector.words[i] = transpose_block(fragment.blocks[i]);
+      transpose_in_quad(vector.words);
+      const int own = column + c + member / 2 * 8 + quad;
+      store_vector_if(matrix.holds(first_row, own), matrix.address(first_row, own), vector);
+    }
+  }
+}
+
 /// Neighbours in a row that move to or from shared memory together.
 template <class T, int count>
 struct alignas(count * sizeof(T)) Neighbours {
@@ -210,6 +231,13 @@ TILE_DEVICE void prefetch_tile(const View& view, Indices... first) {
 template <class View, class Tile, class... Indices>
   requires(!is_shared<View>)
 TILE_DEVICE void store(const View& view, const Tile& tile, int first, Indices... column) {
+  if constexpr (requires { requires View::access.aligned_columns; } && Tile::slab_rows == 2 &&
+                sizeof...(column) == 1) {
+    if constexpr (Tile::Columns::warps == 1 && Tile::columns % 16 == 0 &&
+                  is_half<typename View::Element> && View::is_writable) {
+      if (first % 8 == 0) return detail::store_down_columns(view, tile, first, column...);
+    }
+  }
   store(detail::place_of<detail::Unpacked<Tile>>(view, first, column...), tile);
 }
 
@@ -239,7 +267,52 @@ template <class Tile, class Shared>
   requires is_shared<Shared>
 TILE_DEVICE Tile load(const Shared& shared) {
   detail::check_same_size<Tile, Shared>();
-  return load<Tile>(shared, 0, 0);
+  using T = typename Shared::Element;
+  if constexpr (Tile::slab_rows == 2 && Tile::Columns::warps == 1 && Tile::columns % 16 == 0 &&
+                is_half<T>) {
+    Tile tile;
+#pragma unroll
+    for (int slab = 0; slab < Tile::Rows::slots / 2; ++slab) {
+      const int row = (slab * Tile::Rows::warps + Tile::Rows::warp()) * 16;
+#pragma unroll
+      for (int column = 0; column < Tile::columns; column += 16) {
+        const auto elements = bit_cast<Vector<T, 8>>(shared.fragment(Side::left, row, column));
+#pragma unroll
+        for (int i = 0; i < 8; ++i) tile.slabs[slab][column / 2 + i] = elements[i];
+      }
+    }
+    return tile;
+  } else {
+    return load<Tile>(shared, 0, 0);
+  }
+}
+
+/// Floats in shared memory, one for each row or column of a tile.
+template <int size>
+struct alignas(16) SharedVector {
+  TILE_DEVICE float& operator[](int i) { return values[i]; }
+  TILE_DEVICE float operator[](int i) const { return values[i]; }
+
+  float values[size];
+};
+
+/// Loads a PerRow or a PerColumn, with no barrier.
+template <class Tile, int size>
+TILE_DEVICE Tile load(const SharedVector<size>& vector) {
+  using Axis = Conditional<detail::is_per_row<Tile>, typename Tile::Rows, typename Tile::Columns>;
+  static_assert(!detail::is_full<Tile> && Axis::size == size,
+                "a SharedVector loads as a PerRow or a PerColumn of its own size");
+  constexpr int count = size % Axis::run == 0 ? min(Axis::run, 4) : 1;
+  Tile tile(0);
+#pragma unroll
+  for (int slot = 0; slot < Axis::slots; slot += count) {
+    if (!Axis::holds(slot)) continue;
+    const auto run =
+        reinterpret_cast<const detail::Neighbours<float, count>&>(vector.values[Axis::at(slot)]);
+#pragma unroll
+    for (int i = 0; i < count; ++i) tile.slot(slot + i, slot + i) = run.elements[i];
+  }
+  return tile;
 }
 
 /// Syncs the block before and after, so that the tile can be used at once. `column` is even.

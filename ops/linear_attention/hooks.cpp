@@ -1,6 +1,7 @@
 // What linear_attention.op cannot say: the rules of its gates, its tolerance, and its examples.
 #include <cmath>
 
+#include "core/fail.hpp"
 #include "core/reading.hpp"
 #include "ops/linear_attention/declared.hpp"
 
@@ -9,6 +10,10 @@ namespace opkiln::linear_attention {
 void check_gates(Inference& inference) {
   const CallView call(inference);
   const Op& op = *inference.call.op;
+  if (call.decay && call.decay->rank() > 3) {
+    op.refuse(fmt::format("decay has shape {}, expected [tokens, heads] or [tokens, heads, d]",
+                          to_string(call.decay->shape)));
+  }
   if (call.beta_from == "sigmoid" && !call.beta) op.refuse("beta_from=\"sigmoid\" needs beta");
   if (call.beta_from == "dt" && (call.beta || !call.a_log || call.features != 1)) {
     op.refuse("beta_from=\"dt\" needs a_log, one decay for each head, and no beta");

@@ -64,6 +64,8 @@ void add_declared_axes(GlobalView& view, const Member& member, const Problem& pr
       view.group_axis = static_cast<int>(view.shape.size());
       view.group_shape = tensor->numel() > 0 ? shape : Extents{0};
       view.group_strides = tensor->numel() > 0 ? strides : Extents{0};
+      // Static axes that merge do so in every call of a plan.
+      if (is_static && shape.size() == 1) view.group_axis = -1;
     }
     add_axis(view, product_of(shape), strides.back(), is_static);
   }

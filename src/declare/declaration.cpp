@@ -160,6 +160,8 @@ void read_kernel_entry(const Entry& entry, KernelDeclaration& kernel) {
   }
   if (entry.key == "constant") {
     const std::vector<std::string> values = split(value, '|');
+    // One that `like` has brought gives way.
+    std::erase_if(definition.constants, [&](const Constant& old) { return old.name == subject; });
     definition.constants.push_back({subject, {values.begin(), values.end()}});
   } else if (entry.key == "hook") {
     kernel.hooked = {split(subject), value};
@@ -304,7 +306,7 @@ class Reader {
     for (const Entry& entry : entries_of(lines)) {
       line_ = entry.lines.front().number;
       if (entry.key == "kernel") {
-        read_kernel(entry, family_[op].kernels.emplace_back());
+        family_[op].kernels.push_back(read_kernel(entry, family_[op].kernels));
       } else if (entry.key == "workloads") {
         workload_defaults_[op] = entry.value() + ", ";
       } else if (entry.key == "workload") {
@@ -317,17 +319,30 @@ class Reader {
     }
   }
 
-  void read_kernel(const Entry& section, KernelDeclaration& kernel) {
+  KernelDeclaration read_kernel(const Entry& section, std::span<const KernelDeclaration> earlier) {
+    KernelDeclaration kernel;
+    GivenLines given;
+    for (const Entry& entry : entries_of(section.lines.subspan(1))) {
+      line_ = entry.lines.front().number;
+      if (entry.key == "like") {
+        const auto model = std::ranges::find(earlier, entry.value(),
+                                             [](const auto& each) { return each.definition.name; });
+        if (model == earlier.end() || line_ != section.lines[1].number) {
+          fail(ErrorCode::invalid_argument,
+               "found like: {}, expected it as a kernel's first entry, naming an earlier kernel",
+               quoted(entry.value()));
+        }
+        kernel = *model;
+      } else {
+        read_kernel_entry(entry, kernel);
+      }
+      check_form(entry, given);
+    }
     kernel.names = split(section.subject);
     kernel.definition.name = kernel.names.empty() ? "" : kernel.names.front();
     kernel.definition.source.name = section.first_value;
     if (kernel.names.size() == 1) kernel.names.clear();
-    GivenLines given;
-    for (const Entry& entry : entries_of(section.lines.subspan(1))) {
-      line_ = entry.lines.front().number;
-      read_kernel_entry(entry, kernel);
-      check_form(entry, given);
-    }
+    return kernel;
   }
 
   /// The entries that say something of each of a list of names.

@@ -52,6 +52,9 @@ void add_over(Scope& scope, const std::string& name) {
   scope.add(name, false);
 }
 
+/// Ends the name of a launch that runs an earlier one's code.
+constexpr std::string_view repeated = " again";
+
 Scope scope_for(const Op& op, const KernelDeclaration& kernel, std::span<const Member> members) {
   const KernelDefinition& definition = kernel.definition;
   if (const Status status = usable_name(definition.name); !status) {
@@ -74,7 +77,9 @@ Scope scope_for(const Op& op, const KernelDeclaration& kernel, std::span<const M
     add_over(scope, constant.name);
   }
   for (const auto& [name, shape] : definition.scratch) names.add("scratch tensor", name);
-  for (const auto& [name, grid] : definition.launches) names.add("launch", name);
+  for (const auto& [name, grid] : definition.launches) {
+    if (!name.ends_with(repeated)) names.add("launch", name);
+  }
   return scope;
 }
 
@@ -101,7 +106,16 @@ KernelRules::KernelRules(const Op& op, KernelDeclaration given, KernelOrigin giv
   for (const ParsedRule* rule : {&threads, &cluster, &resident_blocks}) rule->require_static(scope);
   steps.push_back({"kernel", parse(op, "grid", definition.grid, nullptr, 3)});
   for (const auto& [function, grid] : definition.launches) {
-    steps.push_back({function, parse(op, "the grid of " + function, grid, nullptr, 3)});
+    std::size_t entry = std::ranges::max_element(steps, {}, &Step::entry)->entry + 1;
+    if (function.ends_with(repeated)) {
+      const std::string name = function.substr(0, function.size() - repeated.size());
+      const auto earlier = std::ranges::find(steps, name, &Step::function);
+      if (earlier == steps.end() || name.ends_with(repeated)) {
+        op.refuse(fmt::format("the launch {} repeats no earlier one", quoted(function)));
+      }
+      entry = earlier->entry;
+    }
+    steps.push_back({function, parse(op, "the grid of " + function, grid, nullptr, 3), entry});
   }
   for (const Rule& rule : definition.requirements) {
     requirements.emplace_back(role(op, "requires"), Requirement{rule.text}, scope);

@@ -26,6 +26,7 @@ struct KernelRules {
   struct Step {
     std::string function;
     ParsedRule grid;
+    std::size_t entry = 0;  ///< Among the module's. A step that repeats another shares its entry.
   };
   struct TensorRule {
     TensorChoice choice;

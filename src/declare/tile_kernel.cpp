@@ -112,6 +112,7 @@ class TileKernel final : public CudaKernel {
     const std::int64_t resident = rules_->resident_blocks.whole(known, {0, 32});
     for (const KernelRules::Step& step : rules_->steps) {
       const std::size_t index = source.entries.size();
+      if (step.entry < index) continue;
       source.entries.push_back(entry_name(problem) + (index > 0 ? "_" + step.function : ""));
       source.module += fmt::format(
           R"(using Entry{0}_ = tile::Entry<Arguments, {1}>;
@@ -132,15 +133,15 @@ template __global__ void opkiln_block_shape<Entry{0}_::threads, Entry{0}_::share
   void describe(const Problem& problem, const Target& target, LaunchList& launches) const override {
     const Facts known = facts(problem, target);
     const ArgumentLayout arguments = layout(problem, target, known);
-    for (std::size_t entry = 0; entry < rules_->steps.size(); ++entry) {
-      const ParsedRule& grid = rules_->steps[entry].grid;
+    for (const KernelRules::Step& step : rules_->steps) {
+      const ParsedRule& grid = step.grid;
       const auto blocks = [&](std::size_t axis, Range range) {
         return axis < grid.result_count()
                    ? static_cast<std::uint32_t>(grid.whole(known, range, axis))
                    : 1U;
       };
       Launch& launch = launches.emplace_back();
-      launch.entry = entry;
+      launch.entry = step.entry;
       launch.cluster.x = cluster(known);
       launch.grid = {blocks(0, {1, largest_int, launch.cluster.x}), blocks(1, {1, 0xffff}),
                      blocks(2, {1, 0xffff})};

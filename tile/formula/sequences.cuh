@@ -1,4 +1,4 @@
-// The sequences of a recurrent op's batch, for its formula and its CPU kernels. `p` has the op's
+// The sequences of a recurrent op's batch, for its formula and its kernels. `p` has the op's
 // offsets, slots, fresh and snapshots.
 #pragma once
 
@@ -24,20 +24,30 @@ struct Sequence {
   bool is_fresh;
 };
 
+/// A tile kernel knows this as it is compiled. A formula sees an absent tensor as an empty one.
+template <class Indices>
+TILE_PORTABLE bool is_given(const Indices& indices) {
+  if constexpr (requires { Indices::is_present; }) {
+    return Indices::is_present;
+  } else {
+    return indices.size(0) > 0;
+  }
+}
+
 template <class Arguments>
 TILE_PORTABLE i64 sequence_count(const Arguments& p) {
-  return p.has_offsets ? p.bounds - 1 : p.tokens;
+  return is_given(p.offsets) ? p.bounds - 1 : p.tokens;
 }
 
 template <class Arguments, class Team>
 TILE_PORTABLE Sequence find_sequence(const Arguments& p, i64 index, Team team) {
   const auto offset = [&](i64 i) {
-    return p.has_offsets ? clamp<i64>(p.offsets.get(i), 0, p.tokens) : i;
+    return is_given(p.offsets) ? clamp<i64>(p.offsets.get(i), 0, p.tokens) : i;
   };
   const auto larger = [](i64 a, i64 b) { return max(a, b); };
-  const i64 begin = team.reduce(p.has_offsets ? index : 0, offset(index), offset, larger);
+  const i64 begin = is_given(p.offsets) ? team.reduce(index, offset(index), offset, larger) : index;
   if (index == sequence_count(p)) return {begin, p.tokens, -1, offset(0), false};
-  const i64 slot = p.has_slots ? p.slots.get(index) : index;
+  const i64 slot = is_given(p.slots) ? p.slots.get(index) : index;
   return {begin, max(begin, offset(index + 1)), slot >= 0 && slot < p.pool ? slot : -1, 0,
           p.fresh.get(index) != 0};
 }
@@ -46,7 +56,7 @@ TILE_PORTABLE Sequence find_sequence(const Arguments& p, i64 index, Team team) {
 template <class Arguments>
 TILE_PORTABLE i64 snapshot_row(const Arguments& p, i64 token, i64 slot) {
   const i64 row = p.snapshots.get(token);
-  return p.has_snapshots && row >= 0 && row < p.pool && row != slot ? row : -1;
+  return is_given(p.snapshots) && row >= 0 && row < p.pool && row != slot ? row : -1;
 }
 
 }  // namespace tile
