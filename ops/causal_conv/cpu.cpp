@@ -28,7 +28,7 @@ using tile::i64;
 
 constexpr i64 group_channels = 512;
 constexpr i64 max_width = 8;
-constexpr i64 block_tokens = 8;
+constexpr i64 block_tokens = 4;
 
 /// A group's channels as rows of floats.
 struct Group {
@@ -40,30 +40,31 @@ struct Group {
   HWY_ALIGN float inputs[max_width - 1 + block_tokens][group_channels];
 };
 
-template <class Activate>
-HWY_INLINE void convolve(Group& group, i64 t, i64 width, Activate activate) {
-  const i64 count = group.count;
-  for (i64 i = 0; i < count; i += lanes) {
-    Floats sum = load(&group.bias[i]);
-    for (i64 tap = 0; tap < width; ++tap) {
-      sum = hn::MulAdd(load(&group.weights[tap][i]), load(&group.inputs[t + tap][i]), sum);
-    }
-    store(sum, &group.inputs[t][i]);
-  }
-  for (i64 i = 0; i < count; i += lanes)
-    store(activate(load(&group.inputs[t][i])), &group.inputs[t][i]);
+/// Calls `body` with the activation as a function of a vector.
+template <class Body>
+HWY_INLINE void with_activation(tile::Text name, const Body& body) {
+  if (name == "relu") return body([](Floats x) HWY_ATTR { return fn::relu(x); });
+  if (name == "silu") return body([](Floats x) HWY_ATTR { return fn::silu(x); });
+  if (name == "gelu") return body([](Floats x) HWY_ATTR { return fn::gelu(x); });
+  if (name == "gelu_tanh") return body([](Floats x) HWY_ATTR { return fn::gelu_tanh(x); });
+  body([](Floats x) HWY_ATTR { return x; });
 }
 
-HWY_INLINE void convolve(const Arguments& p, Group& group, i64 t) {
-  if (p.activation == "relu")
-    return convolve(group, t, p.width, [](Floats x) HWY_ATTR { return fn::relu(x); });
-  if (p.activation == "silu")
-    return convolve(group, t, p.width, [](Floats x) HWY_ATTR { return fn::silu(x); });
-  if (p.activation == "gelu")
-    return convolve(group, t, p.width, [](Floats x) HWY_ATTR { return fn::gelu(x); });
-  if (p.activation == "gelu_tanh")
-    return convolve(group, t, p.width, [](Floats x) HWY_ATTR { return fn::gelu_tanh(x); });
-  convolve(group, t, p.width, [](Floats x) HWY_ATTR { return x; });
+HWY_FLATTEN void convolve(const Arguments& p, Group& group, i64 t, Lookahead x, Lookahead y) {
+  const i64 count = group.count;
+  const i64 width = p.width;
+  const i64 vector_bytes = lanes * p.x.elements.bytes;
+  with_activation(p.activation, [&](auto activate) HWY_ATTR {
+    for (i64 i = 0; i < count; i += lanes) {
+      x.advance(vector_bytes);
+      y.advance(vector_bytes);
+      Floats sum = load(&group.bias[i]);
+      for (i64 tap = 0; tap < width; ++tap) {
+        sum = hn::MulAdd(load(&group.weights[tap][i]), load(&group.inputs[t + tap][i]), sum);
+      }
+      store(activate(sum), &group.inputs[t][i]);
+    }
+  });
 }
 
 void run_sequence(const Arguments& p, const tile::Sequence& sequence, Group& group) {
@@ -90,9 +91,7 @@ void run_sequence(const Arguments& p, const tile::Sequence& sequence, Group& gro
     const Matrix y = tokens(p.y, first, count);
     widen(tokens(p.x, first, count), group.inputs[p.past], group_channels);
     for (i64 t = 0; t < count; ++t) {
-      x.prefetch(count + t);
-      y.prefetch(t);
-      convolve(p, group, t);
+      convolve(p, group, t, x.lookahead(count + t), y.lookahead(t));
       if (const i64 row = tile::snapshot_row(p, first + t, sequence.slot); row >= 0) {
         narrow(group.inputs[t + 1], group_channels, stored(row));
       }

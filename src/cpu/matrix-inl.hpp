@@ -16,6 +16,21 @@
 HWY_BEFORE_NAMESPACE();
 namespace opkiln::cpu::HWY_NAMESPACE {
 
+/// Memory to ask for a little at a time, so that it arrives during other work.
+struct Lookahead {
+  HWY_INLINE void advance(std::int64_t bytes) {
+    if (done >= size) return;
+    for (std::int64_t i = 0; i < bytes; i += 64) prefetch_far(first + done + i);
+    done += bytes;
+  }
+  /// For a loop that moves this many floats. Three such loops ask for about as many as one moves.
+  HWY_INLINE void pass(std::int64_t floats) { advance(floats * 3 / 2); }
+
+  const std::byte* first = nullptr;
+  std::int64_t size = 0;
+  std::int64_t done = 0;
+};
+
 struct Matrix {
   struct Axis {
     std::int64_t size;
@@ -33,12 +48,11 @@ struct Matrix {
             .columns = {columns, tensor.strides[column_axis]}};
   }
 
-  /// Asks for a row that is contiguous, if the matrix has it.
-  HWY_INLINE void prefetch(std::int64_t row) const {
-    if (row >= rows.size || columns.stride != 1) return;
+  /// Empty unless the matrix has that row, and it is contiguous.
+  [[nodiscard]] Lookahead lookahead(std::int64_t row) const {
+    if (row >= rows.size || columns.stride != 1) return {};
     const std::int64_t bytes = dtype == DType::float32 ? 4 : 2;
-    const std::byte* const first = static_cast<std::byte*>(data) + (row * rows.stride * bytes);
-    for (std::int64_t i = 0; i < columns.size * bytes; i += 64) prefetch_far(first + i);
+    return {static_cast<std::byte*>(data) + (row * rows.stride * bytes), columns.size * bytes};
   }
 
   void* data = nullptr;
@@ -70,9 +84,10 @@ HWY_INLINE void deinterleave([[maybe_unused]] Floats (&vectors)[Count]) {
 /// Both counts are multiples of `lanes`, and describe `from`.
 template <class From, class To>
 void transpose(const From* from, std::int64_t from_pitch, std::int64_t rows, std::int64_t columns,
-               To* to, std::int64_t to_pitch) {
+               To* to, std::int64_t to_pitch, Lookahead& ahead) {
   for (std::int64_t row = 0; row < rows; row += lanes) {
     for (std::int64_t column = 0; column < columns; column += lanes) {
+      ahead.pass(lanes * lanes);
       Floats tile[lanes];
 #pragma GCC unroll 16
       for (int i = 0; i < lanes; ++i) tile[i] = load(from + ((row + i) * from_pitch) + column);
@@ -126,37 +141,46 @@ void narrow_interleaved(const float* from, std::int64_t pitch, std::int64_t rows
 }  // namespace detail
 
 /// Into rows of floats that lie `pitch` apart. Zeros fill the rest of each one's last vector.
-HWY_NOINLINE inline void widen(const Matrix from, float* to, std::int64_t pitch) {
+/// Returns what is left of `ahead`.
+HWY_NOINLINE HWY_FLATTEN inline Lookahead widen(const Matrix from, float* to, std::int64_t pitch,
+                                                Lookahead ahead = {}) {
   with_element_type(from.dtype, [&]<class T>(std::type_identity<T>) HWY_ATTR {
     const T* const data = static_cast<const T*>(from.data);
     if (detail::is_transposed(from)) {
-      detail::transpose(data, from.columns.stride, from.columns.size, from.rows.size, to, pitch);
+      detail::transpose(data, from.columns.stride, from.columns.size, from.rows.size, to, pitch,
+                        ahead);
     } else if (detail::is_interleaved(from)) {
       detail::widen_interleaved(data, from.rows.size, from.columns.size, to, pitch);
     } else {
       for (std::int64_t row = 0; row < from.rows.size; ++row) {
+        ahead.pass(from.columns.size);
         widen(data + (row * from.rows.stride), from.columns.stride, from.columns.size,
               to + (row * pitch));
       }
     }
   });
+  return ahead;
 }
 
 /// Rounds rows of floats that lie `pitch` apart. The last vector of each is read whole.
-HWY_NOINLINE inline void narrow(const float* from, std::int64_t pitch, const Matrix to) {
+/// Returns what is left of `ahead`.
+HWY_NOINLINE HWY_FLATTEN inline Lookahead narrow(const float* from, std::int64_t pitch,
+                                                 const Matrix to, Lookahead ahead = {}) {
   with_element_type(to.dtype, [&]<class T>(std::type_identity<T>) HWY_ATTR {
     T* const data = static_cast<T*>(to.data);
     if (detail::is_transposed(to)) {
-      detail::transpose(from, pitch, to.rows.size, to.columns.size, data, to.columns.stride);
+      detail::transpose(from, pitch, to.rows.size, to.columns.size, data, to.columns.stride, ahead);
     } else if (detail::is_interleaved(to)) {
       detail::narrow_interleaved(from, pitch, to.rows.size, to.columns.size, data);
     } else {
       for (std::int64_t row = 0; row < to.rows.size; ++row) {
+        ahead.pass(to.columns.size);
         narrow(from + (row * pitch), to.columns.size, data + (row * to.rows.stride),
                to.columns.stride);
       }
     }
   });
+  return ahead;
 }
 
 }  // namespace opkiln::cpu::HWY_NAMESPACE

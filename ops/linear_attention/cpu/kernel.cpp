@@ -18,6 +18,8 @@
 #include "ops/linear_attention/cpu/prepare-inl.hpp"
 #include "ops/linear_attention/cpu/strip-inl.hpp"
 
+#include "ops/linear_attention/cpu/decode-inl.hpp"
+
 HWY_BEFORE_NAMESPACE();
 namespace opkiln::linear_attention::HWY_NAMESPACE {
 namespace {
@@ -28,16 +30,13 @@ Lookahead next_state(const Arguments& p, const tile::Sequence& sequence, i64 hea
   const bool is_dense =
       (strides[2] == p.dv && strides[3] == 1) || (strides[2] == 1 && strides[3] == p.d);
   if (!is_dense || head + 1 == p.heads) return {};
-  const auto* const first = static_cast<const std::byte*>(
-      Matrix::in(p.state, {sequence.slot, head + 1}, 2, 0, 3, 0).data);
-  const i64 bytes = p.d * p.dv * p.state.elements.bytes;
-  return {.next = first, .end = first + bytes - (bytes % Lookahead::step)};
+  const Matrix state = Matrix::in(p.state, {sequence.slot, head + 1}, 2, 0, 3, 0);
+  return {static_cast<const std::byte*>(state.data), p.d * p.dv * p.state.elements.bytes};
 }
 
-HWY_NOINLINE void run_block(const Arguments& p, const tile::Sequence& sequence, const Block& block,
-                            Scratch& s) {
-  const cpu::FlushSubnormals flush;
-  prepare(p, block, sequence.slot, s);
+/// Runs a prepared block on a float32 copy of the state, which lasts from one block to the next.
+HWY_NOINLINE void run_strips(const Arguments& p, const tile::Sequence& sequence, const Block& block,
+                             const Scratch& s) {
   const i64 end = block.first + block.count;
   const bool is_first = block.first == sequence.begin;
   const bool is_last = end == sequence.end;
@@ -47,7 +46,8 @@ HWY_NOINLINE void run_block(const Arguments& p, const tile::Sequence& sequence, 
       next.of(p.q, block.key_head), next.of(p.k, block.key_head), next.of(p.v, block.head),
       p.has_decay ? next.of(p.decay, block.head) : Matrix{}, block.of(p.y, block.head)};
 
-  Strip strip{.d = p.d, .skip = p.skip.get(block.head)};
+  Strip<float> strip{
+      .pitch = strip_columns, .d = p.d, .delta = p.delta, .skip = p.skip.get(block.head)};
   if (is_last) strip.ahead = next_state(p, sequence, block.head);
   for (i64 column = 0; column < p.dv; column += strip_columns) {
     const auto stored = [&](i64 row) {
@@ -57,17 +57,41 @@ HWY_NOINLINE void run_block(const Arguments& p, const tile::Sequence& sequence, 
     // The strips of a short sequence take turns in one place, which then never leaves the cache.
     strip.state = s.state + (is_first && is_last ? 0 : column * p.d);
     strip.column = column;
-    if (is_first && sequence.is_fresh) std::fill_n(strip.state, p.d * strip_columns, 0);
-    if (is_first && !sequence.is_fresh) widen(stored(sequence.slot), strip.state, strip_columns);
-    if (p.delta) strip.recall(s);
-    for (i64 t = 0; t < block.count; ++t) {
-      if (column == 0) {
-        for (const Matrix& matrix : upcoming) matrix.prefetch(t);
-      }
-      strip.step(s, t, p.delta && t + 1 < block.count);
-      if (s.snapshot_rows[t] >= 0) narrow(strip.state, strip_columns, stored(s.snapshot_rows[t]));
+    if (is_first && sequence.is_fresh) {
+      std::fill_n(strip.state, p.d * strip_columns, 0);
+    } else if (is_first) {
+      strip.ahead = widen(stored(sequence.slot), strip.state, strip_columns, strip.ahead);
     }
-    if (is_last) narrow(strip.state, strip_columns, stored(sequence.slot));
+    for (i64 t = 0; t < block.count;) {
+      const i64 passed = strip.advance(s, t);
+      if (const i64 row = s.snapshot_rows[passed - 1]; row >= 0) {
+        narrow(strip.state, strip_columns, stored(row));
+      }
+      for (; t < passed; ++t) {
+        if (column > 0) continue;
+        for (const Matrix& matrix : upcoming) {
+          Lookahead row = matrix.lookahead(t);
+          row.advance(row.size);
+        }
+      }
+    }
+    if (is_last) {
+      strip.ahead = narrow(strip.state, strip_columns, stored(sequence.slot), strip.ahead);
+    }
+  }
+}
+
+HWY_NOINLINE void run_block(const Arguments& p, const tile::Sequence& sequence, const Block& block,
+                            Scratch& s) {
+  const cpu::FlushSubnormals flush;
+  prepare(p, block, sequence.slot, s);
+  const Matrix state = Matrix::in(p.state, {sequence.slot, block.head}, 2, p.d, 3, p.dv);
+  const bool is_decode =
+      sequence.end - sequence.begin == 1 && !sequence.is_fresh && s.snapshot_rows[0] < 0;
+  if (is_decode && steps_in_place(state)) {
+    step_in_place(state, p.delta, p.skip.get(block.head), s, next_state(p, sequence, block.head));
+  } else {
+    run_strips(p, sequence, block, s);
   }
   narrow(s.values, s.value_pitch, block.of(p.y, block.head));
 }

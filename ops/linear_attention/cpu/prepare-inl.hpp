@@ -65,10 +65,15 @@ HWY_INLINE void prepare_gates(const Arguments& p, const Block& block, Scratch& s
   }
 }
 
+template <class T>
+HWY_INLINE float dot(const float* a, const T* b, i64 size) {
+  Floats sum = all(0);
+  for (i64 i = 0; i < size; i += lanes) sum = hn::MulAdd(load(a + i), load(b + i), sum);
+  return sum_of_lanes(sum);
+}
+
 HWY_INLINE float inverse_length(const float* row, i64 size) {
-  Floats squares = all(0);
-  for (i64 i = 0; i < size; i += lanes) squares = hn::MulAdd(load(row + i), load(row + i), squares);
-  return 1 / std::sqrt(sum_of_lanes(squares) + 1e-6F);
+  return 1 / std::sqrt(dot(row, row, size) + 1e-6F);
 }
 
 /// A token defers its decay while the product of the deferred factors stays above this. Its query
@@ -118,6 +123,9 @@ HWY_NOINLINE inline void prepare(const Arguments& p, const Block& block, i64 slo
       if (delta) store(hn::Mul(k, product), recall_key + i);
       store(defers ? hn::Mul(q, product) : q, query + i);
       store(hn::Mul(k, inverse), key + i);
+    }
+    for (i64 back = 1; delta && back < pass_tokens && back <= t; ++back) {
+      s.overlaps[t][back - 1] = dot(recall_key, key - (back * s.key_pitch), d);
     }
   }
 }

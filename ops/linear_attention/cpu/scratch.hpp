@@ -9,8 +9,10 @@ namespace opkiln::linear_attention {
 
 using tile::i64;
 
+/// The most tokens in one pass over the state. With fewer, its stores take longer than its sums.
+inline constexpr int pass_tokens = 3;
 /// The tokens that are prepared at once, and that a strip of the state then runs through.
-inline constexpr i64 block_tokens = 32;
+inline constexpr i64 block_tokens = 48;
 /// The most columns in a strip, on any SIMD target.
 inline constexpr i64 widest_strip = 64;
 
@@ -41,6 +43,8 @@ struct Scratch {
   float* values;       ///< The results replace them.
   float* state;        ///< Strips of [d, columns], one after another.
   std::array<float, block_tokens> betas{};
+  /// The products of a token's recall key with the keys before it, the nearest first.
+  std::array<std::array<float, pass_tokens - 1>, block_tokens> overlaps{};
   std::array<i64, block_tokens> snapshot_rows{};
   std::array<bool, block_tokens> defers_decay{};
 };
