@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import argparse
 import functools
+import importlib
 import itertools
 import os
 import statistics
@@ -45,6 +46,7 @@ class Case:
     usual_size: float = 1.0  # Of an element of the result.
     settings: Mapping[str, Any] = field(default_factory=dict)
     recipe: Recipe | None = None  # Runs in place of the op.
+    inputs: Callable[[], Sequence[Tensor]] | None = None  # In place of normal ones of `shapes`.
 
 
 def norm_cases() -> Iterator[Case]:
@@ -120,16 +122,105 @@ def formula_cases() -> Iterator[Case]:
         yield Case("top_k", [(rows, n)], torch.float32, peer, label=label, settings={"k": k})
 
 
+def from_transformers(model: str, name: str) -> Any:
+    return getattr(importlib.import_module(f"transformers.models.{model}.modeling_{model}"), name)
+
+
+def one_prefill(batch: int, length: int) -> dict[str, Tensor]:
+    """The settings of a new sequence, or none for a decode."""
+    if length == 1:
+        return {}
+    return {"offsets": torch.arange(batch + 1) * length, "fresh": torch.ones(batch).bool()}
+
+
+def delta_case(model: str, batch: int, length: int, dtype: torch.dtype) -> Case:
+    key_heads, features, decode, prefill = {
+        "qwen3_5": (16, (), "torch_recurrent_gated_delta_rule", "torch_chunk_gated_delta_rule"),
+        "kimi_linear": (32, (128,), "recurrent_kimi_delta_attention", "chunk_kimi_delta_attention"),
+    }[model]
+    rule, tokens = from_transformers(model, prefill if length > 1 else decode), batch * length
+
+    def inputs() -> list[Tensor]:
+        q, k, v = (
+            torch.randn(tokens, heads, 128).to(dtype) for heads in (key_heads, key_heads, 32)
+        )
+        decay, beta = -0.2 * torch.rand(tokens, 32, *features), torch.rand(tokens, 32).to(dtype)
+        return [q, k, v, torch.randn(batch, 32, 128, 128), decay, beta]
+
+    def peer(q: Tensor, k: Tensor, v: Tensor, state: Tensor, decay: Tensor, beta: Tensor) -> Any:
+        y, _ = rule(
+            *(x.unflatten(0, (batch, length)) for x in (q, k, v, decay, beta)),
+            initial_state=None if length > 1 else state,
+            output_final_state=True,
+            use_qk_l2norm_in_kernel=True,
+        )
+        return y.flatten(0, 1)
+
+    settings = {"normalize": True, "delta": True, **one_prefill(batch, length)}
+    label = f"{model} {batch}x{length}"
+    return Case("linear_attention", (), dtype, peer, 3.0, label, 0.03, settings, inputs=inputs)
+
+
+def mamba2_case(batch: int, length: int, dtype: torch.dtype) -> Case:
+    scan = from_transformers("nemotron_h", "mamba2_chunk_scan")
+    update = from_transformers("nemotron_h", "mamba2_selective_state_update")
+    tokens, (a_log, skip), dt_bias = batch * length, torch.rand(2, 128), torch.full((128,), -3.0)
+    rate = -a_log.exp()
+
+    def inputs() -> list[Tensor]:
+        c, b = torch.randn(2, tokens, 8, 128).to(dtype)
+        x, dt = torch.randn(tokens, 128, 64).to(dtype), torch.randn(tokens, 128).to(dtype)
+        return [c, b, x, torch.randn(batch, 128, 64, 128).mT, dt]
+
+    def peer(c: Tensor, b: Tensor, x: Tensor, state: Tensor, dt: Tensor) -> Any:
+        if length == 1:
+            dt, a = dt[..., None], rate[:, None, None]
+            return update(state.mT, x, dt, a, b, c, skip[:, None], dt_bias[:, None], True)
+        x, dt, b, c = (tensor.unflatten(0, (batch, length)) for tensor in (x, dt, b, c))
+        y, _ = scan(x, dt, rate, b, c, 128, skip, dt_bias, None, True, return_final_states=True)
+        return y.flatten(0, 1).to(dtype)
+
+    settings = {"a_log": a_log, "dt_bias": dt_bias, "skip": skip, "beta_from": "dt", "scale": 1}
+    settings |= one_prefill(batch, length)
+    label = f"nemotron_h {batch}x{length}"
+    return Case("linear_attention", (), dtype, peer, 3.0, label, 10.0, settings, inputs=inputs)
+
+
+def convolution_case(batch: int, length: int, dtype: torch.dtype) -> Case:
+    convolve = from_transformers("qwen3_5", f"causal_conv1d_{'fn' if length > 1 else 'update'}")
+
+    def peer(x: Tensor, weight: Tensor, state: Tensor) -> Any:
+        held = [] if length > 1 else [state]
+        y = convolve(x.unflatten(0, (batch, length)).mT, *held, weight, activation="silu")
+        return y.mT.flatten(0, 1)
+
+    shapes = ((batch * length, 8192), (8192, 4), (batch, 8192, 3))
+    settings = {"activation": "silu", **one_prefill(batch, length)}
+    return Case("causal_conv1d", shapes, dtype, peer, 3.0, f"8192, {batch}x{length}", 1.0, settings)
+
+
+def recurrent_cases() -> Iterator[Case]:
+    """The peers are the PyTorch fallbacks of transformers. Labels end in batch x tokens."""
+    qwen, kimi = (functools.partial(delta_case, model) for model in ("qwen3_5", "kimi_linear"))
+    makers: list[Callable[..., Case]] = [qwen, kimi, mamba2_case, convolution_case]
+    for make, (batch, length) in itertools.product(makers, ((1, 512), (1, 1), (16, 1))):
+        for dtype in (torch.bfloat16, torch.float32):
+            yield make(batch, length, dtype)
+
+
 FAMILIES: dict[str, Callable[[], Iterator[Case]]] = {
     "norm": norm_cases,
     "matmul": matmul_cases,
     "attention": attention_cases,
     "formulas": formula_cases,
+    "recurrent": recurrent_cases,
 }
 
 
 def input_sets(case: Case) -> list[list[Tensor]]:
     first = [torch.randn(shape).to(case.dtype) for shape in case.shapes]
+    if case.inputs:
+        first = list(case.inputs())
     if case.recipe:
         first = list(case.recipe.arrange(*first))
     count = min(MAX_INPUT_SETS, 2 + ROTATED_BYTES // sum(tensor.nbytes for tensor in first))
@@ -167,7 +258,7 @@ def report(case: Case, rounds: int) -> bool:
     op: Callable[..., Any] = case.recipe.run if case.recipe else opkiln.ops()[case.op]
     sets = input_sets(case)
     out = op(*sets[0], **case.settings)
-    same = agree(out, case.peer(*sets[0]), case)
+    same = agree(out, case.peer(*sets[1]), case)  # The op may have changed its own inputs.
     contenders: list[Contender] = [
         lambda inputs: case.peer(*inputs),
         lambda inputs: op(*inputs, **case.settings),
@@ -179,7 +270,7 @@ def report(case: Case, rounds: int) -> bool:
     shape = case.label or "x".join(map(str, case.shapes[0]))
     dtype = str(case.dtype).removeprefix("torch.")
     print(
-        f"{case.op:<14}{shape:<30}{dtype:<10}{theirs:>10.1f}{ours:>10.1f}{with_out:>10.1f}"
+        f"{case.op:<18}{shape:<30}{dtype:<10}{theirs:>10.1f}{ours:>10.1f}{with_out:>10.1f}"
         f"{ratio:>8.2f} {problem}",
         flush=True,
     )
@@ -201,7 +292,7 @@ def main() -> int:
     os.environ["OPKILN_NUM_THREADS"] = str(arguments.threads)
     torch.set_num_threads(arguments.threads)
     print(f"PyTorch {torch.__version__}, {arguments.threads} threads, median microseconds")
-    print(f"{'op':<14}{'shape':<30}{'dtype':<10}{'PyTorch':>10}{'opkiln':>10}{'out=':>10}   ratio")
+    print(f"{'op':<18}{'shape':<30}{'dtype':<10}{'PyTorch':>10}{'opkiln':>10}{'out=':>10}   ratio")
     cases = [case for name in arguments.families or FAMILIES for case in FAMILIES[name]()]
     passed = [report(case, arguments.rounds) for case in cases]
     return 0 if all(passed) else 1
