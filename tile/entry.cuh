@@ -73,6 +73,11 @@ struct EntryWith<Arguments, kernel, Shared*> {
   static_assert(threads <= 1024, "with 'produce', a kernel has at most 896 threads");
   static_assert(!has_producer || cluster_blocks == 1, "with 'produce', a kernel has no cluster");
 
+  /// Blocks that shared memory has no room for need no registers.
+  static TILE_PORTABLE constexpr int resident(int wanted) {
+    return min(wanted, max(shared_limit / max(shared_bytes, 1), 1));
+  }
+
   static TILE_DEVICE void run(const Arguments& p) {
     __builtin_assume(threadIdx.x < threads);
     start_exchanges();

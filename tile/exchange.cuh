@@ -7,6 +7,12 @@
 namespace tile {
 namespace detail {
 
+/// Neighbours in a row that move to or from shared memory together.
+template <class T, int count>
+struct alignas(count * sizeof(T)) Neighbours {
+  T elements[count];
+};
+
 /// Static shared scratch. All callers with the same `count` share it, so sync before writing it.
 template <int count>
 TILE_DEVICE float* scratch_floats() {

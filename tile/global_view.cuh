@@ -24,7 +24,6 @@ struct Access {
   bool mapped = false;        ///< It has a TMA descriptor.
   int alignment = 1;          ///< If above 1, it divides each row's start and length, in bytes.
   int group_axis = -1;        ///< The "..." axis, if its own axes do not merge into one stride.
-  bool aligned_columns = false;  ///< It is the transpose of a matrix of aligned, whole chunks.
 };
 
 /// Two axes of a tensor. `access` describes the view, and its `tiled_axis` counts from the right.
@@ -77,8 +76,7 @@ struct Matrix {
 template <class T, Access access>
 TILE_DEVICE auto transposed(const Matrix<T, access>& m) {
   static_assert(access.group_axis < 0, "with any_layout, a '...' axis runs along a tile's rows");
-  constexpr Access exchanged{.aligned_columns = access.aligned && access.whole_chunks};
-  return Matrix<T, exchanged>{m.data, m.columns, m.rows, m.column_stride, m.row_stride};
+  return Matrix<T, Access{}>{m.data, m.columns, m.rows, m.column_stride, m.row_stride};
 }
 
 /// One axis of a tensor.

@@ -42,6 +42,13 @@ TILE_DEVICE u32 fresh_lane_index() {
   return lane;
 }
 
+/// Hides where a value came from. What follows from it is then worked out here, and not kept in
+/// registers from an earlier use.
+TILE_DEVICE int opaque(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 /// An inclusive scan across the lanes of a whole warp.
 template <class Value, class Combine>
 TILE_DEVICE Value scan_lanes(Value value, Combine combine, int lane = fresh_lane_index()) {

@@ -66,19 +66,25 @@ TILE_DEVICE void store_fragment(u32 address, const Fragment& fragment) {
   }
 }
 
-/// The same, with each block transposed. Needs sm_90.
-TILE_DEVICE void store_transposed_fragment(u32 address, const Fragment& fragment) {
-  const u32* b = fragment.blocks;
-  asm volatile(
-      "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
-      "r"(b[0]), "r"(b[1]), "r"(b[2]), "r"(b[3])
-      : "memory");
-}
-
 /// Transposes one 8 x 8 block of a Fragment.
 TILE_DEVICE u32 transpose_block(u32 block) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(block));
   return block;
+}
+
+/// Like store_fragment, with each block transposed.
+TILE_DEVICE void store_transposed_fragment(u32 address, Fragment fragment) {
+  u32* b = fragment.blocks;
+  if constexpr (is_hopper) {
+    asm volatile(
+        "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+        "r"(b[0]), "r"(b[1]), "r"(b[2]), "r"(b[3])
+        : "memory");
+  } else {
+#pragma unroll
+    for (u32& block : fragment.blocks) block = transpose_block(block);
+    store_fragment(address, fragment);
+  }
 }
 
 /// The 16 columns from `k` on of a warp's accumulators, as a left operand.

@@ -25,6 +25,7 @@ struct Packed {
   /// A run that is shorter than a register fills the low part of one.
   using Run = Vector<T, max(run, word_elements)>;
 
+  Packed() = default;
   TILE_DEVICE explicit Packed(float value) {
     Run filled = Run::generate([&](int) { return value; });
     // The compiler does not fold the rounding of a constant, and the usual fill values need none.

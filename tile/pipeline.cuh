@@ -67,27 +67,54 @@ TILE_DEVICE void copy(SharedTile<T, rows, columns>& tile, const View& view, int 
   sync_block();
 }
 
+namespace detail {
+
+/// Calls `visit(shared address, global address, is inside)` for each of this lane's 16-byte chunks.
+/// Eight lanes take a 128-byte line.
+template <class Tile, class View, class Visit>
+TILE_DEVICE void for_each_warp_chunk(Tile& tile, const View& matrix, int row, int column,
+                                     Visit visit) {
+  check_copy<Tile, View>();
+  static_assert(View::access.alignment == 16, "name this tensor in the kernel's 'aligned', with 16");
+  const int first = lane_index() % 8 * Tile::chunk_elements;
+  auto* at = matrix.address(row + lane_index() / 8, column + first);
+#pragma unroll
+  for (int down = 0; down < Tile::rows; down += 4, at += 4 * matrix.row_stride) {
+    const int r = down + lane_index() / 8;
+#pragma unroll
+    for (int c = 0; c < Tile::columns; c += Tile::panel_columns) {
+      if (c + Tile::panel_columns > Tile::columns && c + first >= Tile::columns) continue;
+      visit(&tile.at(r, first) + c * Tile::rows, at + c, matrix.holds(row + r, column + c + first));
+    }
+  }
+}
+
+}  // namespace detail
+
 /// One warp starts cp.async copies into a tile, with zeros past the edges. The matrix has aligned
-/// rows of whole chunks, and `column` starts one. The caller sees to the barrier.
+/// rows, and `column` is at a multiple of 16 bytes. The caller sees to the barrier.
 template <class T, int rows, int columns, class View>
 TILE_DEVICE void start_copy_by_warp(SharedTile<T, rows, columns>& tile, const View& matrix, int row,
                                     int column) {
-  using Tile = SharedTile<T, rows, columns>;
-  detail::check_copy<Tile, View>();
-  static_assert(View::access.alignment == 16, "name this tensor in the kernel's 'aligned', with 16");
-  // Eight lanes take a 128-byte line.
-  const int first = lane_index() % 8 * Tile::chunk_elements;
-  const T* from = matrix.address(row + lane_index() / 8, column + first);
-#pragma unroll
-  for (int down = 0; down < rows; down += 4, from += 4 * matrix.row_stride) {
-    const int r = down + lane_index() / 8;
-#pragma unroll
-    for (int c = 0; c < columns; c += Tile::panel_columns) {
-      if (c + Tile::panel_columns > columns && c + first >= columns) continue;
-      copy_async(shared_address(&tile.at(r, first)) + c / Tile::panel_columns * Tile::panel_bytes,
-                 from + c, matrix.holds(row + r, column + c + first) ? 16 : 0);
-    }
-  }
+  detail::for_each_warp_chunk(tile, matrix, row, column, [](T* to, const T* from, bool is_inside) {
+    copy_async(shared_address(to), from, is_inside ? 16 : 0);
+  });
+}
+
+/// The reverse. Each lane reads the chunks that it would fill, so a copy may follow at once.
+template <class T, int rows, int columns, class View>
+TILE_DEVICE void store_by_warp(const View& matrix, const SharedTile<T, rows, columns>& tile, int row,
+                               int column) {
+  using Chunk = Vector<T, 16 / sizeof(T)>;
+  uint4 chunks[rows / 4 * ceil_div(columns * int{sizeof(T)}, line_bytes)];
+  int i = 0;
+  detail::for_each_warp_chunk(tile, matrix, row, column, [&](const T* from, T*, bool) {
+    chunks[i++] = *reinterpret_cast<const uint4*>(from);
+  });
+  i = 0;
+  detail::for_each_warp_chunk(tile, matrix, row, column, [&](const T*, T* to, bool is_inside) {
+    store_vector_if(is_inside, to, bit_cast<Chunk>(chunks[i++]));
+  });
 }
 
 /// A member of the kernel's shared struct. A Stage is a SharedTile, or a struct of them.

@@ -183,6 +183,66 @@ TILE_DEVICE auto reduce_columns(const Tile& tile, float identity, Combine combin
   return result;
 }
 
+template <class Tile, int count>
+struct Several {
+  Tile of[count];
+};
+
+/// The products of a tile with one or more vectors, in float32 and with at most one barrier. Each
+/// PerColumn gives a PerRow, and each PerRow a PerColumn.
+template <class Tile, class First, class... Others>
+TILE_DEVICE auto dots(const Tile& tile, const First& first, const Others&... others) {
+  constexpr bool along_rows = detail::is_per_column<First>;
+  using Summed = Conditional<along_rows, typename Tile::Columns, typename Tile::Rows>;
+  using Kept = Conditional<along_rows, typename Tile::Rows, typename Tile::Columns>;
+  using Result = Conditional<along_rows, typename Tile::PerRow, typename Tile::PerColumn>;
+  static_assert(detail::is_full<Tile> && !detail::is_full<First> && Summed::blocks == 1,
+                "dots() takes a whole tile of one block, and then its PerRows or its PerColumns");
+  constexpr int count = 1 + sizeof...(Others);
+  constexpr int values = count * Kept::slots;
+  const First vectors[] = {first, others...};
+  const auto add = [](float a, float b) { return a + b; };
+  detail::Neighbours<float, 4> sums[ceil_div(values, 4)] = {};
+#pragma unroll
+  for (int i = 0; i < values; ++i) {
+    float sum = 0;
+#pragma unroll
+    for (int j = 0; j < Summed::slots; ++j) {
+      const int k = i % Kept::slots;
+      const float element = along_rows ? tile.slot(k, j) : tile.slot(j, k);
+      if (Summed::holds(j)) sum = fmaf(element, vectors[i / Kept::slots].slot(j, j), sum);
+    }
+    sums[i / 4].elements[i % 4] = detail::across_lanes<Summed>(sum, add);
+  }
+  if constexpr (Summed::warps > 1) {
+    __shared__ detail::Neighbours<float, 4> buffers[2][ceil_div(values, 4)][Summed::warps]
+                                                   [Summed::lines];
+    auto& buffer = buffers[detail::take_turn<1>() % 2];
+#pragma unroll
+    for (int i = 0; i < ceil_div(values, 4); ++i) {
+      if (Summed::lane() == 0) buffer[i][Summed::warp()][Summed::line()] = sums[i];
+    }
+    sync_block();
+#pragma unroll
+    for (int i = 0; i < ceil_div(values, 4); ++i) {
+      sums[i] = buffer[i][0][Summed::line()];
+#pragma unroll
+      for (int warp = 1; warp < Summed::warps; ++warp) {
+        const auto part = buffer[i][warp][Summed::line()];
+#pragma unroll
+        for (int e = 0; e < 4; ++e) sums[i].elements[e] += part.elements[e];
+      }
+    }
+  }
+  Several<Result, count> results;
+#pragma unroll
+  for (int i = 0; i < values; ++i) {
+    const int k = i % Kept::slots;
+    results.of[i / Kept::slots].slot(k, k) = sums[i / 4].elements[i % 4];
+  }
+  return results;
+}
+
 #define TILE_REDUCTIONS(name, identity, combined)                                     \
   template <class Tile>                                                               \
   TILE_DEVICE auto row_##name(const Tile& tile) {                                     \

@@ -74,6 +74,17 @@ template <int rows, int columns>
 using MmaTile = Registers<detail::MmaRows<rows, detail::warps_for_an_mma_row(rows)>,
                           detail::MmaColumns<columns, detail::warps_for_an_mma_row(rows)>>;
 
+/// A copy of some of an MmaTile's columns. No value changes its thread.
+template <int first, int count, int rows, int columns>
+TILE_DEVICE auto columns_of(
+    const Registers<detail::MmaRows<rows, 1>, detail::MmaColumns<columns, 1>>& tile) {
+  static_assert(first % 16 == 0 && first + count <= columns,
+                "columns_of() starts at a multiple of 16, and ends inside the tile");
+  MmaTile<rows, count> part;
+  part.for_each_slot([&](int r, int c) { part.slot(r, c) = tile.slot(r, first / 4 + c); });
+  return part;
+}
+
 template <class T>
 inline constexpr bool is_registers = false;
 template <class Rows, class Columns>

@@ -86,9 +86,9 @@ struct SharedTile {
     return panels[column / panel_columns].fragment(side, row, column % panel_columns);
   }
   /// By one warp, with no barrier.
-  TILE_DEVICE void set_fragment(int row, int column, const Fragment& left) {
+  TILE_DEVICE void set_fragment(Side side, int row, int column, const Fragment& fragment) {
     const auto& panel = panels[column / panel_columns];
-    store_fragment(panel.fragment_address(Side::left, row, column % panel_columns), left);
+    store_fragment(panel.fragment_address(side, row, column % panel_columns), fragment);
   }
   TILE_DEVICE u64 descriptor(int row, int column) const {
     return wgmma_descriptor(
@@ -146,9 +146,9 @@ struct ColumnsOf {
   const Tile& tile;
 };
 
-template <int first, int count, class Tile>
-TILE_DEVICE ColumnsOf<Tile, first, count> columns_of(const Tile& tile) {
-  return {tile};
+template <int first, int count, class T, int rows, int columns>
+TILE_DEVICE auto columns_of(const SharedTile<T, rows, columns>& tile) {
+  return ColumnsOf<SharedTile<T, rows, columns>, first, count>{tile};
 }
 
 template <class T>

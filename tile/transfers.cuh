@@ -1,7 +1,7 @@
 // Loads and stores between registers and global or shared memory, vectorised where possible.
 #pragma once
 
-#include "tile/packed_tile.cuh"
+#include "tile/exchange.cuh"
 #include "tile/place.cuh"
 #include "tile/shared_tile.cuh"
 
@@ -37,33 +37,6 @@ TILE_DEVICE void store_quad_transposed(const Place<Tile, View>& place, const Val
     }
   }
 }
-
-/// Stores an MmaTile to a transposed matrix of 16-bit elements, 16 contiguous bytes to a lane.
-template <class View, class Tile>
-TILE_DEVICE void store_down_columns(const View& matrix, const Tile& tile, int row, int column) {
-  const int quad = lane_index() / 4;
-  const int member = lane_index() % 4;
-#pragma unroll
-  for (int slab = 0; slab < Tile::Rows::slots / 2; ++slab) {
-    const int first_row = row + Tile::Rows::at(2 * slab) - quad + member % 2 * 8;
-#pragma unroll
-    for (int c = 0; c < Tile::columns; c += 16) {
-      const Fragment fragment = rounded_fragment<typename View::Element>(tile.slabs[slab], c);
-      Vector<typename View::Element, 8> vector;
-#pragma unroll
-      for (int i = 0; i < 4; ++i) vector.words[i] = transpose_block(fragment.blocks[i]);
-      transpose_in_quad(vector.words);
-      const int own = column + c + member / 2 * 8 + quad;
-      store_vector_if(matrix.holds(first_row, own), matrix.address(first_row, own), vector);
-    }
-  }
-}
-
-/// Neighbours in a row that move to or from shared memory together.
-template <class T, int count>
-struct alignas(count * sizeof(T)) Neighbours {
-  T elements[count];
-};
 
 /// Calls `visit(row slot, column slot, first element)` for each `count` neighbours.
 template <class Tile, int count, class Shared, class Visit>
@@ -231,13 +204,6 @@ TILE_DEVICE void prefetch_tile(const View& view, Indices... first) {
 template <class View, class Tile, class... Indices>
   requires(!is_shared<View>)
 TILE_DEVICE void store(const View& view, const Tile& tile, int first, Indices... column) {
-  if constexpr (requires { requires View::access.aligned_columns; } && Tile::slab_rows == 2 &&
-                sizeof...(column) == 1) {
-    if constexpr (Tile::Columns::warps == 1 && Tile::columns % 16 == 0 &&
-                  is_half<typename View::Element> && View::is_writable) {
-      if (first % 8 == 0) return detail::store_down_columns(view, tile, first, column...);
-    }
-  }
   store(detail::place_of<detail::Unpacked<Tile>>(view, first, column...), tile);
 }
 
@@ -313,6 +279,38 @@ TILE_DEVICE Tile load(const SharedVector<size>& vector) {
     for (int i = 0; i < count; ++i) tile.slot(slot + i, slot + i) = run.elements[i];
   }
   return tile;
+}
+
+/// Stores a tile's rows, each to its own vector, with no barrier.
+template <class Tile, int size>
+TILE_DEVICE void store(SharedVector<size> (&vectors)[Tile::rows], const Tile& tile) {
+  static_assert(detail::is_full<Tile> && Tile::columns == size, "a vector holds one whole row");
+  constexpr int count = size % Tile::Columns::run == 0 ? min(Tile::Columns::run, 4) : 1;
+  Tile::for_each_slot([&](int r, int c) {
+    if (c % count != 0 || !Tile::Rows::holds(r) || !Tile::Columns::holds(c)) return;
+    detail::Neighbours<float, count> run;
+#pragma unroll
+    for (int i = 0; i < count; ++i) run.elements[i] = tile.slot(r, c + i);
+    reinterpret_cast<decltype(run)&>(vectors[Tile::Rows::at(r)][Tile::Columns::at(c)]) = run;
+  });
+}
+
+/// Each warp stores its rows of an MmaTile as columns of `shared`, with no barrier.
+template <class T, int rows, int columns, class Tile>
+TILE_DEVICE void store_transposed(SharedTile<T, rows, columns>& shared, const Tile& tile) {
+  static_assert(Tile::slab_rows == 2 && Tile::Columns::warps == 1 && is_half<T>,
+                "this needs an MmaTile with 16 rows for each warp, and 16-bit elements");
+  detail::check_same_size<Tile, Transposed<SharedTile<T, rows, columns>>>();
+#pragma unroll
+  for (int slab = 0; slab < Tile::Rows::slots / 2; ++slab) {
+    const int row = (slab * Tile::Rows::warps + Tile::Rows::warp()) * 16;
+#pragma unroll
+    for (int column = 0; column < Tile::columns; column += 16) {
+      const auto& panel = shared.panels[row / tile_depth];
+      store_transposed_fragment(panel.fragment_address(Side::right, column, row % tile_depth),
+                                rounded_fragment<T>(tile.slabs[slab], column));
+    }
+  }
 }
 
 /// Syncs the block before and after, so that the tile can be used at once. `column` is even.

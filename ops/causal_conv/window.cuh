@@ -8,8 +8,6 @@
 
 /// The tokens at the start of a sequence: all that see its state, and most drafts.
 constexpr int leading_tokens = 8;
-/// The rows of x that a thread has in flight.
-constexpr int lookahead = 8;
 
 TILE_DEVICE float activated(float x) {
   if constexpr (same_text(activation, "relu")) return fn::relu(x);
@@ -41,6 +39,17 @@ TILE_DEVICE auto row_of(const Arguments& p, int token, int channel) {
   return load_packed<Channels>(p.x(token, whole), channel);
 }
 
+/// Rows of x, whose loads are in flight together. From `end` on they are zeros.
+template <int count>
+struct Rows {
+  TILE_DEVICE Rows(const Arguments& p, int first, int end, int channel) {
+#pragma unroll
+    for (int i = 0; i < count; ++i) of[i] = row_of(p, first + i < end ? first + i : -1, channel);
+  }
+
+  Packed<x_type, Channels> of[count];
+};
+
 TILE_DEVICE Taps<past> inputs_before(const Arguments& p, int end, int channel) {
   Taps<past> inputs;
 #pragma unroll
@@ -52,7 +61,8 @@ TILE_DEVICE void start_sequence(const Arguments& p, int index, int channel) {
   const Sequence sequence = find_sequence(p, index, WarpTeam());
   const int begin = sequence.begin;
   const int end = sequence.end;
-  auto next = row_of(p, begin, channel);
+  constexpr int most = has_offsets ? leading_tokens : 1;
+  Rows<most> ahead(p, begin, end, channel);
   Window window(p, channel);
   if (!sequence.is_live()) {
     if (!has_offsets) store(p.y(begin, whole), Channels(0), channel);
@@ -62,12 +72,13 @@ TILE_DEVICE void start_sequence(const Arguments& p, int index, int channel) {
 #pragma unroll
   for (Channels& input : window.inputs.of) input = sequence.is_fresh ? Channels(0) : input;
 
-  const int count = has_offsets ? min(end - begin, leading_tokens) : 1;
+  const int count = has_offsets ? min(end - begin, most) : 1;
   const int rows = snapshot_row(p, begin + lane_index() % leading_tokens, sequence.slot);
 #pragma unroll 1
   for (int i = 0; i < count; ++i) {
-    const Channels input = unpack(next);
-    if (i + 1 < count) next = row_of(p, begin + i + 1, channel);
+    const Channels input = unpack(ahead.of[0]);
+#pragma unroll
+    for (int j = 1; j < most; ++j) ahead.of[j - 1] = ahead.of[j];
     store(p.y(begin + i, whole), window.push(input), channel);
     const int row = has_snapshots ? __shfl_sync(all_lanes, rows, i) : -1;
     if (row >= 0) state_taps(p, row, channel).store(window.inputs);
@@ -78,10 +89,7 @@ TILE_DEVICE void start_sequence(const Arguments& p, int index, int channel) {
 
 TILE_DEVICE void continue_sequences(const Arguments& p, int first, int channel) {
   // These loads are in flight while the warp finds out whose tokens it has.
-  decltype(row_of(p, 0, 0)) ahead[lookahead] = {
-      row_of(p, first, channel),     row_of(p, first + 1, channel), row_of(p, first + 2, channel),
-      row_of(p, first + 3, channel), row_of(p, first + 4, channel), row_of(p, first + 5, channel),
-      row_of(p, first + 6, channel), row_of(p, first + 7, channel)};
+  Rows<lookahead> ahead(p, first, p.tokens, channel);
   const Taps<past> earlier = inputs_before(p, first, channel);
   Window window(p, channel);
   window.inputs = earlier;
@@ -109,8 +117,8 @@ TILE_DEVICE void continue_sequences(const Arguments& p, int first, int channel) 
   for (int done = 0; done < tile_tokens && mine >> done != 0; done += lookahead) {
 #pragma unroll
     for (int i = 0; i < lookahead; ++i) {
-      const Channels input = unpack(ahead[i]);
-      if (done + lookahead < tile_tokens) ahead[i] = row_of(p, first + done + lookahead + i, channel);
+      const Channels input = unpack(ahead.of[i]);
+      if (done + lookahead < tile_tokens) ahead.of[i] = row_of(p, first + done + lookahead + i, channel);
       const Channels y = window.push(input);
       if ((mine & live) >> (done + i) & 1) store(p.y(first + done + i, whole), y, channel);
     }

@@ -1,4 +1,6 @@
 // The layouts that the tuned CUDA kernels take, where a kernel's `aligned` cannot say them.
+#include <utility>
+
 #include "ops/linear_attention/declared.hpp"
 
 namespace opkiln::linear_attention {
@@ -19,11 +21,9 @@ Constants judge_layouts(const Problem& problem, const Target& /*target*/) {
     std::swap(state.strides[2], state.strides[3]);
   }
   bool suits_chunks = call.q->dtype != DType::float32 && call.d % 16 == 0;
-  for (const TensorArgument& rows : {call.q, call.k, call.v, call.y}) {
-    suits_chunks &= has_aligned_rows(*rows, max_alignment);
-  }
   if (call.decay && call.features > 1) {
-    suits_chunks &= has_aligned_rows(*call.decay, 2 * size_of(call.decay->dtype));
+    suits_chunks &= has_aligned_rows(*call.decay, 2 * size_of(call.decay->dtype)) &&
+ std::in_range<int>(call.decay->stride(0));
   }
   return {values_first, has_aligned_rows(state, max_alignment), suits_chunks};
 }

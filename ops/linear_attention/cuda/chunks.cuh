@@ -10,13 +10,7 @@ using Values = MmaTile<job_columns, chunk_tokens>;
 
 /// The first launch takes the short sequences, and queues the others.
 TILE_DEVICE void kernel(const Arguments& p, Predecessor& predecessor) {
-  const steps::Task task;
-  const Sequence sequence = steps::start(p, task, predecessor);
-  if (sequence.is_live() && sequence.end - sequence.begin <= most_steps) {
-    steps::take_tokens(p, task, sequence);
-  } else if (task.head == 0 && task.column == 0 && warp_index() == 0) {
-    if (sequence.is_live() || task.sequence == sequence_count(p)) enqueue(p, task.sequence, sequence);
-  }
+  steps::run(p, predecessor, [&](int index, const Sequence& sequence) { enqueue(p, index, sequence); });
 }
 
 /// What a later launch reads first is not known until the queue is.
@@ -63,28 +57,43 @@ TILE_DEVICE State first_state(const Arguments& p, const Job& job) {
   return State(0);
 }
 
-TILE_DEVICE void apply(const Arguments& p, Stage& stage, State& state, float skip) {
+/// Starts the state's products with the reading keys and with q. A wide state leaves registers for
+/// only half of its rounded copy at a time.
+template <int first>
+TILE_DEVICE void start_reading(Stage& stage, const State& state, Values& recalled, Values& y) {
+  constexpr int count = tile::min(d - first, 128);
+  const auto held = rounded<Element>(columns_of<first, count>(state));
+  const auto start = [&](Values& sums, const Features& rows) {
+    const auto part = columns_of<first, count>(rows);
+    first == 0 ? start_product(sums, held, transposed(part)) : start_mma(sums, held, transposed(part));
+  };
+  if constexpr (delta) start(recalled, stage.reading_keys());
+  start(y, stage.q);
+  if constexpr (first + count < d) {
+    finish_mma();
+    start_reading<first + count>(stage, state, recalled, y);
+  }
+}
+
+TILE_DEVICE void apply(Stage& stage, State& state, float skip) {
   // Nothing is pending. But ptxas loses track of that around the loop, and would add a later wait.
   finish_mma(state);
-  const auto held = rounded<Element>(state);
+  const float decay = stage.decay[0];
   Values recalled;
   Values y;
-  if constexpr (delta) start_product(recalled, held, transposed(stage.reading_keys()));
-  start_product(y, held, transposed(stage.q));
+  start_reading<0>(stage, state, recalled, y);
   if constexpr (decays_per_feature) {
     state *= load<State::PerColumn>(stage.decay);
   } else if constexpr (has_decay) {
-    state *= stage.decay[0];
+    state *= decay;
   }
-  // A wide state leaves no registers for anything else until those products are done.
-  if constexpr (d > 128) finish_mma();
   const auto v = load<Values>(transposed(stage.v));
   const auto factors = load<Values::PerColumn>(stage.recall_or_write);
-  const auto read = [&] {
+  const auto add_own_tokens = [&](const auto& values) {
     y *= load<Values::PerColumn>(stage.read);
     if constexpr (has_skip) y = map(fmaf, v, skip, y);
+    start_mma(y, values, transposed(columns_of<chunk_tokens, chunk_tokens>(stage.mixers)));
   };
-  const auto mixer = columns_of<chunk_tokens, chunk_tokens>(stage.mixers);
 
   if constexpr (delta) {
     finish_mma<1>(recalled);
@@ -92,52 +101,41 @@ TILE_DEVICE void apply(const Arguments& p, Stage& stage, State& state, float ski
     Values update;
     start_product(update, residual, transposed(columns_of<0, chunk_tokens>(stage.mixers)));
     finish_mma<1>(y);
-    read();
-    start_mma(y, residual, transposed(mixer));
+    add_own_tokens(residual);
     finish_mma<1>(update);
     start_mma(state, update, stage.k());
   } else {
     const auto update = rounded<Element>(v * factors);
     finish_mma(y);
-    read();
-    start_mma(y, v, transposed(mixer));
+    add_own_tokens(v);
     start_mma(state, update, stage.k());
   }
-
-  const Chunk& chunk = stage.chunk;
-  const int end = chunk.job.gives_results() ? chunk.token + chunk.count : 0;
-  const auto results = transposed(p.y(whole, chunk.job.head, whole).first_rows(end));
   finish_mma<1>(y);
-  store(results, y, chunk.job.column(), chunk.token);
+  store_transposed(stage.v, y);
   finish_mma(state);
 }
 
 TILE_DEVICE void run_jobs(const Arguments& p, Shared& shared) {
-  State state(0);
-  float skip = 0;
-  for (Position at;; at.advance()) {
+  for (Position at;;) {
     shared.prepared.wait(at);
-    Stage& stage = shared.ring[at.stage];
-    if (stage.chunk.count == 0) return;
-    if (stage.chunk.token == stage.chunk.job.piece.begin) {
-      state = first_state(p, stage.chunk.job);
-      skip = p.skip.get(stage.chunk.job.head);
+    if (shared.ring[at.stage].chunk.count == 0) return;
+    const Job job = shared.ring[at.stage].chunk.job;
+    State state = first_state(p, job);
+    const float skip = p.skip.get(job.head);
+    const auto save = [&](int row) { store(pool_state(p, row, opaque(job.head)), state, opaque(job.column()), 0); };
+    for (int left = job.piece.end - job.piece.begin; left > 0; at.advance()) {
+      shared.prepared.wait(at);
+      Stage& stage = shared.ring[at.stage];
+      left -= has_snapshots ? stage.chunk.count : chunk_tokens;
+      const int snapshot = has_snapshots ? stage.chunk.snapshot : -1;
+      apply(stage, state, skip);
+      __syncwarp();
+      shared.prepared.release(at.stage);
+      if (snapshot >= 0) save(snapshot);
     }
-    apply(p, stage, state, skip);
-    const Chunk chunk = stage.chunk;
-    const Job& job = chunk.job;
-    __syncwarp();
-    shared.prepared.release(at.stage);
-
-    const bool is_last = chunk.token + chunk.count == job.piece.end;
-    // A loop, so that the stores are compiled once.
-    int row = chunk.snapshot;
-    for (int next = is_last && job.piece.to == in_pool ? job.piece.slot : -1; (row & next) >= 0;
-         row = next, next = -1) {
-      if (row >= 0) store(pool_state(p, row, job.head), state, job.column(), 0);
-    }
-    if constexpr (splits) {
-      if (!is_last || job.piece.to < 0) continue;
+    if (!splits || job.piece.to == in_pool) {
+      save(job.piece.slot);
+    } else if (job.piece.to >= 0) {
       store(p.carried(job.piece.to, job.head, whole, whole), state, job.column(), 0);
     }
   }

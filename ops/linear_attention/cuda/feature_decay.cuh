@@ -23,9 +23,15 @@ TILE_DEVICE int feature_in(int pass) {
   return (pass + lane_index() / group_tokens) % passes * 16 + lane_index() % 8 * 2;
 }
 
-struct alignas(2 * sizeof(decay_type)) GivenPair {
-  decay_type of[2];
-};
+/// As DecayRule::logarithm(), with a softplus whose error is small only absolutely: about 2^-22.
+/// Rounding to 16 bits hides that, and the exact one would double a chunk's time.
+TILE_DEVICE float quick_logarithm(const DecayRule& rule, float given, float bias) {
+  if constexpr (!has_a_log) return rule.logarithm(given, bias);
+  const float raw = given + bias;
+  float tail = 1 + fn::quick_exp2(-fn::log2_e * fabsf(raw));
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(tail));
+  return rule.logarithm_of(rule.bounded(fmaf(tail, fn::ln_2, fmaxf(raw, 0))));
+}
 
 /// Leaves q and the reading keys decayed from the start of their group, k decayed to its end, and
 /// each group's whole decay in `factors`.
@@ -37,15 +43,18 @@ TILE_DEVICE void sum_within_groups(const Arguments& p, Stage& stage, NearSums& s
   const DecayRule rule(p, head);
   const decay_type* const rows = p.decay.data() + head * p.decay.stride(1) +
                                  (i64{chunk.token} + group * group_tokens) * p.decay.stride(0);
-  GivenPair given[group_tokens] = {};
-  float bias[2];
+  const int stride = p.decay.stride(0);
+  Vector<decay_type, 2> given[group_tokens] = {};
+  dt_bias_type bias[2] = {};
   const auto fetch = [&](int pass) {
     const decay_type* from = rows + feature_in(pass);
 #pragma unroll
-    for (int i = 0; i < group_tokens; ++i, from += p.decay.stride(0)) {
-      if (i < live) given[i] = *reinterpret_cast<const GivenPair*>(from);
+    for (int i = 0; i < group_tokens; ++i) {
+      if (i < live) given[i] = load_vector<2>(from + i64{i} * stride);
     }
-    for (int f = 0; f < 2; ++f) bias[f] = p.dt_bias.get(head, feature_in(pass) + f);
+    if constexpr (!has_dt_bias) return;
+    const dt_bias_type* biases = p.dt_bias.data() + head * p.dt_bias.stride(0);
+    for (int f = 0; f < 2; ++f) bias[f] = biases[(feature_in(pass) + f) * p.dt_bias.stride(1)];
   };
   fetch(0);
 #pragma unroll 1
@@ -53,7 +62,7 @@ TILE_DEVICE void sum_within_groups(const Arguments& p, Stage& stage, NearSums& s
     float decay[group_tokens][2];
 #pragma unroll
     for (int i = 0; i < 2 * group_tokens; ++i) {
-      const float logarithm = rule.logarithm(to_float(given[i / 2].of[i % 2]), bias[i % 2]);
+      const float logarithm = quick_logarithm(rule, given[i / 2][i % 2], to_float(bias[i % 2]));
       decay[i / 2][i % 2] = fn::quick_exp2(!has_a_log || i / 2 < live ? logarithm : 0);
     }
     if (pass + 1 < passes) fetch(pass + 1);
@@ -112,15 +121,11 @@ TILE_DEVICE void add_across_lanes(NearSums& sums) {
   }
 }
 
-/// For two features, the decay over runs of whole groups, in 16 bits.
-struct alignas(16) Factors {
-  u32 before[3];  ///< Groups 1, 2 and 3.
-  u32 after[3];   ///< Groups 0, 1 and 2.
-  u32 of_second;
-  u32 of_third;
-};
+/// Where `factors` has the decays over runs of whole groups: all before groups 1, 2 and 3, all after
+/// groups 0, 1 and 2, and two single ones.
+enum Factor { before = 0, after = 3, second_group = 6, third_group = 7 };
 
-/// Replaces each group's decay by the Factors, and sets the whole chunk's.
+/// Replaces each group's decay by the Factors, as pairs in 16 bits, and sets the whole chunk's.
 TILE_DEVICE void combine_groups(Stage& stage) {
   for (int pair = lane_index(); pair < d / 2; pair += warp_size) {
     auto& entry = stage.scratch.decaying.factors[pair];
@@ -131,13 +136,10 @@ TILE_DEVICE void combine_groups(Stage& stage) {
       return product;
     };
     const auto packed = [&](int first, int end) {
-      return pack_pair<Element>(over(first, end, 0), over(first, end, 1));
+      return __uint_as_float(pack_pair<Element>(over(first, end, 0), over(first, end, 1)));
     };
-    const Factors factors{{packed(0, 1), packed(0, 2), packed(0, 3)},
-                          {packed(1, 4), packed(2, 4), packed(3, 4)},
-                          packed(1, 2),
-                          packed(2, 3)};
-    entry = bit_cast<SharedVector<8>>(factors);
+    entry = {packed(0, 1), packed(0, 2), packed(0, 3), packed(1, 4),
+             packed(2, 4), packed(3, 4), packed(1, 2), packed(2, 3)};
     for (int f = 0; f < 2; ++f) stage.decay[2 * pair + f] = over(0, 4, f);
   }
 }
@@ -146,44 +148,39 @@ TILE_DEVICE void combine_groups(Stage& stage) {
 TILE_DEVICE void sum_between_groups(Stage& stage, Scores& scores) {
 #pragma unroll 2
   for (int feature = 0; feature < d; feature += 16) {
-    Factors factors[2];
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const auto entry = stage.scratch.decaying.factors[feature / 2 + 4 * i + lane_index() % 4];
-      factors[i] = bit_cast<Factors>(entry);
-    }
-    // A fragment holds two groups.
-    const auto scaled = [&](Fragment fragment, int group, auto factor_of) {
+    const auto* table = stage.scratch.decaying.factors + feature / 2 + lane_index() % 4;
+    const SharedVector<8> factors[] = {table[0], table[4]};
+    // A fragment holds two groups. The keys are right operands, whose registers have another order.
+    const auto scaled = [&](Fragment fragment, Side side, int group, int factor) {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        u32& block = fragment.blocks[2 * i + group % 2];
-        block = multiply_pairs<Element>(block, factor_of(factors[i]));
+        u32& block = fragment.blocks[side == Side::left ? 2 * i + group % 2 : 2 * (group % 2) + i];
+        block = multiply_pairs<Element>(block, __float_as_uint(factors[i][factor]));
       }
       return fragment;
     };
-    const auto before = [&](const Fragment& fragment, int group) {
-      return scaled(fragment, group, [=](const Factors& of) { return of.before[group - 1]; });
+    const auto from_start = [&](const Fragment& fragment, int group) {
+      return scaled(fragment, Side::left, group, before + group - 1);
     };
-    const auto after = [&](const Fragment& fragment, int group) {
-      return scaled(fragment, group, [=](const Factors& of) { return of.after[group]; });
+    const auto to_end = [&](const Fragment& fragment, int group) {
+      return scaled(fragment, Side::right, group, after + group);
     };
-    const Fragment k[] = {stage.k().fragment(Side::left, 0, feature),
-                          stage.k().fragment(Side::left, 16, feature)};
-    const Fragment k_at_middle = scaled(k[0], 0, [](const Factors& of) { return of.of_second; });
+    const Fragment k[] = {stage.k().fragment(Side::right, 0, feature),
+                          stage.k().fragment(Side::right, 16, feature)};
+    const Fragment k_at_middle = scaled(k[0], Side::right, 0, second_group);
     const auto multiply = [&](Triangle& sums, Features& tile) {
       const Fragment early = tile.fragment(Side::left, 0, feature);
       const Fragment late = tile.fragment(Side::left, 16, feature);
-      Triangle::add<1>(sums.blocks[0], early, k[0]);
-      Triangle::add(sums.blocks[1], scaled(late, 3, [](const Factors& of) { return of.of_third; }),
-                    k_at_middle);
-      Triangle::add<1>(sums.blocks[2], late, k[1]);
-      tile.set_fragment(0, feature, before(early, 1));
-      tile.set_fragment(16, feature, before(before(late, 2), 3));
+      mma_eight_columns<Element>(sums.blocks[0], early, k[0].blocks[0], k[0].blocks[1]);
+      mma<Element>(sums.blocks[1], scaled(late, Side::left, 3, third_group), k_at_middle);
+      mma_eight_columns<Element>(sums.blocks[2], late, k[1].blocks[0], k[1].blocks[1]);
+      tile.set_fragment(Side::left, 0, feature, from_start(early, 1));
+      tile.set_fragment(Side::left, 16, feature, from_start(from_start(late, 2), 3));
     };
     multiply(scores.qk, stage.q);
     if constexpr (delta) multiply(scores.kk, stage.reading_keys());
-    stage.k().set_fragment(0, feature, after(after(k[0], 0), 1));
-    stage.k().set_fragment(16, feature, after(k[1], 2));
+    stage.k().set_fragment(Side::right, 0, feature, to_end(to_end(k[0], 0), 1));
+    stage.k().set_fragment(Side::right, 16, feature, to_end(k[1], 2));
   }
 }
 

@@ -1,4 +1,5 @@
-// The warp that takes jobs from the queue, cuts them into chunks, and starts their copies.
+// The warp that takes jobs from the queue, cuts them into chunks, and starts their copies. It
+// also stores the results that it finds in a stage before it fills that again.
 #pragma once
 
 #include "ops/linear_attention/cuda/stage.cuh"
@@ -18,8 +19,10 @@ class Loader {
       if (lane_index() == 0) index = queue.first_job + gridDim.x + atomicAdd(&queue.taken, 1);
       index = uniform(index);
     }
-    for (int warp = 0; warp < Shared::preparing_warps; ++warp) {
-      push([](Stage& stage) { stage.chunk.count = 0; });
+    for (int stage = 0; stage < Shared::stages; ++stage) {
+      push([](Stage& stage) {
+ if (lane_index() == 0) stage.chunk.count = 0;
+ });
     }
   }
 
@@ -27,11 +30,22 @@ class Loader {
   template <class Fill>
   TILE_DEVICE void push(Fill fill) {
     shared_.prepared.wait_until_free(at_);
-    fill(shared_.ring[at_.stage]);
+    Stage& stage = shared_.ring[at_.stage];
+    if (has_wrapped_) store_results(stage);
+    fill(stage);
     shared_.loaded[at_.stage].await_copies();
     __syncwarp();
     if (lane_index() == 0) shared_.loaded[at_.stage].arrive();
     at_.advance();
+    has_wrapped_ |= at_.stage == 0;
+  }
+
+  TILE_DEVICE void store_results(const Stage& stage) const {
+    const Chunk chunk = stage.chunk;
+    const int end = chunk.job.gives_results() ? chunk.token + chunk.count : 0;
+    store_by_warp(p_.y(whole, chunk.job.head, whole).first_rows(end), stage.v, chunk.token,
+                  chunk.job.column());
+    __syncwarp();
   }
 
   TILE_DEVICE void load_job(const Job& job) {
@@ -68,20 +82,8 @@ class Loader {
       start_copy_by_warp(stage.q, rows(p_.q, key_head_of(job.head)), chunk.token, 0);
       start_copy_by_warp(stage.v, rows(p_.v, job.head), chunk.token, job.column());
       if (lane_index() == 0) stage.chunk = chunk;
-      if (lane_index() < chunk.count) prefetch_gates(chunk.token + lane_index(), job.head);
+      if (lane_index() < chunk.count) Gates::prefetch(p_, chunk.token + lane_index(), job.head);
     });
-  }
-
-  /// The preparing warp reads these itself.
-  TILE_DEVICE void prefetch_gates(int token, int head) const {
-    const auto row_of = [&](const auto& gate) {
-      return gate.data() + token * gate.stride(0) + head * gate.stride(1);
-    };
-    if (has_beta) prefetch_to_l2(row_of(p_.beta));
-#pragma unroll
-    for (int i = 0; has_decay && i < features; i += 64 / sizeof(decay_type)) {
-      prefetch_to_l2(row_of(p_.decay) + i);
-    }
   }
 
   TILE_DEVICE void prefetch_state(const Job& job) const {
@@ -99,4 +101,5 @@ class Loader {
   const Arguments& p_;
   Shared& shared_;
   Position at_;
+  bool has_wrapped_ = false;
 };

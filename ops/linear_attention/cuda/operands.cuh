@@ -14,24 +14,35 @@ TILE_DEVICE float inverse_norm(float squares) {
   return normalize ? fn::rsqrt(squares + norm_epsilon) : 1;
 }
 
+/// The first element at these indices, or zero if the tensor is absent. Unlike get(), it checks no
+/// bounds and does not convert, so nothing waits for the load.
+template <class Tensor>
+TILE_DEVICE auto element_of(const Tensor& tensor, int first, int second = 0) {
+  if constexpr (!Tensor::is_present) return typename Tensor::Element{};
+  return tensor.data()[first * tensor.stride(0) + second * tensor.stride(Tensor::rank > 1)];
+}
+
 /// Turns a head's elements of `decay` into base-2 logarithms.
 class DecayRule {
  public:
   TILE_DEVICE DecayRule(const Arguments& p, int head)
-      : p_(p), rate_(has_a_log ? -fn::log2_e * fn::exp(p.a_log.get(head)) : fn::log2_e) {}
+      : p_(p), a_log_(element_of(p.a_log, head)) {}
 
-  TILE_DEVICE float dt(float given, float bias) const {
-    const float dt = fn::softplus(given + bias);
+  TILE_DEVICE float bounded(float dt) const {
     const float floored = has_dt_min ? fn::maximum(dt, p_.dt_min) : dt;
     return has_dt_max ? fn::minimum(floored, p_.dt_max) : floored;
   }
+  TILE_DEVICE float dt(float given, float bias) const { return bounded(fn::softplus(given + bias)); }
+  TILE_DEVICE float logarithm_of(float dt) const {
+    return dt * (-fn::log2_e * fn::exp(to_float(a_log_)));
+  }
   TILE_DEVICE float logarithm(float given, float bias) const {
-    return rate_ * (has_a_log ? dt(given, bias) : given);
+    return has_a_log ? logarithm_of(dt(given, bias)) : fn::log2_e * given;
   }
 
  private:
   const Arguments& p_;
-  float rate_;
+  a_log_type a_log_;
 };
 
 /// What a token has once for each head. Making it starts the loads, and asking it waits for them.
@@ -39,21 +50,34 @@ class Gates {
  public:
   TILE_DEVICE Gates(const Arguments& p, int token, int head)
       : rule_(p, head),
-        decay_(p.decay.get(token, head, 0)),
-        bias_(p.dt_bias.get(head, 0)),
-        beta_(has_beta ? p.beta.get(token, head) : 1) {}
+        decay_(element_of(p.decay, token, head)),
+        bias_(element_of(p.dt_bias, head)),
+        beta_(element_of(p.beta, token, head)) {}
 
-  TILE_DEVICE float log2_decay() const { return rule_.logarithm(decay_, bias_); }
+  TILE_DEVICE const DecayRule& rule() const { return rule_; }
+  TILE_DEVICE float log2_decay() const { return rule_.logarithm(to_float(decay_), to_float(bias_)); }
   TILE_DEVICE float beta() const {
-    if constexpr (same_text(beta_from, "dt")) return rule_.dt(decay_, bias_);
-    return same_text(beta_from, "sigmoid") ? fn::sigmoid(beta_) : beta_;
+    if constexpr (same_text(beta_from, "dt")) return rule_.dt(to_float(decay_), to_float(bias_));
+    if constexpr (same_text(beta_from, "sigmoid")) return fn::sigmoid(to_float(beta_));
+    return has_beta ? to_float(beta_) : 1;
+  }
+
+  static TILE_DEVICE void prefetch(const Arguments& p, int token, int head) {
+    const auto row_of = [&](const auto& gate) {
+      return gate.data() + token * gate.stride(0) + head * gate.stride(1);
+    };
+    if (has_beta) prefetch_to_l2(row_of(p.beta));
+#pragma unroll
+    for (int i = 0; has_decay && i < features; i += 64 / sizeof(decay_type)) {
+      prefetch_to_l2(row_of(p.decay) + i * p.decay.stride(2));
+    }
   }
 
  private:
   DecayRule rule_;
-  float decay_;
-  float bias_;
-  float beta_;
+  decay_type decay_;
+  dt_bias_type bias_;
+  beta_type beta_;
 };
 
 /// One head's state as it is stored: [dv, d] if `values_first`, and else [d, dv].

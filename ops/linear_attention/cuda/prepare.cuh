@@ -70,11 +70,11 @@ TILE_DEVICE void solve(Stage& stage, const Triangle& system, const Triangle& wei
   };
   const Fragment first = plus_product(none, rounded_fragment<Element>(weights.blocks[0]), early);
   const Fragment last = plus_product(none, rounded_fragment<Element>(weights.blocks[2]), late);
-  stage.mixers.set_fragment(16, 0, below(none, stage.mixers.fragment(Side::left, 16, 16)));
-  stage.mixers.set_fragment(0, chunk_tokens, first);
-  stage.mixers.set_fragment(16, chunk_tokens, below(weights.blocks[1], last));
-  stage.mixers.set_fragment(16, chunk_tokens + 16, last);
-  stage.mixers.set_fragment(0, 16, {});
+  stage.mixers.set_fragment(Side::left, 16, 0, below(none, stage.mixers.fragment(Side::left, 16, 16)));
+  stage.mixers.set_fragment(Side::left, 0, chunk_tokens, first);
+  stage.mixers.set_fragment(Side::left, 16, chunk_tokens, below(weights.blocks[1], last));
+  stage.mixers.set_fragment(Side::left, 16, chunk_tokens + 16, last);
+  stage.mixers.set_fragment(Side::left, 0, 16, {});
 }
 
 /// float16 has too little range to leave a key's norm to the other operand. So this moves a power
@@ -97,7 +97,7 @@ TILE_DEVICE void prepare(const Arguments& p, Stage& stage) {
   using namespace detail_of_prepare;
   const int lane = lane_index();
   const bool is_live = lane < stage.chunk.count;
-  const Gates gates(p, is_live ? stage.chunk.token + lane : -1, stage.chunk.job.head);
+  const Gates gates(p, stage.chunk.token + (is_live ? lane : 0), stage.chunk.job.head);
   Scores scores;
   if constexpr (decays_per_feature) {
     scores = feature_decay::scores_of(p, stage);
@@ -159,9 +159,9 @@ TILE_DEVICE void prepare(const Arguments& p, Stage& stage) {
   } else {
 #pragma unroll
     for (int block = 0; block < 3; ++block) {
-      stage.mixers.set_fragment(block > 0 ? 16 : 0, chunk_tokens + block / 2 * 16,
+      stage.mixers.set_fragment(Side::left, block > 0 ? 16 : 0, chunk_tokens + block / 2 * 16,
                                 rounded_fragment<Element>(weights.blocks[block]));
     }
   }
-  stage.mixers.set_fragment(0, chunk_tokens + 16, {});
+  stage.mixers.set_fragment(Side::left, 0, chunk_tokens + 16, {});
 }

@@ -23,18 +23,9 @@ struct Triangle {
 
   /// Adds the products of the first and last 16 tokens of two operands.
   TILE_DEVICE void add(const Fragment (&left)[2], const Fragment (&right)[2]) {
-    add(blocks[0], left[0], right[0]);
-    add(blocks[1], left[1], right[0]);
-    add(blocks[2], left[1], right[1]);
-  }
-  /// Both are loaded as left operands. `halves` of 8 columns are worked out.
-  template <int halves = 2>
-  static TILE_DEVICE void add(float (&block)[8], const Fragment& left, const Fragment& right) {
-#pragma unroll
-    for (int half = 0; half < halves; ++half) {
-      mma_eight_columns<Element>(block + 4 * half, left, right.blocks[half],
-                                 right.blocks[half + 2]);
-    }
+    mma<Element>(blocks[0], left[0], right[0]);
+    mma<Element>(blocks[1], left[1], right[0]);
+    mma<Element>(blocks[2], left[1], right[1]);
   }
 
   /// The element on the diagonal for this lane's token.
@@ -68,17 +59,16 @@ TILE_DEVICE Scores plain_scores(Stage& stage) {
   Triangle qq;
 #pragma unroll
   for (int feature = 0; feature < d; feature += 16) {
-    Fragment q[2];
-    Fragment k[2];
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      q[half] = stage.q.fragment(Side::left, 16 * half, feature);
-      k[half] = stage.k().fragment(Side::left, 16 * half, feature);
-    }
+    // The two sides of an mma order their registers differently. A second load beats moving them.
+    const auto operand = [&](const Features& tile, Side side) {
+      return Several<Fragment, 2>{tile.fragment(side, 0, feature), tile.fragment(side, 16, feature)};
+    };
+    const auto q = operand(stage.q, Side::left);
+    const auto k = operand(stage.k(), Side::right);
+    scores.qk.add(q.of, k.of);
     // The compiler drops the products whose sums the call has no use for.
-    scores.qk.add(q, k);
-    scores.kk.add(k, k);
-    qq.add(q, q);
+    if constexpr (delta || normalize) scores.kk.add(operand(stage.k(), Side::left).of, k.of);
+    if constexpr (normalize) qq.add(q.of, operand(stage.q, Side::right).of);
   }
   if constexpr (normalize) {
     scores.q_squares = qq.diagonal();

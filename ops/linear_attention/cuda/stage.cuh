@@ -41,7 +41,7 @@ struct Stage {
 
   Features q;
   Features keys[1 + has_reading_keys];
-  SharedTile<Element, chunk_tokens, job_columns> v;
+  SharedTile<Element, chunk_tokens, job_columns> v;  ///< And then y.
   SharedTile<Element, chunk_tokens, 2 * chunk_tokens> mixers;
   SharedVector<chunk_tokens> read;
   SharedVector<chunk_tokens> recall_or_write;

@@ -6,28 +6,20 @@
 
 namespace steps {
 
-constexpr int run = 16 / sizeof(state_type);
+constexpr int vector_elements = 16 / sizeof(state_type);
 constexpr int tiles = ceil_div(dv, step_columns);
 
 // The tile lies as the state is stored, so that eight lanes read 128 bytes in either layout.
-using State = Conditional<values_first, RowTile<step_columns, d, 8, run>,
-                          RowTile<d, step_columns, 8, run>>;
+using State = Conditional<values_first, RowTile<step_columns, d, 8, vector_elements>,
+                          RowTile<d, step_columns, 8, vector_elements>>;
 using PerFeature = Conditional<values_first, State::PerColumn, State::PerRow>;
 using PerValue = Conditional<values_first, State::PerRow, State::PerColumn>;
-
-template <class Tile>
-TILE_DEVICE PerValue sum_over_features(const Tile& tile) {
-  if constexpr (values_first) {
-    return row_sum(tile);
-  } else {
-    return column_sum(tile);
-  }
-}
 
 /// A block's share of the call. Those of one sequence and head are neighbours.
 struct Task {
   TILE_DEVICE auto place_in(const Arguments& p, int row) const {
-    return locate<State>(stored_state(p, row, head), values_first ? column : 0,
+    const auto state = stored_state(p, row, head);
+    return locate<State>(row >= 0 ? state : state.first_rows(0), values_first ? column : 0,
                          values_first ? 0 : column);
   }
 
@@ -36,64 +28,65 @@ struct Task {
   int column = blockIdx.x % tiles * step_columns;
 };
 
-/// A token's inputs, ready to use.
-struct Token {
-  /// By one warp.
-  TILE_DEVICE void prepare(const Arguments& p, const Task& task, int token, int slot) {
-    constexpr int count = ceil_div(d, warp_size);
-    constexpr int value_count = step_columns / warp_size;
-    const auto at = [](int i) { return i * warp_size + lane_index(); };
-    const DecayRule rule(p, task.head);
-    const Gates gates(p, token, task.head);
-    const int row = snapshot_row(p, token, slot);
-    float q[count], k[count], given[count], bias[count], v[value_count];
-#pragma unroll
-    for (int i = 0; i < count; ++i) {
-      q[i] = p.q.get(token, key_head_of(task.head), at(i));
-      k[i] = p.k.get(token, key_head_of(task.head), at(i));
-      given[i] = p.decay.get(token, task.head, at(i));
-      bias[i] = p.dt_bias.get(task.head, at(i));
-    }
-#pragma unroll
-    for (int i = 0; i < value_count; ++i) v[i] = p.v.get(token, task.head, task.column + at(i));
+/// The inputs of a few tokens, ready to use. Each warp prepares one.
+struct Tokens {
+  using Features = RowTile<block_warps, d, warp_size, (d > 128 ? 8 : 4)>;
+  using Values = RowTile<block_warps, step_columns, warp_size, step_columns / warp_size>;
 
-    const float q_factor = query_scale(p) * inverse_norm_of(q);
-    const float k_factor = inverse_norm_of(k);
-#pragma unroll
-    for (int i = 0; i < count; ++i) {
-      if (at(i) >= d) continue;
-      query[at(i)] = q[i] * q_factor;
-      key[at(i)] = k[i] * k_factor;
-      if (decays_per_feature) decay[at(i)] = fn::quick_exp2(rule.logarithm(given[i], bias[i]));
+  /// Where the tokens from `first` on lie.
+  struct Places {
+    template <class Tile, class Tensor>
+    using In = decltype(locate<Tile>(Tensor()(whole, 0, whole).first_rows(0), 0, 0));
+
+    TILE_DEVICE Places(const Arguments& p, const Task& task, int first, int end)
+        : token(min<int>(first + threadIdx.x / warp_size, end - 1)),
+          q(locate<Features>(p.q(whole, key_head_of(task.head), whole).first_rows(end), first, 0)),
+          k(locate<Features>(p.k(whole, key_head_of(task.head), whole).first_rows(end), first, 0)),
+          v(locate<Values>(p.v(whole, task.head, whole).first_rows(end), first, task.column)) {}
+
+    int token;
+    In<Features, decltype(Arguments::q)> q;
+    In<Features, decltype(Arguments::k)> k;
+    In<Values, decltype(Arguments::v)> v;
+  };
+
+  TILE_DEVICE void prepare(const Arguments& p, int head, int slot, const Places& from) {
+    const auto q = load_packed(from.q);
+    const auto k = load_packed(from.k);
+    const auto v = load_packed(from.v);
+    const Gates gates(p, from.token, head);
+    const int own = threadIdx.x / warp_size;
+    snapshot[own] = snapshot_row(p, from.token, slot);
+    if constexpr (decays_per_feature) {
+      const auto given = load<Features::PerColumn>(p.decay(from.token, head, whole));
+      const auto bias = load<Features::PerColumn>(p.dt_bias(head, whole));
+      const auto factor = [&](float, float given, float bias) {
+        return fn::quick_exp2(gates.rule().logarithm(given, bias));
+      };
+      store(decay, map(factor, q, given, bias));
+    } else {
+      decay[own][0] = fn::quick_exp2(gates.log2_decay());
     }
-#pragma unroll
-    for (int i = 0; i < value_count; ++i) value[at(i)] = v[i];
-    if (lane_index() > 0) return;
-    if (!decays_per_feature) decay[0] = fn::quick_exp2(gates.log2_decay());
-    beta = gates.beta();
-    snapshot = row;
+    const auto factor_of = [](const auto& x) {
+      return normalize ? inverse_norm(row_sum(x * x).value()) : 1;
+    };
+    const float q_factor = query_scale(p) * factor_of(q);
+    const float k_factor = factor_of(k);
+    overlap[own] = row_sum(q * k).value() * q_factor * k_factor;
+    beta[own] = gates.beta();
+    store(query, q * q_factor);
+    store(key, k * k_factor);
+    store(value, v);
+    sync_block();
   }
 
-  SharedVector<d> query;
-  SharedVector<d> key;
-  SharedVector<step_columns> value;
-  SharedVector<decays_per_feature ? d : 1> decay;
-  float beta;
-  int snapshot;
-
- private:
-  template <int count>
-  static TILE_DEVICE float inverse_norm_of(const float (&own)[count]) {
-    if constexpr (!normalize) return 1;
-    float squares = 0;
-#pragma unroll
-    for (const float x : own) squares = fmaf(x, x, squares);
-#pragma unroll
-    for (int step = 1; step < warp_size; step *= 2) {
-      squares += __shfl_xor_sync(all_lanes, squares, step);
-    }
-    return inverse_norm(squares);
-  }
+  SharedVector<d> query[block_warps];
+  SharedVector<d> key[block_warps];
+  SharedVector<step_columns> value[block_warps];
+  SharedVector<decays_per_feature ? d : 1> decay[block_warps];
+  float overlap[block_warps];  ///< query · key.
+  float beta[block_warps];
+  int snapshot[block_warps];
 };
 
 TILE_DEVICE void clear_idle_tokens(const Arguments& p, const Task& task, const Sequence& sequence) {
@@ -106,56 +99,87 @@ TILE_DEVICE void clear_idle_tokens(const Arguments& p, const Task& task, const S
   clear(sequence.begin, sequence.end);
 }
 
-/// Does the PDL wait, and returns the block's sequence.
-TILE_DEVICE Sequence start(const Arguments& p, const Task& task, Predecessor& predecessor) {
-  // Only the first wave starts early. The slot may still change, so here it is only a hint.
-  if (blockIdx.x < 1024) {
-    const i64 hint = has_slots ? p.slots.get(task.sequence) : task.sequence;
-    if (hint >= 0 && hint < p.pool) prefetch_tile(task.place_in(p, hint));
+/// Returns y. It follows from the state before the update, so one reduction serves both.
+TILE_DEVICE PerValue step(State& state, const Tokens& tokens, int i, float skip) {
+  if constexpr (decays_per_feature) {
+    state *= load<PerFeature>(tokens.decay[i]);
+  } else if constexpr (has_decay) {
+    state *= tokens.decay[i][0];
   }
-  predecessor.wait();
-  const Sequence sequence = find_sequence(p, task.sequence, WarpTeam());
-  if (sequence.slot < 0) clear_idle_tokens(p, task, sequence);
-  return sequence;
+  const auto query = load<PerFeature>(tokens.query[i]);
+  const auto key = load<PerFeature>(tokens.key[i]);
+  const auto value = load<PerValue>(tokens.value[i]);
+  PerValue y;
+  PerValue update = value;
+  if constexpr (delta) {
+    const auto sums = dots(state, query, key);
+    y = sums.of[0];
+    update -= sums.of[1];
+  } else {
+    y = dots(state, query).of[0];
+  }
+  update *= tokens.beta[i];
+  state = map(fmaf, key, update, state);
+  y = map(fmaf, update, tokens.overlap[i], y);
+  return has_skip ? map(fmaf, value, skip, y) : y;
 }
 
-TILE_DEVICE void take_tokens(const Arguments& p, const Task& task, const Sequence& sequence) {
-  __shared__ Token tokens[block_warps];
-  const int end = sequence.end;
-  const auto home = task.place_in(p, sequence.slot);
-  // A fresh sequence's row is read too, so that the load need not wait for the flag.
-  const auto stored = load_packed(home);
-  const float skip = p.skip.get(task.head);
-  const auto prepare = [&](int first) {
-    const int token = first + warp_index();
-    if (token < end) tokens[warp_index()].prepare(p, task, token, sequence.slot);
-    sync_block();
+/// One warp calls `defer(index, sequence)` for each sequence that is left to the chunks, and for
+/// the padding.
+template <class Defer>
+TILE_DEVICE void run(const Arguments& p, Predecessor& predecessor, Defer defer) {
+  __shared__ Tokens tokens;
+  const Task task;
+  // The slot may still change, so before the wait it is only a guess.
+  const auto slot_now = [&]() -> int {
+    const i64 slot = has_slots ? p.slots.get(task.sequence) : task.sequence;
+    return slot >= 0 && slot < p.pool && task.sequence < sequence_count(p) ? slot : -1;
   };
-  prepare(sequence.begin);
-  State state = map([&](float x) { return sequence.is_fresh ? 0 : x; }, stored);
+  const int guess = slot_now();
+  const auto home = task.place_in(p, guess);
+  Tokens::Places places(p, task, task.sequence, min(task.sequence + 1, p.tokens));
+  // Only the first wave starts early.
+  if (guess >= 0 && blockIdx.x < 1024) {
+    prefetch_tile(home);
+    if (!has_offsets && threadIdx.x < warp_size) {
+      prefetch_tile(places.q);
+      prefetch_tile(places.k);
+      prefetch_tile(places.v);
+      Gates::prefetch(p, task.sequence, task.head);
+    }
+  }
+  predecessor.wait();
+
+  // A fresh sequence's row is read too, so that the loads need not wait for anything.
+  auto stored = load_packed(home);
+  const Sequence sequence = find_sequence(p, task.sequence, WarpTeam());
+  const int end = sequence.end;
+  if (sequence.slot < 0) clear_idle_tokens(p, task, sequence);
+  if (!sequence.is_live() || (has_chunks && end - sequence.begin > most_steps)) {
+    const bool is_wanted = sequence.is_live() || task.sequence == sequence_count(p);
+    if (is_wanted && task.head + task.column + warp_index() == 0) defer(task.sequence, sequence);
+    return;
+  }
+  if (has_slots && sequence.slot != guess) stored = load_packed(task.place_in(p, sequence.slot));
+  const float skip = to_float(element_of(p.skip, task.head));
+  if constexpr (has_offsets) places = {p, task, static_cast<int>(sequence.begin), end};
+  tokens.prepare(p, task.head, sequence.slot, places);
+  State state = unpack(stored);
+  if (sequence.is_fresh) state = State(0);
 
   for (int at = sequence.begin, turn = 0;;) {
-    const Token& token = tokens[turn];
-    if constexpr (decays_per_feature) {
-      state *= load<PerFeature>(token.decay);
-    } else if constexpr (has_decay) {
-      state *= token.decay[0];
+    const PerValue y = step(state, tokens, turn, skip);
+    store(p.y(at, task.head, whole), y, task.column);
+    if (has_snapshots && tokens.snapshot[turn] >= 0) {
+      store(task.place_in(p, tokens.snapshot[turn]), state);
     }
-    const auto key = load<PerFeature>(token.key);
-    const auto value = load<PerValue>(token.value);
-    const auto update = (delta ? value - sum_over_features(state * key) : value) * token.beta;
-    state = map(fmaf, key, update, state);
-    if (has_snapshots && token.snapshot >= 0) store(task.place_in(p, token.snapshot), state);
-    if (at + 1 == end) store(home, state);
-    const auto y = sum_over_features(state * load<PerFeature>(token.query));
-    store(p.y(at, task.head, whole), has_skip ? y + value * skip : y, task.column);
-
-    if (!has_offsets || ++at == end) return;
+    if (!has_offsets || ++at == end) break;
     turn = (turn + 1) % block_warps;
     if (turn > 0) continue;
     sync_block();
-    prepare(at);
+    tokens.prepare(p, task.head, sequence.slot, {p, task, at, end});
   }
+  store(task.place_in(p, opaque(sequence.slot)), state);
 }
 
 }  // namespace steps
