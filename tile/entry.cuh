@@ -114,8 +114,8 @@ struct EntryWith<Arguments, kernel, Shared*> {
 
   // Two or more consumer warpgroups need the producers' spare registers (setmaxnreg).
   static constexpr bool trades_registers =
-      is_hopper && block_threads % warpgroup_size == 0 && block_threads > warpgroup_size &&
-      producer_threads == warpgroup_size;
+      is_hopper && block_threads % warpgroup_size == 0 &&
+      block_threads > warpgroup_size&& producer_threads == warpgroup_size;
   static constexpr int first_registers = 65536 / threads / 8 * 8;
   static constexpr int producer_registers = block_threads == 2 * warpgroup_size ? 40 : 32;
   static constexpr int consumer_registers =

@@ -24,6 +24,7 @@ struct Access {
   bool mapped = false;        ///< It has a TMA descriptor.
   int alignment = 1;          ///< If above 1, it divides each row's start and length, in bytes.
   int group_axis = -1;        ///< The "..." axis, if its own axes do not merge into one stride.
+  int box_rows = 64;          ///< Those that one TMA copy moves.
 };
 
 /// Two axes of a tensor. `access` describes the view, and its `tiled_axis` counts from the right.
@@ -138,6 +139,7 @@ struct Global {
   using Element = Unqualified<T>;
   static constexpr int rank = sizeof...(known_extents);
   static constexpr bool is_present = access.present;
+  static constexpr bool is_mapped = access.mapped;
 
   TILE_DEVICE int size(int axis) const {
     constexpr int known[] = {known_extents...};
@@ -183,7 +185,8 @@ struct Global {
                             .tiled_axis = is_tiled ? rank - 1 - first : -1,
                             .mapped = is_tiled && access.mapped,
                             .alignment = ends_last ? access.alignment : 1,
-                            .group_axis = first == access.group_axis ? 0 : -1};
+                            .group_axis = first == access.group_axis ? 0 : -1,
+                            .box_rows = access.box_rows};
     static_assert(kept == 1 || last != access.group_axis,
                   "with any_layout, a '...' axis runs along a tile's rows");
     const GroupAxes* axes = nullptr;
@@ -234,6 +237,15 @@ struct Global {
     return place;
   }
 };
+
+/// Fetches the TMA descriptors of the tensors that have one. It is safe before the PDL wait.
+template <class... Tensors>
+TILE_DEVICE void prefetch_descriptors(const Tensors&... tensors) {
+  const auto fetch = []<class Tensor>(const Tensor& tensor) {
+    if constexpr (Tensor::is_mapped) prefetch_descriptor(tensor.fields.map);
+  };
+  (fetch(tensors), ...);
+}
 
 template <class T>
 inline constexpr bool is_global = false;

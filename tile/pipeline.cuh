@@ -10,9 +10,6 @@
 namespace tile {
 namespace detail {
 
-/// The rows of one TMA box.
-inline constexpr int box_rows = 64;
-
 template <class Tile, class View>
 TILE_DEVICE void check_copy() {
   static_assert(is_same<typename Tile::Element, typename View::Element>,
@@ -75,7 +72,8 @@ template <class Tile, class View, class Visit>
 TILE_DEVICE void for_each_warp_chunk(Tile& tile, const View& matrix, int row, int column,
                                      Visit visit) {
   check_copy<Tile, View>();
-  static_assert(View::access.alignment == 16, "name this tensor in the kernel's 'aligned', with 16");
+  static_assert(View::access.alignment == 16,
+                "name this tensor in the kernel's 'aligned', with 16");
   const int first = lane_index() % 8 * Tile::chunk_elements;
   auto* at = matrix.address(row + lane_index() / 8, column + first);
 #pragma unroll
@@ -103,8 +101,8 @@ TILE_DEVICE void start_copy_by_warp(SharedTile<T, rows, columns>& tile, const Vi
 
 /// The reverse. Each lane reads the chunks that it would fill, so a copy may follow at once.
 template <class T, int rows, int columns, class View>
-TILE_DEVICE void store_by_warp(const View& matrix, const SharedTile<T, rows, columns>& tile, int row,
-                               int column) {
+TILE_DEVICE void store_by_warp(const View& matrix, const SharedTile<T, rows, columns>& tile,
+                               int row, int column) {
   using Chunk = Vector<T, 16 / sizeof(T)>;
   uint4 chunks[rows / 4 * ceil_div(columns * int{sizeof(T)}, line_bytes)];
   int i = 0;
@@ -143,13 +141,14 @@ class Copier {
   TILE_DEVICE void operator()(Tile& tile, const View& view, int row, int column) {
     const auto matrix = view_of<2>(view);
     using Matrix = decltype(matrix);
-    constexpr int box = detail::box_rows;
+    constexpr int box = Matrix::access.box_rows;
     detail::check_copy<Tile, Matrix>();
     static_assert(Matrix::access.tiled_axis >= 0,
                   "name this tensor in the op's 'tiles', with the axis that the tile's rows run "
                   "along, and keep that axis and the last one in the view");
-    static_assert(Tile::rows % box == 0 && Tile::columns % box == 0,
-                  "a Pipeline's tiles have rows and columns that are multiples of 64");
+    static_assert(Tile::rows % box == 0 && Tile::columns % tile_depth == 0,
+                  "a Pipeline's tiles have rows and columns that are multiples of 64. For fewer "
+                  "rows, give the op's 'tiles' an axis such as 'm by 32'");
     if (!Matrix::access.mapped || column % Tile::chunk_elements != 0) {
       detail::copy_chunks<warpgroup_size>(tile, matrix, row, column, threadIdx.x - block_threads);
       has_chunks_ = true;

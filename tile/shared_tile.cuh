@@ -85,11 +85,6 @@ struct SharedTile {
   TILE_DEVICE Fragment fragment(Side side, int row, int column) const {
     return panels[column / panel_columns].fragment(side, row, column % panel_columns);
   }
-  /// By one warp, with no barrier.
-  TILE_DEVICE void set_fragment(Side side, int row, int column, const Fragment& fragment) {
-    const auto& panel = panels[column / panel_columns];
-    store_fragment(panel.fragment_address(side, row, column % panel_columns), fragment);
-  }
   TILE_DEVICE u64 descriptor(int row, int column) const {
     return wgmma_descriptor(
         shared_address(panels) + row * line_bytes,
@@ -98,6 +93,31 @@ struct SharedTile {
   }
 
   SharedPanel<T, rows, true> panels[panel_count];
+};
+
+/// One warp's access to the 16 x 16 Fragments of a 16-bit SharedTile, with no barrier. It keeps one
+/// address, from which each Fragment is a constant away.
+template <class Tile>
+class Fragments {
+ public:
+  TILE_DEVICE Fragments(Tile& tile, Side side)
+      : first_(tile.panels[0].fragment_address(side, 0, 0)) {}
+
+  /// `row` and `column` are multiples of 16.
+  TILE_DEVICE Fragment get(int row, int column) const {
+    return load_fragment<false>(address(row, column));
+  }
+  TILE_DEVICE void set(const Fragment& fragment, int row, int column) const {
+    store_fragment(address(row, column), fragment);
+  }
+
+ private:
+  TILE_DEVICE u32 address(u32 row, u32 column) const {
+    return (first_ ^ column % tile_depth * 2) + column / tile_depth * Tile::panel_bytes +
+           row * line_bytes;
+  }
+
+  u32 first_;
 };
 
 /// A SharedTile as a product reads it, with its rows and columns exchanged. Nothing moves.
@@ -125,7 +145,8 @@ struct Transposed {
   const Tile& tile;
 };
 
-/// Some of a SharedTile's columns, as an operand. Narrow operands can then share its 128-byte lines.
+/// Some of a SharedTile's columns, as an operand. Narrow operands can then share its 128-byte
+/// lines.
 template <class Tile, int first, int count>
 struct ColumnsOf {
   static_assert(first % 16 == 0 && first + count <= Tile::columns,

@@ -254,44 +254,53 @@ TILE_DEVICE Tile load(const Shared& shared) {
 }
 
 /// Floats in shared memory, one for each row or column of a tile.
-template <int size>
+template <int size_>
 struct alignas(16) SharedVector {
+  static constexpr int size = size_;
+
   TILE_DEVICE float& operator[](int i) { return values[i]; }
   TILE_DEVICE float operator[](int i) const { return values[i]; }
 
   float values[size];
 };
 
-/// Loads a PerRow or a PerColumn, with no barrier.
-template <class Tile, int size>
-TILE_DEVICE Tile load(const SharedVector<size>& vector) {
-  using Axis = Conditional<detail::is_per_row<Tile>, typename Tile::Rows, typename Tile::Columns>;
-  static_assert(!detail::is_full<Tile> && Axis::size == size,
-                "a SharedVector loads as a PerRow or a PerColumn of its own size");
-  constexpr int count = size % Axis::run == 0 ? min(Axis::run, 4) : 1;
-  Tile tile(0);
+namespace detail {
+
+/// Calls `visit(first slot, neighbours)` for each run of a PerRow or a PerColumn.
+template <class Tile, class Vector, class Visit>
+TILE_DEVICE void for_each_run_in(Vector& vector, Visit visit) {
+  using Axis = Conditional<is_per_row<Tile>, typename Tile::Rows, typename Tile::Columns>;
+  static_assert(!is_full<Tile> && Axis::size == Vector::size,
+                "a SharedVector goes with a PerRow or a PerColumn of its own size");
+  constexpr int count = Axis::size % Axis::run == 0 ? min(Axis::run, 4) : 1;
 #pragma unroll
   for (int slot = 0; slot < Axis::slots; slot += count) {
     if (!Axis::holds(slot)) continue;
-    const auto run =
-        reinterpret_cast<const detail::Neighbours<float, count>&>(vector.values[Axis::at(slot)]);
-#pragma unroll
-    for (int i = 0; i < count; ++i) tile.slot(slot + i, slot + i) = run.elements[i];
+    visit(slot, (Neighbours<float, count>&)vector.values[Axis::at(slot)]);
   }
+}
+
+}  // namespace detail
+
+/// Loads a PerRow or a PerColumn, with no barrier.
+template <class Tile, int size>
+TILE_DEVICE Tile load(const SharedVector<size>& vector) {
+  Tile tile(0);
+  detail::for_each_run_in<Tile>(vector, [&](int slot, auto run) {
+#pragma unroll
+    for (const float element : run.elements) tile.slot(slot, slot) = element, ++slot;
+  });
   return tile;
 }
 
-/// Stores a tile's rows, each to its own vector, with no barrier.
+/// The reverse, with no barrier either.
 template <class Tile, int size>
-TILE_DEVICE void store(SharedVector<size> (&vectors)[Tile::rows], const Tile& tile) {
-  static_assert(detail::is_full<Tile> && Tile::columns == size, "a vector holds one whole row");
-  constexpr int count = size % Tile::Columns::run == 0 ? min(Tile::Columns::run, 4) : 1;
-  Tile::for_each_slot([&](int r, int c) {
-    if (c % count != 0 || !Tile::Rows::holds(r) || !Tile::Columns::holds(c)) return;
-    detail::Neighbours<float, count> run;
+TILE_DEVICE void store(SharedVector<size>& vector, const Tile& tile) {
+  detail::for_each_run_in<Tile>(vector, [&](int slot, auto& to) {
+    auto run = to;
 #pragma unroll
-    for (int i = 0; i < count; ++i) run.elements[i] = tile.slot(r, c + i);
-    reinterpret_cast<decltype(run)&>(vectors[Tile::Rows::at(r)][Tile::Columns::at(c)]) = run;
+    for (float& element : run.elements) element = tile.slot(slot, slot), ++slot;
+    to = run;
   });
 }
 

@@ -53,7 +53,8 @@ struct Rows {
 TILE_DEVICE Taps<past> inputs_before(const Arguments& p, int end, int channel) {
   Taps<past> inputs;
 #pragma unroll
-  for (int tap = 0; tap < past; ++tap) inputs.of[tap] = unpack(row_of(p, end - past + tap, channel));
+  for (int tap = 0; tap < past; ++tap)
+    inputs.of[tap] = unpack(row_of(p, end - past + tap, channel));
   return inputs;
 }
 
@@ -89,7 +90,7 @@ TILE_DEVICE void start_sequence(const Arguments& p, int index, int channel) {
 
 TILE_DEVICE void continue_sequences(const Arguments& p, int first, int channel) {
   // These loads are in flight while the warp finds out whose tokens it has.
-  Rows<lookahead> ahead(p, first, p.tokens, channel);
+  const Rows<tile_tokens> rows_of_x(p, first, p.tokens, channel);
   const Taps<past> earlier = inputs_before(p, first, channel);
   Window window(p, channel);
   window.inputs = earlier;
@@ -113,15 +114,11 @@ TILE_DEVICE void continue_sequences(const Arguments& p, int first, int channel) 
   const u32 mine = __ballot_sync(all_lanes, is_mine);
   const u32 live = __ballot_sync(all_lanes, slot >= 0);
 
-#pragma unroll 1
-  for (int done = 0; done < tile_tokens && mine >> done != 0; done += lookahead) {
+  if (mine == 0) return;
 #pragma unroll
-    for (int i = 0; i < lookahead; ++i) {
-      const Channels input = unpack(ahead.of[i]);
-      if (done + lookahead < tile_tokens) ahead.of[i] = row_of(p, first + done + lookahead + i, channel);
-      const Channels y = window.push(input);
-      if ((mine & live) >> (done + i) & 1) store(p.y(first + done + i, whole), y, channel);
-    }
+  for (int i = 0; i < tile_tokens; ++i) {
+    const Channels y = window.push(unpack(rows_of_x.of[i]));
+    if ((mine & live) >> i & 1) store(p.y(first + i, whole), y, channel);
   }
   for (u32 idle = mine & ~live; idle != 0; idle &= idle - 1) {
     store(p.y(first + __ffs(idle) - 1, whole), Channels(0), channel);

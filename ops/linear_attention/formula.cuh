@@ -28,9 +28,8 @@ TILE_PORTABLE Real beta_of(const Arguments& p, i64 token, i64 head) {
 template <class Real, class Team>
 TILE_PORTABLE void formula(const Arguments& p, i64 index, i64 head, Team team) {
   const Sequence sequence = find_sequence(p, index, team);
-  sequence.for_each_idle_token([&](i64 token) {
-    team.each(p.dv, [&](i64 column) { p.y.set(0.0F, token, head, column); });
-  });
+  sequence.for_each_idle_token(
+      [&](i64 token) { team.each(p.dv, [&](i64 column) { p.y.set(0.0F, token, head, column); }); });
   if (!sequence.is_live()) return;
 
   Real* const query = team.state;

@@ -23,7 +23,7 @@ Constants judge_layouts(const Problem& problem, const Target& /*target*/) {
   bool suits_chunks = call.q->dtype != DType::float32 && call.d % 16 == 0;
   if (call.decay && call.features > 1) {
     suits_chunks &= has_aligned_rows(*call.decay, 2 * size_of(call.decay->dtype)) &&
- std::in_range<int>(call.decay->stride(0));
+                    std::in_range<int>(call.decay->stride(0) * size_of(call.decay->dtype));
   }
   return {values_first, has_aligned_rows(state, max_alignment), suits_chunks};
 }

@@ -11,6 +11,13 @@ namespace opkiln::linear_attention {
 
 using tile::i64;
 
+namespace {
+
+/// The two ops call their first tensor differently.
+i64 tokens_of(const Call& call) { return call.tensor(call.tensor_slots()[0]).size(0); }
+
+}  // namespace
+
 void check_sequences(Inference& inference) {
   const CallView call(inference);
   const Op& op = *inference.call.op;
@@ -32,8 +39,9 @@ void check_sequences(Inference& inference) {
 /// Sizes what follows from the batch, and exchanges the state's strides for `values_first`.
 void complete_sequences(const Workload& workload, Call& example) {
   const CallView call(example);
-  const auto batch = std::ranges::find(workload.axes, "batch", &std::pair<std::string, std::int64_t>::first);
-  const i64 sequences = call.offsets ? batch->second : example.tensor(0).size(0);
+  const auto batch =
+      std::ranges::find(workload.axes, "batch", &std::pair<std::string, std::int64_t>::first);
+  const i64 sequences = call.offsets ? batch->second : tokens_of(example);
   for (const TensorArgument& indices : {call.offsets, call.slots, call.fresh}) {
     if (!indices) continue;
     example.find_tensor(indices.slot)->shape[0] = sequences + (indices.slot == call.offsets.slot);
@@ -47,7 +55,7 @@ void complete_sequences(const Workload& workload, Call& example) {
 /// Sequences of equal length. They and then their snapshots take shuffled rows, while those last.
 void fill_sequences(const Call& host, std::uint64_t seed) {
   const CallView call(host);
-  const i64 tokens = host.tensor(0).size(0);
+  const i64 tokens = tokens_of(host);
   const i64 sequences = call.offsets ? call.offsets->size(0) - 1 : tokens;
   for (i64 i = 0; call.offsets && i <= sequences; ++i) {
     const i64 offset = tokens * i / std::max<i64>(sequences, 1);

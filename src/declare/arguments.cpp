@@ -119,7 +119,6 @@ void judge_access(GlobalView& view, const Tensor* tensor, int demanded,
 }
 
 TensorMapSpec map_of(const GlobalView& view) {
-  constexpr int box_side = 64;
   TensorMapSpec spec{.dtype = view.dtype, .swizzle_bytes = 128};
   for (int axis = static_cast<int>(view.shape.size()) - 1; spec.shape.size() < map_rank; --axis) {
     const bool is_last = spec.shape.empty();
@@ -127,7 +126,7 @@ TensorMapSpec map_of(const GlobalView& view) {
     spec.shape.push_back(extent);
     spec.strides.push_back(is_last || extent > 1 ? view.strides[static_cast<std::size_t>(axis)]
                                                  : chunk);
-    spec.box.push_back(is_last || axis == view.tiled_axis ? box_side : 1);
+    spec.box.push_back(is_last ? tile::tile_depth : axis == view.tiled_axis ? view.box_rows : 1);
   }
   return spec;
 }
@@ -139,9 +138,11 @@ std::string global_type(const GlobalView& view, const std::string& name) {
   }
   return fmt::format(
       "tile::Global<{}{}_type, tile::Access{{.present = {}, .contiguous = {}, .aligned = {}, "
-      ".whole_chunks = {}, .tiled_axis = {}, .mapped = {}, .alignment = {}, .group_axis = {}}}{}>",
+      ".whole_chunks = {}, .tiled_axis = {}, .mapped = {}, .alignment = {}, .group_axis = {}, "
+      ".box_rows = {}}}{}>",
       view.written ? "" : "const ", name, view.present, view.contiguous, view.aligned,
-      view.whole_chunks, view.tiled_axis, view.mapped, view.alignment, view.group_axis, extents);
+      view.whole_chunks, view.tiled_axis, view.mapped, view.alignment, view.group_axis,
+      view.box_rows, extents);
 }
 
 void write(ParameterWriter& writer, const GlobalView& view) {
@@ -251,6 +252,7 @@ void ArgumentLayout::add(GlobalView view, const Tensor* tensor, const Member* me
     }
   }
   view.tiled_axis = choice.tiled_axis;
+  view.box_rows = choice.box_rows;
   judge_access(view, tensor, choice.alignment, choices);
   GlobalView* first_unmapped = std::ranges::find(views_, false, &GlobalView::mapped);
   views_.push_back(view);

@@ -18,7 +18,8 @@ inline constexpr std::size_t grid_counter_bytes = 16;
 struct TensorChoice {
   const Member* member = nullptr;
   int tiled_axis = -1;  ///< The position of the axis that a shared tile's rows run along.
-  int alignment = 0;    ///< What `aligned` demands, if it names the tensor.
+  int box_rows = 64;
+  int alignment = 0;  ///< What `aligned` demands, if it names the tensor.
 };
 
 /// A named tensor in the workspace.
@@ -50,6 +51,7 @@ struct GlobalView {
   Extents group_strides;
   int group_axis = -1;
   int tiled_axis = -1;
+  int box_rows = 64;
   int alignment = 1;
   bool written = false;
   bool present = false;

@@ -199,8 +199,18 @@ KernelRules::TensorRule& KernelRules::rule_of(const Op& op, const std::string& t
 }
 
 void KernelRules::parse_tensors(const Op& op) {
-  for (const auto& [tensor, axis] : definition.tiles) {
+  for (const auto& [tensor, given] : definition.tiles) {
     TensorChoice& choice = rule_of(op, tensor).choice;
+    constexpr std::string_view by = " by ";
+    const std::string axis = given.substr(0, given.find(by));
+    if (axis != given) {
+      const std::string rows = given.substr(axis.size() + by.size());
+      if (rows != "8" && rows != "16" && rows != "32" && rows != "64") {
+        op.refuse(fmt::format("tiles gives {} boxes of {} rows, expected 8, 16, 32 or 64", tensor,
+                              quoted(rows)));
+      }
+      choice.box_rows = std::stoi(rows);
+    }
     const auto& axes = choice.member->axes;
     const auto position = std::ranges::find(axes, op.axis_of(axis)) - axes.begin();
     if (position + 1 >= std::ssize(axes)) {

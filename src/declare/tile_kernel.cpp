@@ -120,7 +120,8 @@ extern "C" __global__ void __launch_bounds__(Entry{0}_::threads{2})
 {3}(const __grid_constant__ Arguments p) {{ Entry{0}_::run(p); }}
 template __global__ void opkiln_block_shape<Entry{0}_::threads, Entry{0}_::shared_bytes, {0}>();
 )",
-          index, step.function, resident > 0 ? fmt::format(", Entry{}_::resident({})", index, resident) : "",
+          index, step.function,
+          resident > 0 ? fmt::format(", Entry{}_::resident({})", index, resident) : "",
           source.entries.back());
     }
     if (is_built_in()) return source;

@@ -28,7 +28,6 @@ USES = {
 }
 # The families whose host code a family may include.
 FAMILY_USES = {
-    "causal_conv": {"linear_attention"},
     "int4": {"matmul"},
     "moe": {"matmul"},
     "norm": {"elementwise", "quantize", "rowwise"},

@@ -10,17 +10,23 @@ using Values = MmaTile<job_columns, chunk_tokens>;
 
 /// The first launch takes the short sequences, and queues the others.
 TILE_DEVICE void kernel(const Arguments& p, Predecessor& predecessor) {
-  steps::run(p, predecessor, [&](int index, const Sequence& sequence) { enqueue(p, index, sequence); });
+  steps::run(p, predecessor,
+             [&](int index, const Sequence& sequence) { enqueue(p, index, sequence); });
 }
 
-/// What a later launch reads first is not known until the queue is.
-TILE_DEVICE void prefetch(const Arguments&) {}
+/// Which tokens a later launch reads first is not known until the queue is.
+TILE_DEVICE void prefetch(const Arguments& p) {
+  if (threadIdx.x == block_threads) prefetch_descriptors(p.q, p.k, p.v, p.y);
+}
 
 TILE_DEVICE void produce(const Arguments& p, Shared& shared) {
   const int warp = warp_index() - block_warps;
   if (warp == Shared::preparing_warps) return Loader(p, shared).run();
   for (u32 turn = warp;; turn = (turn + Shared::preparing_warps) % (2 * Shared::stages)) {
     const auto at = Position::after(turn);
+    // A parity tells only two phases apart, and copies land in any order. Without this, the stage's
+    // last chunk might still be loading, and pass for this one.
+    shared.prepared.wait_until_free(at);
     shared.loaded[at.stage].wait(at.phase);
     Stage& stage = shared.ring[at.stage];
     const bool is_last = stage.chunk.count == 0;
@@ -48,7 +54,7 @@ TILE_DEVICE State first_state(const Arguments& p, const Job& job) {
     if (job.piece.from >= 0) {
       return load<State>(p.carried(job.piece.from, job.head, whole, whole), job.column(), 0);
     }
-    if (job.finds_transition()) {
+    if (job.tile >= value_tiles) {
       const int first = job.column() - value_tiles * job_columns;
       return map_at([&](int row, int column, float) { return !delta || first + row == column; },
                     State(0));
@@ -65,7 +71,8 @@ TILE_DEVICE void start_reading(Stage& stage, const State& state, Values& recalle
   const auto held = rounded<Element>(columns_of<first, count>(state));
   const auto start = [&](Values& sums, const Features& rows) {
     const auto part = columns_of<first, count>(rows);
-    first == 0 ? start_product(sums, held, transposed(part)) : start_mma(sums, held, transposed(part));
+    first == 0 ? start_product(sums, held, transposed(part))
+               : start_mma(sums, held, transposed(part));
   };
   if constexpr (delta) start(recalled, stage.reading_keys());
   start(y, stage.q);
@@ -78,19 +85,18 @@ TILE_DEVICE void start_reading(Stage& stage, const State& state, Values& recalle
 TILE_DEVICE void apply(Stage& stage, State& state, float skip) {
   // Nothing is pending. But ptxas loses track of that around the loop, and would add a later wait.
   finish_mma(state);
-  const float decay = stage.decay[0];
   Values recalled;
   Values y;
   start_reading<0>(stage, state, recalled, y);
   if constexpr (decays_per_feature) {
     state *= load<State::PerColumn>(stage.decay);
   } else if constexpr (has_decay) {
-    state *= decay;
+    state *= stage.decay[0];
   }
   const auto v = load<Values>(transposed(stage.v));
   const auto factors = load<Values::PerColumn>(stage.recall_or_write);
-  const auto add_own_tokens = [&](const auto& values) {
-    y *= load<Values::PerColumn>(stage.read);
+  const auto add_own_tokens = [&](const auto& values, const Values::PerColumn& read) {
+    y *= read;
     if constexpr (has_skip) y = map(fmaf, v, skip, y);
     start_mma(y, values, transposed(columns_of<chunk_tokens, chunk_tokens>(stage.mixers)));
   };
@@ -98,16 +104,18 @@ TILE_DEVICE void apply(Stage& stage, State& state, float skip) {
   if constexpr (delta) {
     finish_mma<1>(recalled);
     const auto residual = rounded<Element>(map(fmaf, recalled, -factors, v));
+    const auto read = load<Values::PerColumn>(stage.read);
     Values update;
     start_product(update, residual, transposed(columns_of<0, chunk_tokens>(stage.mixers)));
     finish_mma<1>(y);
-    add_own_tokens(residual);
+    add_own_tokens(residual, read);
     finish_mma<1>(update);
     start_mma(state, update, stage.k());
   } else {
     const auto update = rounded<Element>(v * factors);
+    const auto read = load<Values::PerColumn>(stage.read);
     finish_mma(y);
-    add_own_tokens(v);
+    add_own_tokens(v, read);
     start_mma(state, update, stage.k());
   }
   finish_mma<1>(y);
@@ -122,7 +130,9 @@ TILE_DEVICE void run_jobs(const Arguments& p, Shared& shared) {
     const Job job = shared.ring[at.stage].chunk.job;
     State state = first_state(p, job);
     const float skip = p.skip.get(job.head);
-    const auto save = [&](int row) { store(pool_state(p, row, opaque(job.head)), state, opaque(job.column()), 0); };
+    const auto save = [&](int row) {
+      store(pool_state(p, row, opaque(job.head)), state, opaque(job.column()), 0);
+    };
     for (int left = job.piece.end - job.piece.begin; left > 0; at.advance()) {
       shared.prepared.wait(at);
       Stage& stage = shared.ring[at.stage];

@@ -25,9 +25,7 @@ TILE_DEVICE int feature_in(int pass) {
 
 /// As DecayRule::logarithm(), with a softplus whose error is small only absolutely: about 2^-22.
 /// Rounding to 16 bits hides that, and the exact one would double a chunk's time.
-TILE_DEVICE float quick_logarithm(const DecayRule& rule, float given, float bias) {
-  if constexpr (!has_a_log) return rule.logarithm(given, bias);
-  const float raw = given + bias;
+TILE_DEVICE float quick_logarithm(const DecayRule& rule, float raw) {
   float tail = 1 + fn::quick_exp2(-fn::log2_e * fabsf(raw));
   asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(tail));
   return rule.logarithm_of(rule.bounded(fmaf(tail, fn::ln_2, fmaxf(raw, 0))));
@@ -43,45 +41,64 @@ TILE_DEVICE void sum_within_groups(const Arguments& p, Stage& stage, NearSums& s
   const DecayRule rule(p, head);
   const decay_type* const rows = p.decay.data() + head * p.decay.stride(1) +
                                  (i64{chunk.token} + group * group_tokens) * p.decay.stride(0);
-  const int stride = p.decay.stride(0);
-  Vector<decay_type, 2> given[group_tokens] = {};
+  const int stride = opaque(p.decay.stride(0) * sizeof(decay_type));
+  using Pair = detail::Neighbours<u32, sizeof(decay_type) / 2>;
+  Pair given[group_tokens] = {};
   dt_bias_type bias[2] = {};
   const auto fetch = [&](int pass) {
-    const decay_type* from = rows + feature_in(pass);
+    const auto* from = reinterpret_cast<const u8*>(rows + feature_in(pass));
+    // Without this, each row's address is worked out from the tensor's start.
+    asm volatile("" : "+l"(from));
+    __builtin_assume(__isGlobal(from));
 #pragma unroll
     for (int i = 0; i < group_tokens; ++i) {
-      if (i < live) given[i] = load_vector<2>(from + i64{i} * stride);
+      if (i < live) given[i] = *reinterpret_cast<const Pair*>(from + i64{i} * stride);
     }
-    if constexpr (!has_dt_bias) return;
-    const dt_bias_type* biases = p.dt_bias.data() + head * p.dt_bias.stride(0);
-    for (int f = 0; f < 2; ++f) bias[f] = biases[(feature_in(pass) + f) * p.dt_bias.stride(1)];
+    for (int f = 0; f < 2; ++f) bias[f] = element_of(p.dt_bias, head, feature_in(pass) + f);
   };
   fetch(0);
+
 #pragma unroll 1
   for (int pass = 0; pass < passes; ++pass) {
-    float decay[group_tokens][2];
+    // All loads are used up before the next start, as a wait for one is a wait for all.
+    float taken[group_tokens][2];
 #pragma unroll
     for (int i = 0; i < 2 * group_tokens; ++i) {
-      const float logarithm = quick_logarithm(rule, given[i / 2][i % 2], to_float(bias[i % 2]));
-      decay[i / 2][i % 2] = fn::quick_exp2(!has_a_log || i / 2 < live ? logarithm : 0);
+      const float element = bit_cast<Vector<decay_type, 2>>(given[i / 2])[i % 2];
+      taken[i / 2][i % 2] = has_a_log ? element + to_float(bias[i % 2]) : element * fn::log2_e;
+      asm volatile("" : "+f"(taken[i / 2][i % 2]));
     }
     if (pass + 1 < passes) fetch(pass + 1);
 
     const int feature = feature_in(pass);
+    // A group starts a swizzle pattern, so one offset gives those of all its rows.
+    const u32 first = &stage.q.at(group * group_tokens, feature) - &stage.q.at(0, 0);
+    const u32 bytes = opaque(first * sizeof(Element));
     const auto pair_in = [&](Features& tile, int i) -> Vector<Element, 2>& {
-      return reinterpret_cast<Vector<Element, 2>&>(tile.at(group * group_tokens + i, feature));
+      u8* const address = reinterpret_cast<u8*>(&tile) + (bytes ^ 16 * i) + i * line_bytes;
+      return *reinterpret_cast<Vector<Element, 2>*>(address);
     };
     float keys[group_tokens][2];
     float so_far[2] = {1, 1};
+    auto next_q = pair_in(stage.q, 0);
+    auto next_k = pair_in(stage.k(), 0);
 #pragma unroll
     for (int i = 0; i < group_tokens; ++i) {
-      const auto q = pair_in(stage.q, i);
-      const auto k = pair_in(stage.k(), i);
+      // The next token's loads go before this one's stores, which the compiler cannot see past.
+      const auto q = next_q;
+      const auto k = next_k;
+      if (i + 1 < group_tokens) {
+        next_q = pair_in(stage.q, i + 1);
+        next_k = pair_in(stage.k(), i + 1);
+      }
 #pragma unroll
       for (int f = 0; f < 2; ++f) {
+        float logarithm = taken[i][f];
+        if (has_a_log) logarithm = i < live ? quick_logarithm(rule, logarithm) : 0;
+        const float decay = fn::quick_exp2(logarithm);
 #pragma unroll
         for (int j = 0; j < i; ++j) {
-          keys[j][f] *= decay[i][f];
+          keys[j][f] *= decay;
           sums[i][j] = fmaf(q[f], keys[j][f], sums[i][j]);
           if (delta) sums[j][i] = fmaf(k[f], keys[j][f], sums[j][i]);
         }
@@ -89,7 +106,7 @@ TILE_DEVICE void sum_within_groups(const Arguments& p, Stage& stage, NearSums& s
         sums[i][i] = fmaf(q[f], k[f], sums[i][i]);
         if (normalize) sums[i][8] = fmaf(q[f], q[f], sums[i][8]);
         if (normalize) sums[i][9] = fmaf(k[f], k[f], sums[i][9]);
-        so_far[f] *= decay[i][f];
+        so_far[f] *= decay;
       }
       pair_in(stage.q, i) = {pack_pair<Element>(q[0] * so_far[0], q[1] * so_far[1])};
       if (!delta) continue;
@@ -99,8 +116,8 @@ TILE_DEVICE void sum_within_groups(const Arguments& p, Stage& stage, NearSums& s
     for (int j = 0; j < group_tokens; ++j) {
       pair_in(stage.k(), j) = {pack_pair<Element>(keys[j][0], keys[j][1])};
     }
-    reinterpret_cast<float2*>(stage.scratch.decaying.factors[feature / 2].values)[group] = {so_far[0],
-                                                                                     so_far[1]};
+    reinterpret_cast<float2*>(stage.scratch.decaying.factors[feature / 2].values)[group] = {
+        so_far[0], so_far[1]};
   }
 }
 
@@ -121,8 +138,8 @@ TILE_DEVICE void add_across_lanes(NearSums& sums) {
   }
 }
 
-/// Where `factors` has the decays over runs of whole groups: all before groups 1, 2 and 3, all after
-/// groups 0, 1 and 2, and two single ones.
+/// Where `factors` has the decays over runs of whole groups: all before groups 1, 2 and 3, all
+/// after groups 0, 1 and 2, and two single ones.
 enum Factor { before = 0, after = 3, second_group = 6, third_group = 7 };
 
 /// Replaces each group's decay by the Factors, as pairs in 16 bits, and sets the whole chunk's.
@@ -146,7 +163,10 @@ TILE_DEVICE void combine_groups(Stage& stage) {
 
 /// Sums the pairs of different groups, and extends the tiles' decays to the ends of the chunk.
 TILE_DEVICE void sum_between_groups(Stage& stage, Scores& scores) {
-#pragma unroll 2
+  const Fragments keys(stage.k(), Side::right);
+  const Fragments queries(stage.q, Side::left);
+  const Fragments reading_keys(stage.reading_keys(), Side::left);
+#pragma unroll 4
   for (int feature = 0; feature < d; feature += 16) {
     const auto* table = stage.scratch.decaying.factors + feature / 2 + lane_index() % 4;
     const SharedVector<8> factors[] = {table[0], table[4]};
@@ -165,22 +185,22 @@ TILE_DEVICE void sum_between_groups(Stage& stage, Scores& scores) {
     const auto to_end = [&](const Fragment& fragment, int group) {
       return scaled(fragment, Side::right, group, after + group);
     };
-    const Fragment k[] = {stage.k().fragment(Side::right, 0, feature),
-                          stage.k().fragment(Side::right, 16, feature)};
+    const Fragment k[] = {keys.get(0, feature), keys.get(16, feature)};
+    const Fragment q[] = {queries.get(0, feature), queries.get(16, feature)};
+    Fragment reading[2];
+    for (int i = 0; delta && i < 2; ++i) reading[i] = reading_keys.get(16 * i, feature);
     const Fragment k_at_middle = scaled(k[0], Side::right, 0, second_group);
-    const auto multiply = [&](Triangle& sums, Features& tile) {
-      const Fragment early = tile.fragment(Side::left, 0, feature);
-      const Fragment late = tile.fragment(Side::left, 16, feature);
-      mma_eight_columns<Element>(sums.blocks[0], early, k[0].blocks[0], k[0].blocks[1]);
-      mma<Element>(sums.blocks[1], scaled(late, Side::left, 3, third_group), k_at_middle);
-      mma_eight_columns<Element>(sums.blocks[2], late, k[1].blocks[0], k[1].blocks[1]);
-      tile.set_fragment(Side::left, 0, feature, from_start(early, 1));
-      tile.set_fragment(Side::left, 16, feature, from_start(from_start(late, 2), 3));
+    const auto multiply = [&](Triangle& sums, const Fragment(&left)[2], const auto& home) {
+      mma_eight_columns<Element>(sums.blocks[0], left[0], k[0].blocks[0], k[0].blocks[1]);
+      mma<Element>(sums.blocks[1], scaled(left[1], Side::left, 3, third_group), k_at_middle);
+      mma_eight_columns<Element>(sums.blocks[2], left[1], k[1].blocks[0], k[1].blocks[1]);
+      home.set(from_start(left[0], 1), 0, feature);
+      home.set(from_start(from_start(left[1], 2), 3), 16, feature);
     };
-    multiply(scores.qk, stage.q);
-    if constexpr (delta) multiply(scores.kk, stage.reading_keys());
-    stage.k().set_fragment(Side::right, 0, feature, to_end(to_end(k[0], 0), 1));
-    stage.k().set_fragment(Side::right, 16, feature, to_end(k[1], 2));
+    multiply(scores.qk, q, queries);
+    if constexpr (delta) multiply(scores.kk, reading, reading_keys);
+    keys.set(to_end(to_end(k[0], 0), 1), 0, feature);
+    keys.set(to_end(k[1], 2), 16, feature);
   }
 }
 

@@ -13,39 +13,58 @@ class Loader {
     const u32 pieces = queue.end;
     // Each block starts on a job of its own, which saves it a trip to the counter.
     for (u32 index = blockIdx.x + queue.first_job; index / piece_jobs < pieces;) {
-      const Job job{queue.pieces[index / piece_jobs], static_cast<int>(index / piece_tiles % heads),
-                    static_cast<int>(index % piece_tiles)};
-      if (!job.finds_transition() || !job.gives_results()) load_job(job);
+      const Job job(queue.pieces[index / piece_jobs], index);
+      if (job.tile < piece_tiles) load_job(job);
       if (lane_index() == 0) index = queue.first_job + gridDim.x + atomicAdd(&queue.taken, 1);
       index = uniform(index);
     }
     for (int stage = 0; stage < Shared::stages; ++stage) {
-      push([](Stage& stage) {
- if (lane_index() == 0) stage.chunk.count = 0;
- });
+      acquire();
+      submit({}, 0);
     }
+    if constexpr (uses_tma) wait_for_stores<0>();
   }
 
  private:
-  template <class Fill>
-  TILE_DEVICE void push(Fill fill) {
+  /// Waits for the next stage, and stores the results in it.
+  TILE_DEVICE Stage& acquire() {
     shared_.prepared.wait_until_free(at_);
     Stage& stage = shared_.ring[at_.stage];
-    if (has_wrapped_) store_results(stage);
-    fill(stage);
-    shared_.loaded[at_.stage].await_copies();
+    if (!has_wrapped_) return stage;
+    const Chunk chunk = stage.chunk;
+    store_results(chunk, stage, p_.y(whole, chunk.job.head, whole));
     __syncwarp();
-    if (lane_index() == 0) shared_.loaded[at_.stage].arrive();
-    at_.advance();
-    has_wrapped_ |= at_.stage == 0;
+    return stage;
   }
 
-  TILE_DEVICE void store_results(const Stage& stage) const {
-    const Chunk chunk = stage.chunk;
-    const int end = chunk.job.gives_results() ? chunk.token + chunk.count : 0;
-    store_by_warp(p_.y(whole, chunk.job.head, whole).first_rows(end), stage.v, chunk.token,
+  TILE_DEVICE void store_results(const Chunk& chunk, const Stage& stage, const auto& y) const {
+    if (!chunk.job.gives_results()) return;
+    if constexpr (uses_tma) {
+      if (chunk.count == chunk_tokens) {
+        const Coordinates at = y.coordinates(chunk.token, chunk.job.column());
+        fence_async_proxy();
+        if (lane_index() == 0) store_box(*y.map, at, &stage.v);
+        return;
+      }
+    }
+    store_by_warp(y.first_rows(chunk.token + chunk.count), stage.v, chunk.token,
                   chunk.job.column());
-    __syncwarp();
+    if constexpr (uses_tma) fence_async_proxy();
+  }
+
+  /// The stage is loaded once its copies have landed.
+  TILE_DEVICE void submit(const Chunk& chunk, [[maybe_unused]] u32 bytes) {
+    Barrier& loaded = shared_.loaded[at_.stage];
+    if (lane_index() == 0) shared_.ring[at_.stage].chunk = chunk;
+    if constexpr (uses_tma) {
+      if (lane_index() == 0) loaded.arrive_expecting(bytes);
+    } else {
+      loaded.await_copies();
+      __syncwarp();
+      if (lane_index() == 0) loaded.arrive();
+    }
+    at_.advance();
+    has_wrapped_ |= at_.stage == 0;
   }
 
   TILE_DEVICE void load_job(const Job& job) {
@@ -70,20 +89,30 @@ class Loader {
     }
   }
 
-  /// Rows past the chunk's end are zeros, so that no other sequence's NaN reaches this one.
   TILE_DEVICE void load_chunk(const Chunk& chunk) {
     const Job& job = chunk.job;
-    const int end = chunk.token + chunk.count;
-    const auto rows = [&](const auto& tensor, int head) {
-      return tensor(whole, head, whole).first_rows(end);
+    if (lane_index() < chunk.count) Gates::prefetch(p_, chunk.token + lane_index(), job.head);
+    Stage& stage = acquire();
+    const auto copy = [&](auto& tile, const auto& rows, int column) {
+      if constexpr (!uses_tma) {
+        start_copy_by_warp(tile, rows.first_rows(chunk.token + chunk.count), chunk.token, column);
+      } else if (elect_lane()) {
+#pragma unroll
+        for (int i = 0; i < sizeof tile / sizeof tile.panels[0]; ++i) {
+          load_box(&tile.panels[i], *rows.map,
+                   rows.coordinates(chunk.token, column + i * tile_depth),
+                   shared_.loaded[at_.stage]);
+        }
+      }
     };
-    push([&](Stage& stage) {
-      start_copy_by_warp(stage.k(), rows(p_.k, key_head_of(job.head)), chunk.token, 0);
-      start_copy_by_warp(stage.q, rows(p_.q, key_head_of(job.head)), chunk.token, 0);
-      start_copy_by_warp(stage.v, rows(p_.v, job.head), chunk.token, job.column());
-      if (lane_index() == 0) stage.chunk = chunk;
-      if (lane_index() < chunk.count) Gates::prefetch(p_, chunk.token + lane_index(), job.head);
-    });
+    copy(stage.k(), p_.k(whole, key_head_of(job.head), whole), 0);
+    copy(stage.q, p_.q(whole, key_head_of(job.head), whole), 0);
+    if constexpr (uses_tma) {
+      wait_for_stores<0>();
+      __syncwarp();
+    }
+    copy(stage.v, p_.v(whole, job.head, whole), job.column());
+    submit(chunk, 2 * sizeof stage.q + sizeof stage.v);
   }
 
   TILE_DEVICE void prefetch_state(const Job& job) const {

@@ -25,14 +25,17 @@ TILE_DEVICE auto element_of(const Tensor& tensor, int first, int second = 0) {
 /// Turns a head's elements of `decay` into base-2 logarithms.
 class DecayRule {
  public:
+  DecayRule() = default;
   TILE_DEVICE DecayRule(const Arguments& p, int head)
-      : p_(p), a_log_(element_of(p.a_log, head)) {}
+      : least_(p.dt_min), most_(p.dt_max), a_log_(element_of(p.a_log, head)) {}
 
   TILE_DEVICE float bounded(float dt) const {
-    const float floored = has_dt_min ? fn::maximum(dt, p_.dt_min) : dt;
-    return has_dt_max ? fn::minimum(floored, p_.dt_max) : floored;
+    const float floored = has_dt_min ? fn::maximum(dt, least_) : dt;
+    return has_dt_max ? fn::minimum(floored, most_) : floored;
   }
-  TILE_DEVICE float dt(float given, float bias) const { return bounded(fn::softplus(given + bias)); }
+  TILE_DEVICE float dt(float given, float bias) const {
+    return bounded(fn::softplus(given + bias));
+  }
   TILE_DEVICE float logarithm_of(float dt) const {
     return dt * (-fn::log2_e * fn::exp(to_float(a_log_)));
   }
@@ -41,13 +44,15 @@ class DecayRule {
   }
 
  private:
-  const Arguments& p_;
+  float least_;
+  float most_;
   a_log_type a_log_;
 };
 
 /// What a token has once for each head. Making it starts the loads, and asking it waits for them.
 class Gates {
  public:
+  Gates() = default;
   TILE_DEVICE Gates(const Arguments& p, int token, int head)
       : rule_(p, head),
         decay_(element_of(p.decay, token, head)),
@@ -55,7 +60,9 @@ class Gates {
         beta_(element_of(p.beta, token, head)) {}
 
   TILE_DEVICE const DecayRule& rule() const { return rule_; }
-  TILE_DEVICE float log2_decay() const { return rule_.logarithm(to_float(decay_), to_float(bias_)); }
+  TILE_DEVICE float log2_decay() const {
+    return rule_.logarithm(to_float(decay_), to_float(bias_));
+  }
   TILE_DEVICE float beta() const {
     if constexpr (same_text(beta_from, "dt")) return rule_.dt(to_float(decay_), to_float(bias_));
     if constexpr (same_text(beta_from, "sigmoid")) return fn::sigmoid(to_float(beta_));

@@ -1,22 +1,27 @@
-// The queue of a call's long sequences, which the first launch writes and the chunked one works off.
+// The queue of a call's long sequences, which the first launch writes and the chunked one works
+// off.
 //
-// If there are too few heads to fill the GPU, the tokens are cut at equal distances. The state after
-// a piece is linear in the state before it: S' = S · transition + addition. A first round runs each
-// sequence's first piece, and finds those two terms for its middle pieces by running them from the
-// identity and from zeros. carry.cuh then gives the state at every cut, and a second round the rest.
+// If there are too few heads to fill the GPU, the tokens are cut at equal distances. The state
+// after a piece is linear in the state before it: S' = S · transition + addition. A first round
+// runs each sequence's first piece, and finds those two terms for its middle pieces by running them
+// from the identity and from zeros. carry.cuh then gives the state at every cut, and a second round
+// the rest.
 #pragma once
 
 #include "ops/linear_attention/cuda/operands.cuh"
 
 /// The columns of the state that one block holds: the rows of a wgmma.
 constexpr int job_columns = 64;
-constexpr int piece_jobs = heads * piece_tiles;
+constexpr int piece_jobs = heads * value_tiles;
 
-/// Tokens of one sequence. `from` and `to` are cuts, whose states lie in the workspace, or these:
-constexpr int in_pool = -1;
-constexpr int zeros = -2;
-constexpr int unknown = -3;  ///< As `from`: it gives no results, but its transition and addition.
+/// A piece's `from` and `to` are cuts, whose states lie in the workspace, or these.
+constexpr i16 in_pool = -1;
+constexpr i16 zeros = -2;
+/// As `to`, nowhere. As `from`, the piece gives its addition and no results. Further copies of it,
+/// counting down from here, give the tiles of its transition.
+constexpr i16 unknown = -3;
 
+/// Tokens of one sequence.
 struct alignas(16) Piece {
   int begin;
   int end;
@@ -25,9 +30,15 @@ struct alignas(16) Piece {
   i16 to;
 };
 
+/// One tile of one head, through a piece. The tiles of a transition follow those of the values.
 struct Job {
-  TILE_DEVICE bool finds_transition() const { return splits && tile >= value_tiles; }
-  TILE_DEVICE bool gives_results() const { return !splits || piece.from != unknown; }
+  Job() = default;
+  TILE_DEVICE Job(const Piece& piece, u32 index)
+      : piece(piece), head(index / value_tiles % heads), tile(index % value_tiles) {
+    if (!gives_results()) tile += (unknown - piece.from) * value_tiles;
+  }
+
+  TILE_DEVICE bool gives_results() const { return !splits || piece.from > unknown; }
   TILE_DEVICE int column() const { return tile * job_columns; }
 
   Piece piece;
@@ -53,18 +64,20 @@ struct Queue {
 
 TILE_DEVICE Queue& queue_of(const Arguments& p) { return *static_cast<Queue*>(p.workspace); }
 
-/// Where a sequence is cut. Cut i lies before token (i + 1) * distance.
+/// Where a sequence is cut. The call's first piece is the longest, since in the first round the
+/// middle pieces have more jobs than there are SMs left, and so run in several waves.
 struct Cuts {
   TILE_DEVICE Cuts(const Arguments& p, int begin, int end) {
     if constexpr (splits) {
-      distance = ceil_div(ceil_div(p.tokens, p.carried.size(0) + 1), 32) * 32;
-      // Two rounds take as long as two pieces do, so a shorter sequence gains nothing.
-      if ((end - begin) / 2 <= distance) return;
-      first = begin / distance;
-      count = (end - 1) / distance - first;
+      distance = ceil_div(ceil_div(p.tokens, p.carried.size(0) + first_waves), 32) * 32;
+      // A sequence that takes no longer than both rounds gains nothing.
+      if ((end - begin) / (first_waves + 1) <= distance) return;
+      first = max(begin / distance + 1 - first_waves, 0);
+      count = (end - 1) / distance + 1 - first_waves - first;
     }
   }
-  TILE_DEVICE int token(int cut) const { return (cut + 1) * distance; }
+  /// The first token after a cut.
+  TILE_DEVICE int token(int cut) const { return (cut + first_waves) * distance; }
 
   int distance = 0;
   int first = 0;
@@ -75,7 +88,7 @@ struct Cuts {
 /// last jobs are short.
 TILE_DEVICE void enqueue(const Arguments& p, int index, const Sequence& sequence) {
   const int length = sequence.is_live() ? sequence.end - sequence.begin : 0;
-  // In the first round, a cut sequence has a piece for each cut. In the second, every one has.
+  // The pieces of each round.
   struct Counts {
     int first = 0;
     int second = 0;
@@ -83,9 +96,11 @@ TILE_DEVICE void enqueue(const Arguments& p, int index, const Sequence& sequence
   scan_sequences(p, [&](const LaneSequence& other) {
     const int cuts = Cuts(p, other.begin, other.begin + other.length()).count;
     const int pieces = other.length() > most_steps ? max(cuts, 1) : 0;
-    const bool precedes = other.length() > length || (other.length() == length && other.index < index);
-    all = {all.first + cuts, all.second + pieces};
-    if (precedes) before = {before.first + cuts, before.second + pieces};
+    const bool precedes =
+        other.length() > length || (other.length() == length && other.index < index);
+    const int early = cuts > 0 ? 1 + (cuts - 1) * first_waves : 0;
+    all = {all.first + early, all.second + pieces};
+    if (precedes) before = {before.first + early, before.second + pieces};
     return true;
   });
   const auto sum = [](int own) { return __reduce_add_sync(all_lanes, own); };
@@ -110,9 +125,11 @@ TILE_DEVICE void enqueue(const Arguments& p, int index, const Sequence& sequence
     const i16 cut = cuts.first + i;
     const int token = cuts.token(cut);
     const bool is_last = i + 1 == cuts.count;
-    queue.pieces[before.first + i] = {i == 0 ? begin : token - cuts.distance, token, slot,
-                                      i == 0 ? start : i16{unknown}, cut};
+    if (i == 0) queue.pieces[before.first++] = {begin, token, slot, start, cut};
+    for (i16 from = unknown; i > 0 && from > unknown - first_waves; --from) {
+      queue.pieces[before.first++] = {token - cuts.distance, token, slot, from, cut};
+    }
     queue.pieces[before.second + i] = {token, is_last ? end : token + cuts.distance, slot, cut,
-                                       is_last ? i16{in_pool} : i16{unknown}};
+                                       is_last ? in_pool : unknown};
   }
 }

@@ -28,20 +28,6 @@ struct Triangle {
     mma<Element>(blocks[2], left[1], right[1]);
   }
 
-  /// The element on the diagonal for this lane's token.
-  TILE_DEVICE float diagonal() const {
-    const int row = lane_index() % 8;
-    float found = 0;
-#pragma unroll
-    for (int eighth = 0; eighth < 4; ++eighth) {
-      const float* pair = blocks[eighth / 2 * 2] + eighth % 2 * 6;
-      const float held = lane_index() / 4 % 2 == 0 ? pair[0] : pair[1];
-      const float sent = __shfl_sync(all_lanes, held, 4 * row + row / 2);
-      found = lane_index() / 8 == eighth ? sent : found;
-    }
-    return found;
-  }
-
   float blocks[3][8] = {};
 };
 
@@ -49,30 +35,50 @@ struct Scores {
   Triangle qk;
   Triangle kk;
   /// The sums of squares of this lane's token.
-  float q_squares;
-  float k_squares;
+  float q_squares = 0;
+  float k_squares = 0;
 };
 
 /// For a decay that is the same for all features, and so can be applied afterwards.
 TILE_DEVICE Scores plain_scores(Stage& stage) {
   Scores scores;
-  Triangle qq;
-#pragma unroll
+  // The products wait for the tensor cores, so the other units have time for the norms of q.
+  float q_squares[4] = {};
+  // Rolling the loop also keeps ptxas from waiting for the gates before it.
+#pragma unroll 4
   for (int feature = 0; feature < d; feature += 16) {
     // The two sides of an mma order their registers differently. A second load beats moving them.
-    const auto operand = [&](const Features& tile, Side side) {
-      return Several<Fragment, 2>{tile.fragment(side, 0, feature), tile.fragment(side, 16, feature)};
+    const auto operand = [&](Features& tile, Side side) {
+      const Fragments rows(tile, side);
+      return Several<Fragment, 2>{rows.get(0, feature), rows.get(16, feature)};
     };
     const auto q = operand(stage.q, Side::left);
     const auto k = operand(stage.k(), Side::right);
     scores.qk.add(q.of, k.of);
     // The compiler drops the products whose sums the call has no use for.
     if constexpr (delta || normalize) scores.kk.add(operand(stage.k(), Side::left).of, k.of);
-    if constexpr (normalize) qq.add(q.of, operand(stage.q, Side::right).of);
+#pragma unroll
+    for (int i = 0; normalize && i < 16; ++i) {
+      const float x = bit_cast<Vector<Element, 8>>(q.of[i / 8])[i % 8];
+      float& sum = q_squares[i / 8 * 2 + i / 2 % 2];
+      sum = fmaf(x, x, sum);
+    }
   }
   if constexpr (normalize) {
-    scores.q_squares = qq.diagonal();
-    scores.k_squares = scores.kk.diagonal();
+    const int own = lane_index() % 8;
+#pragma unroll
+    for (int row = 0; row < 4; ++row) {
+      for (int step = 1; step < 4; step *= 2) {
+        q_squares[row] += __shfl_xor_sync(all_lanes, q_squares[row], step);
+      }
+      const float* pair = scores.kk.blocks[row / 2 * 2] + row % 2 * 6;
+      const float diagonal = lane_index() / 4 % 2 == 0 ? pair[0] : pair[1];
+      const float of_q = __shfl_sync(all_lanes, q_squares[row], 4 * own);
+      const float of_k = __shfl_sync(all_lanes, diagonal, 4 * own + own / 2);
+      if (lane_index() / 8 != row) continue;
+      scores.q_squares = of_q;
+      scores.k_squares = of_k;
+    }
   }
   return scores;
 }

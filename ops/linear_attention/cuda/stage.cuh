@@ -8,6 +8,11 @@ constexpr int chunk_tokens = 32;
 using Element = q_type;
 using Features = SharedTile<Element, chunk_tokens, d>;
 
+template <class... Tensors>
+constexpr bool are_mapped = (Tensors::is_mapped && ...);
+constexpr bool uses_tma = are_mapped<decltype(Arguments::q), decltype(Arguments::k),
+                                     decltype(Arguments::v), decltype(Arguments::y)>;
+
 /// Up to 32 tokens of a job. A snapshot ends one early.
 struct Chunk {
   Job job;
@@ -18,10 +23,8 @@ struct Chunk {
 
 /// For the warp that prepares a chunk. The padding keeps rows in different banks.
 union Scratch {
-  struct {
-    alignas(16) float system[chunk_tokens][20];
-    alignas(16) Element inverse[chunk_tokens][24];
-  } solving;
+  alignas(16) float system[chunk_tokens][20];
+  alignas(16) Element inverse[chunk_tokens][24];
   struct {
     SharedVector<8> factors[decays_per_feature ? d / 2 : 1];
     SharedVector<8> near[chunk_tokens];

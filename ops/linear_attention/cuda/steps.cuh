@@ -18,9 +18,19 @@ using PerValue = Conditional<values_first, State::PerRow, State::PerColumn>;
 /// A block's share of the call. Those of one sequence and head are neighbours.
 struct Task {
   TILE_DEVICE auto place_in(const Arguments& p, int row) const {
-    const auto state = stored_state(p, row, head);
-    return locate<State>(row >= 0 ? state : state.first_rows(0), values_first ? column : 0,
+    return locate<State>(stored_state(p, row, head), values_first ? column : 0,
                          values_first ? 0 : column);
+  }
+
+  /// The blocks of a head take equal runs of its bytes, if those are contiguous.
+  TILE_DEVICE void prefetch_state([[maybe_unused]] const Arguments& p,
+                                  [[maybe_unused]] int row) const {
+#if __CUDA_ARCH__ >= 900
+    constexpr int share = d * dv / tiles / vector_elements * vector_elements;
+    const auto state = stored_state(p, row, head);
+    if (threadIdx.x > 0 || state.row_stride != state.columns) return;
+    prefetch_bytes(state.data + column / step_columns * share, share * sizeof(state_type));
+#endif
   }
 
   int sequence = blockIdx.x / (heads * tiles);
@@ -28,42 +38,64 @@ struct Task {
   int column = blockIdx.x % tiles * step_columns;
 };
 
-/// The inputs of a few tokens, ready to use. Each warp prepares one.
+// Each warp takes one of a few tokens.
+using Features = RowTile<block_warps, d, warp_size, (d > 128 ? 8 : 4)>;
+using Values = RowTile<block_warps, step_columns, warp_size, step_columns / warp_size>;
+
+/// Where the tokens from `first` on lie. A warp past the last one repeats it.
+struct Places {
+  template <class Tile, class Tensor>
+  using In = decltype(locate<typename Tile::PerColumn>(Tensor()(0, 0, whole), 0));
+
+  TILE_DEVICE Places(const Arguments& p, const Task& task, int first, int end)
+      : token(min<int>(first + threadIdx.x / warp_size, end - 1)),
+        q(locate<Features::PerColumn>(p.q(token, key_head_of(task.head), whole), 0)),
+        k(locate<Features::PerColumn>(p.k(token, key_head_of(task.head), whole), 0)),
+        v(locate<Values::PerColumn>(p.v(token, task.head, whole), task.column)) {}
+
+  int token;
+  In<Features, decltype(Arguments::q)> q;
+  In<Features, decltype(Arguments::k)> k;
+  In<Values, decltype(Arguments::v)> v;
+};
+
+/// Making this starts all the loads of a warp's token.
+struct Inputs {
+  template <class T, class Tile = Features>
+  using Row = Packed<T, typename Tile::PerColumn>;
+
+  Inputs() = default;
+  TILE_DEVICE Inputs(const Arguments& p, int head, const Places& from)
+      : q(load_packed(from.q)),
+        k(load_packed(from.k)),
+        v(load_packed(from.v)),
+        gates(p, from.token, head),
+        token(from.token) {
+    if constexpr (!decays_per_feature) return;
+    decay = load_packed<Features::PerColumn>(p.decay(token, head, whole));
+    bias = load_packed<Features::PerColumn>(p.dt_bias(head, whole));
+  }
+
+  Row<q_type> q;
+  Row<k_type> k;
+  Row<v_type, Values> v;
+  Gates gates;
+  int token;
+  Row<decay_type> decay;
+  Row<dt_bias_type> bias;
+};
+
+/// A few tokens in shared memory, ready to use.
 struct Tokens {
-  using Features = RowTile<block_warps, d, warp_size, (d > 128 ? 8 : 4)>;
-  using Values = RowTile<block_warps, step_columns, warp_size, step_columns / warp_size>;
-
-  /// Where the tokens from `first` on lie.
-  struct Places {
-    template <class Tile, class Tensor>
-    using In = decltype(locate<Tile>(Tensor()(whole, 0, whole).first_rows(0), 0, 0));
-
-    TILE_DEVICE Places(const Arguments& p, const Task& task, int first, int end)
-        : token(min<int>(first + threadIdx.x / warp_size, end - 1)),
-          q(locate<Features>(p.q(whole, key_head_of(task.head), whole).first_rows(end), first, 0)),
-          k(locate<Features>(p.k(whole, key_head_of(task.head), whole).first_rows(end), first, 0)),
-          v(locate<Values>(p.v(whole, task.head, whole).first_rows(end), first, task.column)) {}
-
-    int token;
-    In<Features, decltype(Arguments::q)> q;
-    In<Features, decltype(Arguments::k)> k;
-    In<Values, decltype(Arguments::v)> v;
-  };
-
-  TILE_DEVICE void prepare(const Arguments& p, int head, int slot, const Places& from) {
-    const auto q = load_packed(from.q);
-    const auto k = load_packed(from.k);
-    const auto v = load_packed(from.v);
-    const Gates gates(p, from.token, head);
+  TILE_DEVICE void prepare(const Arguments& p, int slot, const Inputs& inputs) {
+    const auto& [q, k, v, gates, token, given, bias] = inputs;
     const int own = threadIdx.x / warp_size;
-    snapshot[own] = snapshot_row(p, from.token, slot);
+    if constexpr (has_snapshots) snapshot[own] = snapshot_row(p, token, slot);
     if constexpr (decays_per_feature) {
-      const auto given = load<Features::PerColumn>(p.decay(from.token, head, whole));
-      const auto bias = load<Features::PerColumn>(p.dt_bias(head, whole));
-      const auto factor = [&](float, float given, float bias) {
-        return fn::quick_exp2(gates.rule().logarithm(given, bias));
+      const auto factor = [&](float element, float added) {
+        return fn::quick_exp2(inputs.gates.rule().logarithm(element, added));
       };
-      store(decay, map(factor, q, given, bias));
+      store(decay[own], map(factor, given, bias));
     } else {
       decay[own][0] = fn::quick_exp2(gates.log2_decay());
     }
@@ -74,9 +106,9 @@ struct Tokens {
     const float k_factor = factor_of(k);
     overlap[own] = row_sum(q * k).value() * q_factor * k_factor;
     beta[own] = gates.beta();
-    store(query, q * q_factor);
-    store(key, k * k_factor);
-    store(value, v);
+    store(query[own], q * q_factor);
+    store(key[own], k * k_factor);
+    store(value[own], v);
     sync_block();
   }
 
@@ -93,6 +125,7 @@ TILE_DEVICE void clear_idle_tokens(const Arguments& p, const Task& task, const S
   using Rows = RowTile<16, step_columns>;
   const auto clear = [&](int begin, int end) {
     const auto y = p.y(whole, task.head, whole).first_rows(end);
+#pragma unroll 1
     for (int token = begin; token < end; token += Rows::rows) store(y, Rows(0), token, task.column);
   };
   clear(0, sequence.leading);
@@ -131,53 +164,52 @@ TILE_DEVICE void run(const Arguments& p, Predecessor& predecessor, Defer defer) 
   __shared__ Tokens tokens;
   const Task task;
   // The slot may still change, so before the wait it is only a guess.
-  const auto slot_now = [&]() -> int {
-    const i64 slot = has_slots ? p.slots.get(task.sequence) : task.sequence;
-    return slot >= 0 && slot < p.pool && task.sequence < sequence_count(p) ? slot : -1;
-  };
-  const int guess = slot_now();
+  const int guess =
+      clamp<i64>(has_slots ? p.slots.get(task.sequence) : task.sequence, 0, p.pool - 1);
+  // In a call of several waves, prefetching only disturbs the stream.
+  const bool prefetches = gridDim.x <= 256;
+  if (prefetches) task.prefetch_state(p, guess);
   const auto home = task.place_in(p, guess);
-  Tokens::Places places(p, task, task.sequence, min(task.sequence + 1, p.tokens));
-  // Only the first wave starts early.
-  if (guess >= 0 && blockIdx.x < 1024) {
-    prefetch_tile(home);
-    if (!has_offsets && threadIdx.x < warp_size) {
-      prefetch_tile(places.q);
-      prefetch_tile(places.k);
-      prefetch_tile(places.v);
-      Gates::prefetch(p, task.sequence, task.head);
-    }
+  const Places only(p, task, task.sequence, task.sequence + 1);
+  if (!has_offsets && prefetches && threadIdx.x < warp_size) {
+    prefetch_tile(only.q);
+    prefetch_tile(only.k);
+    prefetch_tile(only.v);
+    Gates::prefetch(p, task.sequence, task.head);
   }
   predecessor.wait();
 
-  // A fresh sequence's row is read too, so that the loads need not wait for anything.
-  auto stored = load_packed(home);
+  // Loads start as soon as their addresses are known, and so even a fresh sequence's row is read.
+  Inputs inputs;
+  if constexpr (!has_offsets) inputs = {p, task.head, only};
+  Packed<state_type, State> stored;
+  if constexpr (!has_chunks) stored = load_packed(home);
   const Sequence sequence = find_sequence(p, task.sequence, WarpTeam());
   const int end = sequence.end;
-  if (sequence.slot < 0) clear_idle_tokens(p, task, sequence);
   if (!sequence.is_live() || (has_chunks && end - sequence.begin > most_steps)) {
+    if (sequence.slot < 0) clear_idle_tokens(p, task, sequence);
     const bool is_wanted = sequence.is_live() || task.sequence == sequence_count(p);
     if (is_wanted && task.head + task.column + warp_index() == 0) defer(task.sequence, sequence);
     return;
   }
-  if (has_slots && sequence.slot != guess) stored = load_packed(task.place_in(p, sequence.slot));
+  if (has_chunks || (has_slots && sequence.slot != guess)) stored = load_packed(task.place_in(p, sequence.slot));
   const float skip = to_float(element_of(p.skip, task.head));
-  if constexpr (has_offsets) places = {p, task, static_cast<int>(sequence.begin), end};
-  tokens.prepare(p, task.head, sequence.slot, places);
-  State state = unpack(stored);
-  if (sequence.is_fresh) state = State(0);
+  State state = map([&](float x) { return sequence.is_fresh ? 0 : x; }, stored);
 
-  for (int at = sequence.begin, turn = 0;;) {
+  for (int at = sequence.begin, turn = 0;; turn = (turn + 1) % block_warps) {
+    if (turn == 0) {
+      if constexpr (has_offsets) {
+        inputs = {p, task.head, Places(p, task, at, end)};
+        sync_block();
+      }
+      tokens.prepare(p, sequence.slot, inputs);
+    }
     const PerValue y = step(state, tokens, turn, skip);
     store(p.y(at, task.head, whole), y, task.column);
     if (has_snapshots && tokens.snapshot[turn] >= 0) {
       store(task.place_in(p, tokens.snapshot[turn]), state);
     }
     if (!has_offsets || ++at == end) break;
-    turn = (turn + 1) % block_warps;
-    if (turn > 0) continue;
-    sync_block();
-    tokens.prepare(p, task.head, sequence.slot, {p, task, at, end});
   }
   store(task.place_in(p, opaque(sequence.slot)), state);
 }
