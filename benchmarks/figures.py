@@ -39,6 +39,7 @@ FAMILIES = [
     Family("Paged decode attention", "dense cuDNN", r"^Attention \| Paged decode"),
     Family("Attention over an fp8 cache", "our bfloat16 cache", r"\| fp8 cache"),
     Family("Latent attention", "eager PyTorch", r"\| Latent"),
+    Family("Linear attention", "flash-linear-attention, vLLM", r"^Recurrences"),
     Family("fp8 matmul", "torch._scaled_mm", r"\| `(scaled_matmul|fp8_linear)`"),
     Family("int4 linear", "bfloat16 cuBLAS", r"\| `int4_linear`"),
     Family("Experts", "torch._grouped_mm", r"^Experts"),

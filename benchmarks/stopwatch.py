@@ -24,7 +24,7 @@ LEAST_CALLS = 8
 def rotating(make: Callable[[], Inputs]) -> list[Inputs]:
     """Sets of inputs that fill ROTATED_BYTES. Tiny ones stop at MOST_SETS and do stay in L2."""
     first = make()
-    size = sum(tensor.numel() * tensor.element_size() for tensor in first)
+    size = sum(tensor.nbytes for tensor in first if torch.is_tensor(tensor))
     count = min(MOST_SETS, max(2, -(-ROTATED_BYTES // max(size, 1))))
     return [first, *(make() for _ in range(count - 1))]
 

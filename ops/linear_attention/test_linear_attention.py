@@ -432,6 +432,38 @@ def test_a_captured_graph_serves_other_lengths(gpu, batches):
             assert_exact(y, running["state"], call, exact(call), (kernel.metadata.name, lengths))
 
 
+def test_each_kind_of_batch_gets_its_kernel():
+    def kernel_for(workload, **axes):
+        fakes = op._example(workload, axes, None)
+        return op.kernels(**fakes, target="sm_90")[0].metadata.name
+
+    assert kernel_for("qwen3.5-decode") == "cuda_steps"
+    assert kernel_for("qwen3.5-drafts") == "cuda_steps_wide"
+    assert kernel_for("qwen3.5-batch-prefill") == "cuda_chunks"
+    assert kernel_for("qwen3.5-prefill") == "cuda_chunks_split"
+    with opkiln.options(batch_invariant=True):
+        assert kernel_for("qwen3.5-prefill") == "cuda_chunks"
+
+
+@pytest.mark.parametrize("heads", [2, 32])
+def test_the_workspace_does_not_grow_with_the_tokens(gpu, heads):
+    call = prefill("gdn", 32768, key_heads=heads // 2, heads=heads)
+    assert op.plan(**call).workspace_size < 32 << 20
+
+
+def test_a_wrong_hint_of_short_sequences_is_still_right():
+    hold(batch("gdn", BATCHES["mixed"]) | {"short_sequences": True})
+
+
+@pytest.mark.parametrize("kind", ["gdn", "kda", "mamba2"])
+def test_two_cut_sequences_among_others(kind):
+    """Each holds enough of the tokens to be cut, and remembers across its cuts."""
+    call = batch(kind, [3, 1700, 40, 0, 1500, 1])
+    call["decay"] *= 0.01
+    call["beta"] *= 0.05
+    hold(call)
+
+
 def test_empty_calls():
     nothing = with_state(layer("gdn", 0), 2)
     hold(nothing)

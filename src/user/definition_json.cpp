@@ -64,6 +64,9 @@ Json json_of(const KernelDefinition& kernel) {
     put_once(json["constants"], constant.name, values.size() == 1 ? values[0] : Json(values));
   }
   put_pairs(json, "tiles", kernel.tiles);
+  for (const auto& [tensor, axis] : kernel.tiles) {
+    if (axis.find(" by ") != std::string::npos) json["version"] = format_version;
+  }
   for (const Rule& rule : kernel.requirements) json["requires"].push_back(rule.text);
   put_rule(json, "workspace", kernel.workspace);
   if (!kernel.handles.empty()) json["handles"] = Json::list(kernel.handles);

@@ -58,6 +58,9 @@ def shift(team=32):
     )
 
 
+KERNEL = "  kernel a: k.cuh\n    threads: 32\n    grid: 1\n"
+
+
 def define_file(folder, text, **sources):
     for name, source in sources.items():
         (folder / f"{name}.cuh").write_text(source)
@@ -359,6 +362,10 @@ op my_pick(table: float[rows, n], ids: index[tokens],
         ("  kernel cuda: k.cuh\n    aligned: 16", 'line 3: .*the form "aligned ...: ..."'),
         ("  flops: n\n  flops: 2 * n", 'line 3: "flops" is given on line 2 already'),
         ("  tasks: n", "there is no formula"),
+        ("  kernel cuda: k.cuh\n    like: other", 'line 3: .*"other".*naming an earlier kernel'),
+        (f"{KERNEL}  kernel b: k.cuh\n    grid: 2\n    like: a", "line 7: .*first entry"),
+        (f"{KERNEL}    launch last again: 1", '"last again" repeats no earlier one'),
+        (f"{KERNEL}    tiles x: n by 24", 'boxes of "24" rows, expected 8, 16, 32 or 64'),
         (
             "  kernel cuda: k.cuh\n    threads: 32\n    grid: 1\n    scratch s: float[n]",
             r"my_bad. scratch s is .*expected the form float32",
@@ -465,6 +472,37 @@ def test_any_layout_compiles_once_and_scratch_is_workspace():
 def test_launches_run_in_turn_over_their_scratch(gpu):
     x = relaid(normal(2, 3, 7, 40), order=[1, 0, 2, 3], gaps=[8, 8, 8, 0])
     assert two_passes().check(x).passed
+
+
+def test_a_kernel_may_be_like_another_and_repeat_a_launch(tmp_path, device):
+    op = define_file(
+        tmp_path,
+        """op my_rounds(mut x: float32[n])
+  kernel once: k.cuh
+    constant by: 1
+    require n > 1: x is too short
+    threads: 32
+    grid: 1
+    launch triple: 1
+  kernel twice: k.cuh
+    like: once
+    constant by: 2
+    launch kernel again: 1
+    launch triple again: 1
+""",
+        k="""
+        TILE_DEVICE void kernel(const Arguments& p) { p.x.set(p.x.get(threadIdx.x) + by, threadIdx.x); }
+        TILE_DEVICE void triple(const Arguments& p) { p.x.set(p.x.get(threadIdx.x) * 3, threadIdx.x); }
+        """,
+    )
+    kernels = {each.metadata.name: each for each in op.kernels(torch.ones(2), target="sm_90")}
+    for name, result in [("once", 6), ("twice", 33)]:
+        x = torch.ones(2)
+        assert "too short" in kernels[name].supports(x[:1], target="sm_90").error
+        assert kernels[name].compile(x, target="sm_90").module_source.count("extern") == 2
+        if device.type == "cuda":
+            kernels[name].run(x)
+            assert x.tolist() == [result] * 2
 
 
 def test_a_cluster_needs_sm_90_and_whole_clusters():

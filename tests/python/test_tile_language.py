@@ -546,6 +546,67 @@ def test_a_chunk_of_the_gated_delta_rule(run, portable):
     assert_near(result.half(), state, slack=4)
 
 
+@pytest.mark.parametrize("tile", ["RowTile<37, 50>", "RowTile<2, 520>", "MmaTile<64, 48>"])
+def test_dots_with_vectors_that_pass_through_shared_memory(run, portable, tile):
+    m, n = size_of(tile)
+    op = define(
+        "(x: float[m, n], u: x[n], w: x[m]) -> (by_row: float32[m], by_column: float32[n])",
+        f"""
+        using Tile = {tile};
+        store(shared.u, load<Tile::PerColumn>(p.u));
+        store(shared.w, load<Tile::PerRow>(p.w));
+        sync_block();
+        const Tile x = load<Tile>(transposed(transposed(p.x(whole, whole))), 0, 0);
+        const auto u = load<Tile::PerColumn>(shared.u);
+        const auto both = dots(x, u, u * u);
+        store(p.by_row, both.of[0] - both.of[1], 0);
+        store(p.by_column, dots(x, load<Tile::PerRow>(shared.w)).of[0], 0);
+        """,
+        before=f"struct Shared {{ SharedVector<{n}> u; SharedVector<{m}> w; }};",
+        portable=portable,
+    )
+    x, u, w = small_integers(m, n), small_integers(n), small_integers(m)
+    assert_same_bits(run(op, x, u, w), (x @ (u - u * u), w @ x))
+
+
+def test_short_boxes_parts_of_operands_and_moves_by_one_warp(run, portable):
+    op = define(
+        "(a: half[m, k], b: a[n, k]) -> (c: a[n, m])",
+        """
+        Consumer ring(shared.ring);
+        if (threadIdx.x < warp_size) {
+          start_copy_by_warp(shared.a, p.a(whole, whole).first_rows(50), 0, 0);
+          commit_copies();
+          wait_for_copies<0>();
+        }
+        sync_block();
+        const auto a = rounded<a_type>(columns_of<32, 32>(load<MmaTile<64, 64>>(shared.a)));
+        MmaTile<64, 32> c(0);
+        mma(c, a, transposed(columns_of<16, 32>(ring.wait())));
+        ring.release();
+        store_transposed(shared.c, c);
+        sync_block();
+        if (threadIdx.x < warp_size) store_by_warp(p.c(whole, whole), shared.c, 0, 0);
+        """,
+        before="""
+        struct Shared {
+          Pipeline<SharedTile<a_type, 32, 64>, 1> ring;
+          SharedTile<a_type, 64, 64> a;
+          SharedTile<a_type, 32, 64> c;
+        };
+        TILE_DEVICE void produce(const Arguments& p, Shared& shared) {
+          Producer(shared.ring).push(p.b, 0, 0);
+        }
+        """,
+        tiles={"b": "n by 32"},
+        portable=portable,
+    )
+    a, b = small_integers(56, 64).half(), small_integers(30, 64).half()
+    expected = (b[:, 16:48].float() @ a[:, 32:].float().T).half()
+    expected[:, 50:] = 0
+    assert torch.equal(run(op, a, b), expected)
+
+
 # ---- Parts and clusters -------------------------------------------------------------------------
 
 

@@ -2,7 +2,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "core/fail.hpp"
 #include "cpu/general.hpp"
 #include "cpu/simd_targets.hpp"
 #include "cpu/subnormals.hpp"
@@ -162,15 +161,6 @@ class SimdKernel final : public CpuKernel {
                                               (worker * Scratch::size(p.d, p.dv));
                         HWY_DYNAMIC_DISPATCH(run_heads)(p, begin, end, memory);
                       });
-  }
-
- private:
-  Status accepts(const Problem& problem, const Target& /*target*/) const override {
-    const CallView call(problem);
-    if ((call.decay && call.decay->rank() > 3) || (call.dt_bias && call.dt_bias->rank() > 2)) {
-      return decline("decay or dt_bias has several axes of features, expected at most one");
-    }
-    return {};
   }
 };
 

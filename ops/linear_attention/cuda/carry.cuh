@@ -20,7 +20,7 @@ TILE_DEVICE void carry(const Arguments& p) {
     const Piece piece = queue.pieces[index];
     if (piece.from < unknown) continue;
     const bool continues = piece.from == unknown;
-    const auto cut = p.carried(piece.to, head, whole, whole);
+    const auto cut = carried_state(p, piece.to, head);
     if (delta && continues) {
       sync_block();
 #pragma unroll

@@ -52,12 +52,12 @@ TILE_DEVICE State first_state(const Arguments& p, const Job& job) {
   }
   if constexpr (splits) {
     if (job.piece.from >= 0) {
-      return load<State>(p.carried(job.piece.from, job.head, whole, whole), job.column(), 0);
+      return load<State>(carried_state(p, job.piece.from, job.head), job.column(), 0);
     }
     if (job.tile >= value_tiles) {
       const int first = job.column() - value_tiles * job_columns;
-      return map_at([&](int row, int column, float) { return !delta || first + row == column; },
-                    State(0));
+      const auto identity = [&](int row, int column, float) { return column - row == first; };
+      return delta ? map_at(identity, State(0)) : State(1);
     }
   }
   return State(0);
@@ -146,7 +146,7 @@ TILE_DEVICE void run_jobs(const Arguments& p, Shared& shared) {
     if (!splits || job.piece.to == in_pool) {
       save(job.piece.slot);
     } else if (job.piece.to >= 0) {
-      store(p.carried(job.piece.to, job.head, whole, whole), state, job.column(), 0);
+      store(carried_state(p, job.piece.to, opaque(job.head)), state, opaque(job.column()), 0);
     }
   }
 }

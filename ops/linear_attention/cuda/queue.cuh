@@ -64,6 +64,13 @@ struct Queue {
 
 TILE_DEVICE Queue& queue_of(const Arguments& p) { return *static_cast<Queue*>(p.workspace); }
 
+/// A head's addition, and then its state, at a cut. Both are [dv, d], and the transition follows.
+TILE_DEVICE auto carried_state(const Arguments& p, int cut, int head) {
+  constexpr int rows = piece_tiles * job_columns;
+  return Matrix<float, dense>{p.carried.data() + (i64{cut} * heads + head) * rows * d, rows, d, d,
+                              1};
+}
+
 /// Where a sequence is cut. The call's first piece is the longest, since in the first round the
 /// middle pieces have more jobs than there are SMs left, and so run in several waves.
 struct Cuts {

@@ -192,7 +192,8 @@ TILE_DEVICE void run(const Arguments& p, Predecessor& predecessor, Defer defer) 
     if (is_wanted && task.head + task.column + warp_index() == 0) defer(task.sequence, sequence);
     return;
   }
-  if (has_chunks || (has_slots && sequence.slot != guess)) stored = load_packed(task.place_in(p, sequence.slot));
+  if (has_chunks || (has_slots && sequence.slot != guess))
+    stored = load_packed(task.place_in(p, sequence.slot));
   const float skip = to_float(element_of(p.skip, task.head));
   State state = map([&](float x) { return sequence.is_fresh ? 0 : x; }, stored);
 
