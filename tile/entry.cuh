@@ -70,6 +70,8 @@ struct EntryWith<Arguments, kernel, Shared*> {
   static_assert(has_producer || waits_itself || __is_trivially_constructible(Shared),
                 "the shared struct has a Pipeline, so the source needs "
                 "'void produce(const Arguments&, Shared&)' to fill it");
+  static_assert(has_producer || producer_threads == 0,
+                "the shared struct has producer_warps, so the source needs 'produce'");
   static_assert(threads <= 1024, "with 'produce', a kernel has at most 896 threads");
   static_assert(!has_producer || cluster_blocks == 1, "with 'produce', a kernel has no cluster");
 
@@ -113,9 +115,9 @@ struct EntryWith<Arguments, kernel, Shared*> {
   }
 
   // Two or more consumer warpgroups need the producers' spare registers (setmaxnreg).
-  static constexpr bool trades_registers =
-      is_hopper && block_threads % warpgroup_size == 0 &&
-      block_threads > warpgroup_size&& producer_threads == warpgroup_size;
+  static constexpr bool trades_registers = is_hopper && producer_threads == warpgroup_size &&
+                                           block_threads % warpgroup_size == 0 &&
+                                           block_threads > warpgroup_size;
   static constexpr int first_registers = 65536 / threads / 8 * 8;
   static constexpr int producer_registers = block_threads == 2 * warpgroup_size ? 40 : 32;
   static constexpr int consumer_registers =

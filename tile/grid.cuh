@@ -48,6 +48,10 @@ TILE_DEVICE int opaque(int value) {
   asm volatile("" : "+r"(value));
   return value;
 }
+TILE_DEVICE i64 opaque(i64 value) {
+  asm volatile("" : "+l"(value));
+  return value;
+}
 
 /// An inclusive scan across the lanes of a whole warp.
 template <class Value, class Combine>

@@ -28,7 +28,8 @@ TILE_PORTABLE constexpr bool same_text(const char* a, const char* b) {
 /// A kernel that takes this as its second argument starts early and does the PDL wait itself.
 class Predecessor {
  public:
-  /// Before this call, the kernel may compute addresses and prefetch, but not read or write.
+  /// Before this call, the kernel may compute addresses and prefetch, but not write. What it
+  /// reads may be stale, and so serves only as a hint.
   TILE_DEVICE void wait() {
     // A block may send to another only once that one has set up its barriers.
     if constexpr (cluster_blocks > 1) cluster_wait();

@@ -194,7 +194,10 @@ template <class Stage, int stages>
 class Producer {
  public:
   TILE_DEVICE explicit Producer(Pipeline<Stage, stages>& pipeline)
-      : pipeline_(pipeline), warp_(warp_index() - block_warps) {}
+      : pipeline_(pipeline), warp_(warp_index() - block_warps) {
+    // A Shared with other producer_warps would hang, or race.
+    if (blockDim.x != block_threads + warpgroup_size) __trap();
+  }
 
   /// Waits for a free stage, and calls `fill(stage, copy)`.
   template <class Fill>

@@ -30,7 +30,7 @@ struct LaneSequence {
 /// past the last get empty ones. The call has offsets.
 template <class Arguments, class Visit>
 TILE_DEVICE void scan_sequences(const Arguments& p, Visit visit) {
-  const auto offset = [&](int i) -> int { return clamp<i64>(p.offsets.get(i), 0, p.tokens); };
+  const auto offset = [&](int i) -> int { return sequence_offset(p, i); };
   int reached = offset(0);
   for (int first = 0; first < p.bounds - 1; first += warp_size) {
     const int index = first + lane_index();

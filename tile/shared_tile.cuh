@@ -142,7 +142,8 @@ struct Transposed {
                             Tile::panel_bytes);
   }
 
-  const Tile& tile;
+  /// A view of a tile is often a temporary, so it is kept by value.
+  Conditional<requires { Tile::is_view; }, const Tile, const Tile&> tile;
 };
 
 /// Some of a SharedTile's columns, as an operand. Narrow operands can then share its 128-byte
@@ -154,6 +155,7 @@ struct ColumnsOf {
   using Element = typename Tile::Element;
   static constexpr int rows = Tile::rows;
   static constexpr int columns = count;
+  static constexpr bool is_view = true;
   static constexpr bool k_major = true;
 
   TILE_DEVICE const Element& at(u32 row, u32 column) const { return tile.at(row, first + column); }

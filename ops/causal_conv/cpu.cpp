@@ -111,6 +111,7 @@ void run_sequence(const Arguments& p, const tile::Sequence& sequence, Group& gro
 void run_groups(const Arguments& p, i64 begin, i64 end) {
   const i64 sequences = tile::sequence_count(p) + 1;
   Group group;
+  tile::Sequence sequence{};
   for (i64 task = begin; task < end; ++task) {
     if (task == begin || task % sequences == 0) {
       group.first = task / sequences * group_channels;
@@ -119,8 +120,11 @@ void run_groups(const Arguments& p, i64 begin, i64 end) {
             group_channels);
       std::ranges::fill(group.bias, 0);
       if (p.has_bias) widen(Matrix::in(p.bias, {group.first}, 0, 1, 0, group.count), group.bias, 0);
+      sequence = tile::find_sequence(p, task % sequences, tile::Team<float, 1>{});
+    } else {
+      sequence = tile::sequence_from(p, task % sequences, sequence.end);
     }
-    run_sequence(p, tile::find_sequence(p, task % sequences, tile::Team<float, 1>{}), group);
+    run_sequence(p, sequence, group);
   }
 }
 

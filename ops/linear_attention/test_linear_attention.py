@@ -204,7 +204,20 @@ def test_many_sequences(count, longest):
 
 @pytest.mark.parametrize(
     ("d", "dv"),
-    [(16, 64), (32, 128), (64, 256), (96, 192), (256, 64), (256, 256), (1, 1), (7, 33), (130, 50)],
+    [
+        (16, 64),
+        (32, 128),
+        (64, 256),
+        (96, 192),
+        (256, 64),
+        (256, 256),
+        (8, 8),
+        (48, 24),
+        (144, 72),
+        (1, 1),
+        (7, 33),
+        (130, 50),
+    ],
 )
 @pytest.mark.parametrize(("kind", "layout"), [("kda", "keys_first"), ("mamba2", "values_first")])
 def test_widths(kind, layout, d, dv):
@@ -441,6 +454,7 @@ def test_each_kind_of_batch_gets_its_kernel():
     assert kernel_for("qwen3.5-drafts") == "cuda_steps_wide"
     assert kernel_for("qwen3.5-batch-prefill") == "cuda_chunks"
     assert kernel_for("qwen3.5-prefill") == "cuda_chunks_split"
+    assert kernel_for("qwen3.5-prefill", tokens=32768, batch=64, pool=64) == "cuda_chunks_split"
     with opkiln.options(batch_invariant=True):
         assert kernel_for("qwen3.5-prefill") == "cuda_chunks"
 
@@ -449,6 +463,14 @@ def test_each_kind_of_batch_gets_its_kernel():
 def test_the_workspace_does_not_grow_with_the_tokens(gpu, heads):
     call = prefill("gdn", 32768, key_heads=heads // 2, heads=heads)
     assert op.plan(**call).workspace_size < 32 << 20
+
+
+def test_a_plan_for_a_range_serves_drafts_and_prefills():
+    plan = op.plan(**batch("gdn", [1500, *[20] * 8]), up_to=True)
+    for lengths in ([2, 1, 4], [1, 70, 0, 16, 17], [1600, 3]):
+        call = batch("gdn", lengths)
+        state = call["state"].clone()
+        assert_exact(plan(**call | {"state": state}), state, call, exact(call), f"{lengths}")
 
 
 def test_a_wrong_hint_of_short_sequences_is_still_right():

@@ -47,11 +47,16 @@ void fit_operands(Call& call, const Extents& before, const Extents& result) {
 }  // namespace
 
 SizeBuckets::SizeBuckets(const Problem& planned) {
-  for (std::size_t axis = 0; axis < planned.op().axes.size(); ++axis) {
-    const std::size_t buckets = bucket_holding(planned.axis(axis)) + 1;
+  const Op& op = planned.op();
+  for (std::size_t axis = 0; axis < op.axes.size(); ++axis) {
+    const std::string& leader = op.axes[axis].follows;
+    const bool is_one_more =
+        !leader.empty() && planned.axis(axis) == planned.axis(op.axis_of(leader)) + 1;
+    const std::int64_t extra = is_one_more ? 1 : 0;
+    const std::size_t buckets = bucket_holding(planned.axis(axis) - extra) + 1;
     // An axis past the limit is served by the kernels chosen for its largest size.
-    if (planned.op().axes[axis].dynamic && buckets > 1 && count() * buckets <= max_buckets) {
-      axes_.push_back({axis, buckets});
+    if (op.axes[axis].dynamic && buckets > 1 && count() * buckets <= max_buckets) {
+      axes_.push_back({axis, buckets, extra});
     }
   }
 }
@@ -66,7 +71,7 @@ Problem SizeBuckets::problem_at(const Problem& planned, std::size_t bucket) cons
   const Op& op = planned.op();
   Call call = planned.call();
   for (const BucketedAxis& each : axes_) {
-    const std::int64_t size = std::int64_t{1} << (bucket % each.buckets);
+    const std::int64_t size = (std::int64_t{1} << (bucket % each.buckets)) + each.extra;
     bucket /= each.buckets;
     for (Slot slot = 0; slot < op.parameters.size(); ++slot) {
       if (Tensor* tensor = call.find_tensor(slot)) {
@@ -97,7 +102,8 @@ Problem SizeBuckets::problem_at(const Problem& planned, std::size_t bucket) cons
 std::size_t SizeBuckets::bucket_of(const Problem& problem) const noexcept {
   std::size_t bucket = 0;
   for (std::size_t index = axes_.size(); index-- > 0;) {
-    bucket = (bucket * axes_[index].buckets) + bucket_holding(problem.axis(axes_[index].axis));
+    const BucketedAxis& each = axes_[index];
+    bucket = (bucket * each.buckets) + bucket_holding(problem.axis(each.axis) - each.extra);
   }
   return bucket;
 }

@@ -39,17 +39,26 @@ TILE_PORTABLE i64 sequence_count(const Arguments& p) {
   return is_given(p.offsets) ? p.bounds - 1 : p.tokens;
 }
 
+template <class Arguments>
+TILE_PORTABLE i64 sequence_offset(const Arguments& p, i64 index) {
+  return is_given(p.offsets) ? clamp<i64>(p.offsets.get(index), 0, p.tokens) : index;
+}
+
+/// `begin` is where the sequence before it ends.
+template <class Arguments>
+TILE_PORTABLE Sequence sequence_from(const Arguments& p, i64 index, i64 begin) {
+  if (index == sequence_count(p)) return {begin, p.tokens, -1, sequence_offset(p, 0), false};
+  const i64 slot = is_given(p.slots) ? p.slots.get(index) : index;
+  return {begin, max(begin, sequence_offset(p, index + 1)), slot >= 0 && slot < p.pool ? slot : -1,
+          0, p.fresh.get(index) != 0};
+}
+
 template <class Arguments, class Team>
 TILE_PORTABLE Sequence find_sequence(const Arguments& p, i64 index, Team team) {
-  const auto offset = [&](i64 i) {
-    return is_given(p.offsets) ? clamp<i64>(p.offsets.get(i), 0, p.tokens) : i;
-  };
+  if (!is_given(p.offsets)) return sequence_from(p, index, index);
+  const auto offset = [&](i64 i) { return sequence_offset(p, i); };
   const auto larger = [](i64 a, i64 b) { return max(a, b); };
-  const i64 begin = is_given(p.offsets) ? team.reduce(index, offset(index), offset, larger) : index;
-  if (index == sequence_count(p)) return {begin, p.tokens, -1, offset(0), false};
-  const i64 slot = is_given(p.slots) ? p.slots.get(index) : index;
-  return {begin, max(begin, offset(index + 1)), slot >= 0 && slot < p.pool ? slot : -1, 0,
-          p.fresh.get(index) != 0};
+  return sequence_from(p, index, team.reduce(index, offset(index), offset, larger));
 }
 
 /// The row that receives the state after `token`, or -1. A sequence's own row gets its last state.

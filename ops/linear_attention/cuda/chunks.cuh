@@ -55,9 +55,15 @@ TILE_DEVICE State first_state(const Arguments& p, const Job& job) {
       return load<State>(carried_state(p, job.piece.from, job.head), job.column(), 0);
     }
     if (job.tile >= value_tiles) {
-      const int first = job.column() - value_tiles * job_columns;
-      const auto identity = [&](int row, int column, float) { return column - row == first; };
-      return delta ? map_at(identity, State(0)) : State(1);
+      // Counting from this thread's first element leaves constants, which take no registers.
+      const auto row = [](int slot) { return State::Rows::at(slot) - State::Rows::at(0); };
+      const auto column = [](int slot) { return State::Columns::at(slot) - State::Columns::at(0); };
+      const int diagonal = opaque(job.column() - value_tiles * job_columns + State::Rows::at(0) -
+                                  State::Columns::at(0));
+      State start;
+      State::for_each_slot(
+          [&](int r, int c) { start.slot(r, c) = !delta || column(c) - row(r) == diagonal; });
+      return start;
     }
   }
   return State(0);

@@ -41,7 +41,7 @@ TILE_DEVICE void sum_within_groups(const Arguments& p, Stage& stage, NearSums& s
   const DecayRule rule(p, head);
   const decay_type* const rows = p.decay.data() + head * p.decay.stride(1) +
                                  (i64{chunk.token} + group * group_tokens) * p.decay.stride(0);
-  const int stride = opaque(p.decay.stride(0) * sizeof(decay_type));
+  const int stride = opaque(static_cast<int>(p.decay.stride(0) * sizeof(decay_type)));
   using Pair = detail::Neighbours<u32, sizeof(decay_type) / 2>;
   Pair given[group_tokens] = {};
   dt_bias_type bias[2] = {};
@@ -72,8 +72,8 @@ TILE_DEVICE void sum_within_groups(const Arguments& p, Stage& stage, NearSums& s
 
     const int feature = feature_in(pass);
     // A group starts a swizzle pattern, so one offset gives those of all its rows.
-    const u32 first = &stage.q.at(group * group_tokens, feature) - &stage.q.at(0, 0);
-    const u32 bytes = opaque(first * sizeof(Element));
+    const int first = &stage.q.at(group * group_tokens, feature) - &stage.q.at(0, 0);
+    const u32 bytes = opaque(first * int{sizeof(Element)});
     const auto pair_in = [&](Features& tile, int i) -> Vector<Element, 2>& {
       u8* const address = reinterpret_cast<u8*>(&tile) + (bytes ^ 16 * i) + i * line_bytes;
       return *reinterpret_cast<Vector<Element, 2>*>(address);

@@ -38,11 +38,11 @@ class Loader {
   }
 
   TILE_DEVICE void store_results(const Chunk& chunk, const Stage& stage, const auto& y) const {
+    if constexpr (uses_tma) fence_async_proxy();
     if (!chunk.job.gives_results()) return;
     if constexpr (uses_tma) {
       if (chunk.count == chunk_tokens) {
         const Coordinates at = y.coordinates(chunk.token, chunk.job.column());
-        fence_async_proxy();
         if (lane_index() == 0) store_box(*y.map, at, &stage.v);
         return;
       }

@@ -89,9 +89,10 @@ class Gates {
 
 constexpr Access dense{.aligned = true, .whole_chunks = true, .alignment = 16};
 
-/// One head's state as it is stored: [dv, d] if `values_first`, and else [d, dv].
+/// One head's state as it is stored: [dv, d] if `values_first`, and else [d, dv]. With an opaque
+/// stride, no loop keeps the offsets of its rows in registers.
 TILE_DEVICE auto stored_state(const Arguments& p, int row, int head) {
   return Matrix<state_type, dense>{
       p.state.data() + row * p.state.stride(0) + head * p.state.stride(1), values_first ? dv : d,
-      values_first ? d : dv, p.state.stride(values_first ? 3 : 2), 1};
+      values_first ? d : dv, opaque(p.state.stride(values_first ? 3 : 2)), 1};
 }

@@ -17,8 +17,9 @@ constexpr int piece_jobs = heads * value_tiles;
 /// A piece's `from` and `to` are cuts, whose states lie in the workspace, or these.
 constexpr i16 in_pool = -1;
 constexpr i16 zeros = -2;
-/// As `to`, nowhere. As `from`, the piece gives its addition and no results. Further copies of it,
-/// counting down from here, give the tiles of its transition.
+constexpr i16 nowhere = -2;
+/// Such a piece gives its addition and no results. Its copies that count down from here give the
+/// tiles of its transition.
 constexpr i16 unknown = -3;
 
 /// Tokens of one sequence.
@@ -137,6 +138,6 @@ TILE_DEVICE void enqueue(const Arguments& p, int index, const Sequence& sequence
       queue.pieces[before.first++] = {token - cuts.distance, token, slot, from, cut};
     }
     queue.pieces[before.second + i] = {token, is_last ? end : token + cuts.distance, slot, cut,
-                                       is_last ? in_pool : unknown};
+                                       is_last ? in_pool : nowhere};
   }
 }

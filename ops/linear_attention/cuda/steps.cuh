@@ -189,7 +189,8 @@ TILE_DEVICE void run(const Arguments& p, Predecessor& predecessor, Defer defer) 
   if (!sequence.is_live() || (has_chunks && end - sequence.begin > most_steps)) {
     if (sequence.slot < 0) clear_idle_tokens(p, task, sequence);
     const bool is_wanted = sequence.is_live() || task.sequence == sequence_count(p);
-    if (is_wanted && task.head + task.column + warp_index() == 0) defer(task.sequence, sequence);
+    const bool is_first_warp = task.head == 0 && task.column == 0 && warp_index() == 0;
+    if (is_wanted && is_first_warp) defer(task.sequence, sequence);
     return;
   }
   if (has_chunks || (has_slots && sequence.slot != guess))
@@ -212,7 +213,7 @@ TILE_DEVICE void run(const Arguments& p, Predecessor& predecessor, Defer defer) 
     }
     if (!has_offsets || ++at == end) break;
   }
-  store(task.place_in(p, opaque(sequence.slot)), state);
+  store(task.place_in(p, sequence.slot), state);
 }
 
 }  // namespace steps
