@@ -57,6 +57,7 @@ TILE_DEVICE void store_fragment(u32 address, const Fragment& fragment) {
                  "r"(b[0]), "r"(b[1]), "r"(b[2]), "r"(b[3])
                  : "memory");
   } else {
+    __syncwarp();  // As stmatrix does, it follows the warp's earlier reads.
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const u32 row = __shfl_sync(all_lanes, address, 8 * i + lane_index() / 4);

@@ -491,8 +491,9 @@ def test_a_kernel_may_be_like_another_and_repeat_a_launch(tmp_path, device):
     launch triple again: 1
 """,
         k="""
-        TILE_DEVICE void kernel(const Arguments& p) { p.x.set(p.x.get(threadIdx.x) + by, threadIdx.x); }
-        TILE_DEVICE void triple(const Arguments& p) { p.x.set(p.x.get(threadIdx.x) * 3, threadIdx.x); }
+        #define OWN threadIdx.x
+        TILE_DEVICE void kernel(const Arguments& p) { p.x.set(p.x.get(OWN) + by, OWN); }
+        TILE_DEVICE void triple(const Arguments& p) { p.x.set(p.x.get(OWN) * 3, OWN); }
         """,
     )
     kernels = {each.metadata.name: each for each in op.kernels(torch.ones(2), target="sm_90")}

@@ -26,15 +26,14 @@ TILE_DEVICE void produce(const Arguments& p, Shared& shared) {
     const auto at = Position::after(turn);
     // A parity tells only two phases apart, and copies land in any order. Without this, the stage's
     // last chunk might still be loading, and pass for this one.
-    shared.prepared.wait_until_free(at);
+    shared.released[at.stage].wait(at.phase ^ 1);
     shared.loaded[at.stage].wait(at.phase);
     Stage& stage = shared.ring[at.stage];
-    const bool is_last = stage.chunk.count == 0;
-    if (!is_last) prepare(p, stage);
+    if (stage.chunk.count == 0) return;
+    prepare(p, stage);
     if constexpr (is_hopper) fence_async_proxy();
-    __syncwarp();
-    if (lane_index() == 0) shared.prepared.full(at.stage).arrive();
-    if (is_last) return;
+    shared.prepared[at.stage].arrive();
+    shared.released[at.stage].arrive();
   }
 }
 
@@ -131,7 +130,7 @@ TILE_DEVICE void apply(Stage& stage, State& state, float skip) {
 
 TILE_DEVICE void run_jobs(const Arguments& p, Shared& shared) {
   for (Position at;;) {
-    shared.prepared.wait(at);
+    shared.loaded[at.stage].wait(at.phase);
     if (shared.ring[at.stage].chunk.count == 0) return;
     const Job job = shared.ring[at.stage].chunk.job;
     State state = first_state(p, job);
@@ -140,13 +139,13 @@ TILE_DEVICE void run_jobs(const Arguments& p, Shared& shared) {
       store(pool_state(p, row, opaque(job.head)), state, opaque(job.column()), 0);
     };
     for (int left = job.piece.end - job.piece.begin; left > 0; at.advance()) {
-      shared.prepared.wait(at);
+      shared.loaded[at.stage].wait(at.phase);
+      shared.prepared[at.stage].wait(at.phase);
       Stage& stage = shared.ring[at.stage];
       left -= has_snapshots ? stage.chunk.count : chunk_tokens;
       const int snapshot = has_snapshots ? stage.chunk.snapshot : -1;
       apply(stage, state, skip);
-      __syncwarp();
-      shared.prepared.release(at.stage);
+      shared.released[at.stage].arrive();
       if (snapshot >= 0) save(snapshot);
     }
     if (!splits || job.piece.to == in_pool) {

@@ -93,9 +93,8 @@ TILE_DEVICE void sum_within_groups(const Arguments& p, Stage& stage, NearSums& s
       }
 #pragma unroll
       for (int f = 0; f < 2; ++f) {
-        float logarithm = taken[i][f];
-        if (has_a_log) logarithm = i < live ? quick_logarithm(rule, logarithm) : 0;
-        const float decay = fn::quick_exp2(logarithm);
+        const float logarithm = has_a_log ? quick_logarithm(rule, taken[i][f]) : taken[i][f];
+        const float decay = fn::quick_exp2(!has_a_log || i < live ? logarithm : 0);
 #pragma unroll
         for (int j = 0; j < i; ++j) {
           keys[j][f] *= decay;

@@ -28,7 +28,8 @@ class Loader {
  private:
   /// Waits for the next stage, and stores the results in it.
   TILE_DEVICE Stage& acquire() {
-    shared_.prepared.wait_until_free(at_);
+    shared_.released[at_.stage].wait(at_.phase ^ 1);
+    __syncwarp();
     Stage& stage = shared_.ring[at_.stage];
     if (!has_wrapped_) return stage;
     const Chunk chunk = stage.chunk;
@@ -57,11 +58,10 @@ class Loader {
     Barrier& loaded = shared_.loaded[at_.stage];
     if (lane_index() == 0) shared_.ring[at_.stage].chunk = chunk;
     if constexpr (uses_tma) {
-      if (lane_index() == 0) loaded.arrive_expecting(bytes);
+      loaded.arrive_expecting(lane_index() == 0 ? bytes : 0);
     } else {
       loaded.await_copies();
-      __syncwarp();
-      if (lane_index() == 0) loaded.arrive();
+      loaded.arrive();
     }
     at_.advance();
     has_wrapped_ |= at_.stage == 0;

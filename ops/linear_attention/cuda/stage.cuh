@@ -59,14 +59,21 @@ struct Shared {
   static constexpr int preparing_warps = clamp(stages - 1, 1, d > 128 ? 3 : 4);
   static constexpr int producer_warps = preparing_warps + 1;
 
+  // Every thread that touches a stage arrives for itself, and waits for each that wrote what it
+  // reads. One lane could speak for its warp, but racecheck cannot follow such chains.
   TILE_DEVICE Shared() {
-    for (Barrier& barrier : loaded) barrier.initialize(1);
-    prepared.initialize(1, block_warps);
+    for (int stage = 0; stage < stages; ++stage) {
+      loaded[stage].initialize(warp_size);
+      prepared[stage].initialize(warp_size);
+      released[stage].initialize(warp_size + block_threads);
+    }
+    fence_barrier_init();
   }
 
   Stage ring[stages];
   Barrier loaded[stages];
-  StageBarriers<stages> prepared;
+  Barrier prepared[stages];
+  Barrier released[stages];
 };
 
 using Position = PipelineState<Shared::stages>;
