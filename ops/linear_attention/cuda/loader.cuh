@@ -60,7 +60,7 @@ class Loader {
     if constexpr (uses_tma) {
       loaded.arrive_expecting(lane_index() == 0 ? bytes : 0);
     } else {
-      loaded.await_copies();
+      loaded.arrive_after_copies();
       loaded.arrive();
     }
     at_.advance();

@@ -63,7 +63,7 @@ struct Shared {
   // reads. One lane could speak for its warp, but racecheck cannot follow such chains.
   TILE_DEVICE Shared() {
     for (int stage = 0; stage < stages; ++stage) {
-      loaded[stage].initialize(warp_size);
+      loaded[stage].initialize(uses_tma ? warp_size : 2 * warp_size);  // A lane, and its copies.
       prepared[stage].initialize(warp_size);
       released[stage].initialize(warp_size + block_threads);
     }
