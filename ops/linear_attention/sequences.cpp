@@ -36,7 +36,7 @@ void check_sequences(Inference& inference) {
   }
 }
 
-/// Sizes what follows from the batch, and exchanges the state's strides for `values_first`.
+/// Sizes what follows from the batch, and exchanges the state's strides for `transposed`.
 void complete_sequences(const Workload& workload, Call& example) {
   const CallView call(example);
   const auto batch =
@@ -46,7 +46,7 @@ void complete_sequences(const Workload& workload, Call& example) {
     if (!indices) continue;
     example.find_tensor(indices.slot)->shape[0] = sequences + (indices.slot == call.offsets.slot);
   }
-  if (workload.layout != "values_first") return;
+  if (workload.layout != "transposed") return;
   Tensor& state = *example.find_tensor(call.state.slot);
   state.strides[state.rank() - 2] = 1;
   state.strides.back() = state.size(-2);
