@@ -71,8 +71,10 @@ TILE_DEVICE Scores plain_scores(Stage& stage) {
       for (int step = 1; step < 4; step *= 2) {
         q_squares[row] += __shfl_xor_sync(all_lanes, q_squares[row], step);
       }
-      const float* pair = scores.kk.blocks[row / 2 * 2] + row % 2 * 6;
-      const float diagonal = lane_index() / 4 % 2 == 0 ? pair[0] : pair[1];
+      // Both are read first: a choice of address would put the scores in local memory.
+      const float even = scores.kk.blocks[row / 2 * 2][row % 2 * 6];
+      const float odd = scores.kk.blocks[row / 2 * 2][row % 2 * 6 + 1];
+      const float diagonal = fn::where(lane_index() / 4 % 2 == 0, even, odd);
       const float of_q = __shfl_sync(all_lanes, q_squares[row], 4 * own);
       const float of_k = __shfl_sync(all_lanes, diagonal, 4 * own + own / 2);
       if (lane_index() / 8 != row) continue;

@@ -169,6 +169,11 @@ Compiled compile_cubin(const Recipe& recipe) {
   if (api.version() >= nvrtc_version(12, 4)) options.push_back("--minimal");
   // A hit in NVRTC's own cache would come without the resource report.
   if (api.version() >= nvrtc_version(12, 9)) options.push_back("--no-cache");
+  // The launches of a tile kernel compile side by side. That changes the schedule a little, so the
+  // kernels that are tuned by hand stay as they are.
+  const bool has_launches =
+      entries.size() > 1 && recipe.source.module.find("tile/entry.cuh") != std::string::npos;
+  if (has_launches && api.version() >= nvrtc_version(13, 0)) options.push_back("--split-compile=4");
   Interruption* const interruption = Interruption::current();
   if (interruption != nullptr && api.set_flow_callback != nullptr) {
     const auto cancels = [](void* asked, void* /*reserved*/) {
