@@ -9,6 +9,7 @@ import opkiln
 import pytest
 import torch
 import torch.nn.functional as F
+from sequences import as_batch, each_wild_offsets, fenced, live_sequences, offsets_of
 from support import assert_near, assert_same_bits, compiled_kernels, normal, relaid
 
 op = opkiln.causal_conv1d
@@ -35,20 +36,9 @@ def layer(tokens, pool, *, channels=264, width=4, dtype=torch.bfloat16, stored=N
     }
 
 
-def offsets_of(lengths):
-    return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
-
-
 def batch(lengths=LENGTHS, **sizes):
-    """Shuffled rows, with every third sequence fresh over NaN, three snapshots and padding."""
-    count, tokens = len(lengths), sum(lengths)
-    call = layer(tokens + 2, count + 4, **sizes)
-    rows, fresh = torch.randperm(count + 4).int(), torch.arange(count) % 3 == 1
-    call["state"][rows[:count][fresh]] = math.nan
-    snapshots = torch.full((tokens + 2,), -1, dtype=torch.int32)
-    snapshots[torch.randperm(tokens)[:3]] = rows[-3:]
-    call |= {"offsets": offsets_of(lengths), "slots": rows[:count]}
-    return call | {"fresh": fresh, "snapshots": snapshots}
+    call = layer(sum(lengths) + 2, len(lengths) + 4, **sizes)
+    return as_batch(call, lengths)
 
 
 def exact(call):
@@ -56,18 +46,8 @@ def exact(call):
     x, weight, pool = (call[name].double() for name in ("x", "weight", "state"))
     bias = 0 if call["bias"] is None else call["bias"].double()
     width = weight.size(1)
-
-    def listed(name, default):
-        return call[name].tolist() if name in call else default
-
-    offsets = (min(max(offset, 0), len(x)) for offset in listed("offsets", range(len(x) + 1)))
-    spans = list(itertools.pairwise(itertools.accumulate(offsets, max)))
-    slots, fresh = listed("slots", range(len(spans))), listed("fresh", [False] * len(spans))
-    snapshots = listed("snapshots", [-1] * len(x))
     y, after = torch.zeros_like(x), call["state"].clone()
-    for (begin, end), slot, is_fresh in zip(spans, slots, fresh, strict=True):
-        if begin == end or not 0 <= slot < len(pool):
-            continue
+    for begin, end, slot, is_fresh, snapshots in live_sequences(call, len(x)):
         past = torch.zeros_like(pool[slot]) if is_fresh else pool[slot]
         windows = torch.cat([past.T, x[begin:end]]).unfold(0, width, 1)
         y[begin:end] = ACTIVATIONS[call["activation"]]((windows * weight).sum(2) + bias)
@@ -83,15 +63,6 @@ def assert_exact(y, state, answers, note):
     assert not y[(exact_y == 0).all(1)].any(), note
     assert torch.equal(state.isnan(), exact_state.isnan()), note
     assert_same_bits(state.nan_to_num(), exact_state.nan_to_num(), note)
-
-
-def fenced(tensor):
-    """A copy with the same strides and alignment, and the memory around it, which holds sevens."""
-    margin = 64 * (tensor.stride(0) // 32 + 1)
-    reach = sum(max(n - 1, 0) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-    start = margin + tensor.storage_offset()
-    memory = tensor.new_full((start + reach + margin,), 7)
-    return memory.as_strided(tensor.shape, tensor.stride(), start).copy_(tensor), memory
 
 
 def hold(call):
@@ -163,20 +134,7 @@ def test_a_state_in_the_last_columns_of_a_wider_one():
 
 
 @pytest.mark.parametrize("tokens", [14, 90])
-@pytest.mark.parametrize(
-    "offsets",
-    [
-        torch.tensor([3, 5, 5, 11], dtype=torch.int32),
-        torch.tensor([-5, 2, -(2**31), 50], dtype=torch.int32),
-        torch.tensor([0, 60, 4, 70], dtype=torch.int32),
-        torch.tensor([80, 40, 9, 0], dtype=torch.int32),
-        torch.tensor([1, 2**31 - 1, 7, 91], dtype=torch.int32),
-        torch.tensor([-(2**63), 6, 2**32 + 8, 2**63 - 1]),
-        torch.tensor([-(2**32) + 4, 9, 3, 12]),
-        torch.tensor([2**40] * 4),
-    ],
-    ids=lambda offsets: str(offsets.tolist()),
-)
+@each_wild_offsets
 def test_offsets_are_held_in_order_and_inside(offsets, tokens, device):
     hold(layer(tokens, 3) | {"offsets": offsets.to(device)})
 

@@ -8,6 +8,7 @@ import opkiln
 import pytest
 import torch
 import torch.nn.functional as F
+from sequences import as_batch, each_wild_offsets, fenced, live_sequences, offsets_of
 from support import assert_same_bits, compiled_kernels, normal, relaid
 
 op = opkiln.linear_attention
@@ -38,24 +39,13 @@ def with_state(call, pool, layout="keys_first", stored=torch.float32):
     return call | {"state": state if layout == "keys_first" else state.mT.contiguous().mT}
 
 
-def offsets_of(lengths):
-    return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
-
-
 def prefill(kind, tokens, layout="keys_first", **sizes):
     return with_state(layer(kind, tokens, **sizes), 1, layout) | {"offsets": offsets_of([tokens])}
 
 
 def batch(kind, lengths, layout="keys_first", stored=torch.float32, **sizes):
-    """Shuffled rows, with every third sequence fresh over NaN, three snapshots and padding."""
-    count, tokens = len(lengths), sum(lengths)
-    call = with_state(layer(kind, tokens + 2, **sizes), count + 4, layout, stored)
-    rows, fresh = torch.randperm(count + 4).int(), torch.arange(count) % 3 == 1
-    call["state"][rows[:count][fresh]] = math.nan
-    snapshots = torch.full((tokens + 2,), -1, dtype=torch.int32)
-    snapshots[torch.randperm(tokens)[:3]] = rows[-3:]
-    call |= {"offsets": offsets_of(lengths), "slots": rows[:count]}
-    return call | {"fresh": fresh, "snapshots": snapshots}
+    call = with_state(layer(kind, sum(lengths) + 2, **sizes), len(lengths) + 4, layout, stored)
+    return as_batch(call, lengths)
 
 
 def tokens_of(call, begin, end):
@@ -89,19 +79,9 @@ def exact(call):
     writers = k * beta[..., None]
     rows = (q[:, :, None], k[:, :, None], v[:, :, None], writers[..., None], decay[..., None])
     steps = list(zip(*(x.unbind() for x in rows), strict=True))
-
-    def listed(name, default):
-        return call[name].tolist() if name in call else default
-
-    offsets = (min(max(offset, 0), len(v)) for offset in listed("offsets", range(len(v) + 1)))
-    spans = list(itertools.pairwise(itertools.accumulate(offsets, max)))
-    slots, fresh = listed("slots", range(len(spans))), listed("fresh", [False] * len(spans))
-    snapshots = listed("snapshots", [-1] * len(v))
     y, after = torch.zeros_like(v), pool.clone()
     written = torch.zeros(len(pool), dtype=torch.bool)
-    for (begin, end), slot, is_fresh in zip(spans, slots, fresh, strict=True):
-        if begin == end or not 0 <= slot < len(pool):
-            continue
+    for begin, end, slot, is_fresh, snapshots in live_sequences(call, len(v)):
         state, results = torch.zeros_like(pool[slot]) if is_fresh else pool[slot].clone(), []
         for token in range(begin, end):
             query, key, value, writer, factor = steps[token]
@@ -138,15 +118,6 @@ def assert_exact(y, state, call, answers, note, slack=1):
     assert_heads_near(state[written], exact_state[written], y.dtype, f"state of {note}", slack)
     assert_same_bits(state[~written], call["state"][~written], f"other rows of {note}")
     assert not y[(exact_y == 0).flatten(1).all(1)].any(), f"idle tokens of {note}"
-
-
-def fenced(tensor):
-    """A copy with the same strides and alignment, and the memory around it, which holds sevens."""
-    margin = 64 * (tensor.stride(0) // 32 + 1)
-    reach = sum(max(n - 1, 0) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-    start = margin + tensor.storage_offset()
-    memory = tensor.new_full((start + reach + margin,), 7)
-    return memory.as_strided(tensor.shape, tensor.stride(), start).copy_(tensor), memory
 
 
 def kernels_for(call):
@@ -242,20 +213,7 @@ def test_strided_int64_indices(lengths):
 
 
 @pytest.mark.parametrize("tokens", [14, 90])
-@pytest.mark.parametrize(
-    "offsets",
-    [
-        torch.tensor([3, 5, 5, 11], dtype=torch.int32),
-        torch.tensor([-5, 2, -(2**31), 50], dtype=torch.int32),
-        torch.tensor([0, 60, 4, 70], dtype=torch.int32),
-        torch.tensor([80, 40, 9, 0], dtype=torch.int32),
-        torch.tensor([1, 2**31 - 1, 7, 91], dtype=torch.int32),
-        torch.tensor([-(2**63), 6, 2**32 + 8, 2**63 - 1]),
-        torch.tensor([-(2**32) + 4, 9, 3, 12]),
-        torch.tensor([2**40] * 4),
-    ],
-    ids=lambda offsets: str(offsets.tolist()),
-)
+@each_wild_offsets
 def test_offsets_are_held_in_order_and_inside(offsets, tokens, device):
     hold(with_state(layer("gdn", tokens, d=64), 3) | {"offsets": offsets.to(device)})
 

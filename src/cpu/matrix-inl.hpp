@@ -63,24 +63,6 @@ struct Matrix {
 
 namespace detail {
 
-/// Deals the elements of `Count` vectors out in turn. With `lanes` of them, that transposes.
-template <int Count>
-HWY_INLINE void deinterleave([[maybe_unused]] Floats (&vectors)[Count]) {
-#if HWY_TARGET != HWY_SCALAR
-#pragma GCC unroll 4
-  for (int round = 1; round < Count; round *= 2) {
-    Floats dealt[Count];
-#pragma GCC unroll 8
-    for (std::int64_t i = 0; i < Count / 2; ++i) {
-      dealt[i] = hn::ConcatEven(f32, vectors[(2 * i) + 1], vectors[2 * i]);
-      dealt[i + (Count / 2)] = hn::ConcatOdd(f32, vectors[(2 * i) + 1], vectors[2 * i]);
-    }
-#pragma GCC unroll 16
-    for (int i = 0; i < Count; ++i) vectors[i] = dealt[i];
-  }
-#endif
-}
-
 /// Both counts are multiples of `lanes`, and describe `from`.
 template <class From, class To>
 void transpose(const From* from, std::int64_t from_pitch, std::int64_t rows, std::int64_t columns,
@@ -91,7 +73,7 @@ void transpose(const From* from, std::int64_t from_pitch, std::int64_t rows, std
       Floats tile[lanes];
 #pragma GCC unroll 16
       for (int i = 0; i < lanes; ++i) tile[i] = load(from + ((row + i) * from_pitch) + column);
-      deinterleave(tile);
+      transpose_lanes(tile);
 #pragma GCC unroll 16
       for (int i = 0; i < lanes; ++i) store(tile[i], to + ((column + i) * to_pitch) + row);
     }

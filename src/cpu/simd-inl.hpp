@@ -182,6 +182,24 @@ HWY_INLINE Floats keep_first(Floats value, std::int64_t count) {
 
 HWY_INLINE float sum_of_lanes(Floats value) { return hn::GetLane(hn::SumOfLanes(f32, value)); }
 
+/// Each round moves the lowest bit of a cell's index to the top, until lane and vector have
+/// swapped.
+HWY_INLINE void transpose_lanes([[maybe_unused]] Floats (&square)[lanes]) {
+#if HWY_TARGET != HWY_SCALAR
+#pragma GCC unroll 4
+  for (int round = 1; round < lanes; round *= 2) {
+    Floats next[lanes];
+#pragma GCC unroll 8
+    for (int i = 0; i < lanes / 2; ++i) {
+      next[i] = hn::ConcatEven(f32, square[(2 * i) + 1], square[2 * i]);
+      next[i + (lanes / 2)] = hn::ConcatOdd(f32, square[(2 * i) + 1], square[2 * i]);
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < lanes; ++i) square[i] = next[i];
+  }
+#endif
+}
+
 /// Calls `body(index, count)` for each vector of [0, size). Once inlined, `count` is the constant
 /// `lanes` in all but the last call, so the partial loads and stores cost the loop nothing.
 template <class Body>

@@ -23,8 +23,8 @@ class SizeBuckets {
   struct BucketedAxis {
     std::size_t axis;
     std::size_t buckets;
-    std::int64_t
-        extra;  ///< Its buckets end this far past a power of two, as offsets follow a batch.
+    /// Its buckets end this far past a power of two, as offsets follow a batch.
+    std::int64_t extra;
   };
   std::vector<BucketedAxis> axes_;
 };

@@ -117,8 +117,10 @@ void run_heads(const Arguments& p, i64 begin, i64 end, float* memory) {
   tile::Sequence sequence{};
   for (i64 task = begin; task < end; ++task) {
     const i64 head = task % p.heads;
-    if (task == begin || head == 0) {
+    if (task == begin) {
       sequence = tile::find_sequence(p, task / p.heads, tile::Team<float, 1>{});
+    } else if (head == 0) {
+      sequence = tile::sequence_from(p, task / p.heads, sequence.end);
     }
     run_head(p, sequence, head, scratch);
   }

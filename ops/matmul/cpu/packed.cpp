@@ -71,24 +71,6 @@ constexpr MicroKernel vector_micro_kernel{.rows = height,
 
 using Square = Floats[lanes];
 
-/// Each round moves the lowest bit of a cell's index to the top, until lane and vector have
-/// swapped.
-HWY_INLINE void transpose([[maybe_unused]] Square& square) {
-#if HWY_TARGET != HWY_SCALAR
-#pragma GCC unroll 4
-  for (int round = 1; round < lanes; round *= 2) {
-    Square next;
-#pragma GCC unroll 8
-    for (int i = 0; i < lanes / 2; ++i) {
-      next[i] = hn::ConcatEven(f32, square[(2 * i) + 1], square[2 * i]);
-      next[i + (lanes / 2)] = hn::ConcatOdd(f32, square[(2 * i) + 1], square[2 * i]);
-    }
-#pragma GCC unroll 16
-    for (int i = 0; i < lanes; ++i) square[i] = next[i];
-  }
-#endif
-}
-
 /// Part of a or b, seen as cells of `PerCell` elements, with zeros past its ends.
 template <class T, int PerCell>
 class Block {
@@ -180,7 +162,7 @@ class Block {
         square[i] = hn::Or(hn::BitCast(f32, low), load(from + (((2 * i) + 1) * stride)));
       }
     }
-    if constexpr (Turn) transpose(square);
+    if constexpr (Turn) transpose_lanes(square);
 #pragma GCC unroll 16
     for (int i = 0; i < lanes; ++i) hn::Store(square[i], f32, to + (i * pitch));
   }
