@@ -4,6 +4,7 @@
 #include <atomic>
 
 #include "core/arithmetic.hpp"
+#include "core/reading.hpp"
 #include "core/strided_axes.hpp"
 #include "cpu/general.hpp"
 #include "cpu/simd_targets.hpp"
@@ -34,12 +35,14 @@ float peak_of_values(const void* values, DType dtype, std::int64_t size) {
   return hn::GetLane(hn::MaxOfLanes(f32, peak));
 }
 
-void encode_values(const void* values, DType dtype, std::int64_t size, float scale,
+/// A given scale may have no finite reciprocal, and its codes are those of a true division.
+void encode_values(const void* values, DType dtype, std::int64_t size, float scale, bool is_given,
                    std::uint8_t* codes, std::int64_t stride) {
   with_element_type(dtype, [&]<class T>(std::type_identity<T>) HWY_ATTR {
     const Floats inverse = hn::Set(f32, 1 / scale);
     for_each_vector(size, [=](std::int64_t i, std::int64_t count) HWY_ATTR {
-      store(hn::Mul(load(static_cast<const T*>(values) + i, count), inverse),
+      const Floats x = load(static_cast<const T*>(values) + i, count);
+      store(is_given ? hn::Div(x, hn::Set(f32, scale)) : hn::Mul(x, inverse),
             reinterpret_cast<Float8*>(codes) + (i * stride), count, stride);
     });
   });
@@ -92,7 +95,9 @@ class Quantizer {
         rows_(row_axes<tile::i64>(blocks_.x, blocks_.codes)),
         x_(static_cast<const std::byte*>(bindings.pointer(blocks_.call.x.slot))),
         codes_(static_cast<std::uint8_t*>(bindings.pointer(blocks_.call.codes.slot))),
-        scales_(static_cast<float*>(bindings.pointer(blocks_.call.scales.slot))) {}
+        scales_(static_cast<float*>(bindings.pointer(blocks_.call.scales.slot))) {
+    if (blocks_.given) blocks_.given->data = bindings.pointer(blocks_.call.scale.slot);
+  }
 
   void run() const {
     const std::int64_t count = blocks_.scales.numel();
@@ -108,6 +113,8 @@ class Quantizer {
   }
 
  private:
+  static constexpr std::int64_t grain = cpu::task_size / piece_size;
+
   struct Block {
     std::int64_t first_row;
     std::int64_t first_column;
@@ -115,6 +122,7 @@ class Quantizer {
     std::int64_t row_pieces;
     std::int64_t pieces;
     float* scale;
+    std::optional<float> given;
   };
 
   [[nodiscard]] Block block_at(std::int64_t index) const {
@@ -130,7 +138,10 @@ class Quantizer {
         .end_column = first_column + columns,
         .row_pieces = row_pieces,
         .pieces = std::min(blocks_.rows, blocks_.matrix_rows - above) * row_pieces,
-        .scale = scales_ + blocks_.scales.row_offset(band) + (in_band * blocks_.scales.stride(-1))};
+        .scale = scales_ + blocks_.scales.row_offset(band) + (in_band * blocks_.scales.stride(-1)),
+        .given = blocks_.given
+                     ? std::optional(static_cast<float>(read_at(*blocks_.given, band, in_band)))
+                     : std::nullopt};
   }
 
   /// Calls `body(values, size, codes)` for these pieces of a block.
@@ -161,19 +172,25 @@ class Quantizer {
   /// A block of one piece finds its scale here, and so is read only once.
   void write_codes(const Block& block, std::int64_t begin, std::int64_t end) const {
     for_each_piece(block, begin, end, [&](const void* values, std::int64_t size, auto codes) {
-      if (block.pieces == 1) *block.scale = scale_for(finite_peak(values, dtype(), size));
-      encode(values, dtype(), size, *block.scale, codes, blocks_.codes.stride(-1));
+      if (block.pieces == 1 && !block.given) {
+        *block.scale = scale_for(finite_peak(values, dtype(), size));
+      }
+      HWY_DYNAMIC_DISPATCH(encode_values)
+      (values, dtype(), size, *block.scale, block.given.has_value(), codes,
+       blocks_.codes.stride(-1));
     });
   }
 
   void quantize(const Block& block) const {
-    if (block.pieces > 1) *block.scale = scale_for(peak_of(block, 0, block.pieces));
+    if (block.given) {
+      *block.scale = *block.given;
+    } else if (block.pieces > 1) {
+      *block.scale = scale_for(peak_of(block, 0, block.pieces));
+    }
     write_codes(block, 0, block.pieces);
   }
 
-  /// Shares one block among all threads, for a call with too few blocks to keep them busy.
-  void quantize_together(const Block& block) const {
-    constexpr std::int64_t grain = cpu::task_size / piece_size;
+  [[nodiscard]] float peak_together(const Block& block) const {
     std::atomic<float> peak = 0;
     cpu::parallel_for(block.pieces, grain, [&](std::int64_t begin, std::int64_t end, int) {
       const float own = peak_of(block, begin, end);
@@ -181,7 +198,12 @@ class Quantizer {
       while (known < own && !peak.compare_exchange_weak(known, own)) {
       }
     });
-    *block.scale = scale_for(peak.load());
+    return peak.load();
+  }
+
+  /// Shares one block among all threads, for a call with too few blocks to keep them busy.
+  void quantize_together(const Block& block) const {
+    *block.scale = block.given ? *block.given : scale_for(peak_together(block));
     cpu::parallel_for(block.pieces, grain, [&](std::int64_t begin, std::int64_t end, int) {
       write_codes(block, begin, end);
     });
@@ -211,7 +233,7 @@ float finite_peak(const void* values, DType dtype, std::int64_t count) {
 
 void encode(const void* values, DType dtype, std::int64_t count, float scale, std::uint8_t* codes,
             std::int64_t code_stride) {
-  HWY_DYNAMIC_DISPATCH(encode_values)(values, dtype, count, scale, codes, code_stride);
+  HWY_DYNAMIC_DISPATCH(encode_values)(values, dtype, count, scale, false, codes, code_stride);
 }
 
 void provide_cpu_kernels(const Op& op, const Target& /*target*/, KernelList& kernels) {

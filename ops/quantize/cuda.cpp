@@ -45,6 +45,86 @@ void bind_tensors(Launch& launch, Tensors<Index>& tensors, const Blocks& blocks)
   launch.bind_pointer(tensors.scales, blocks.call.scales.slot);
 }
 
+/// Whether letting the next kernel start at once pays, as it does for the norms.
+bool is_tiny(const Blocks& blocks) {
+  return blocks.x.numel() * size_of(blocks.x.dtype) <= 256 << 10;
+}
+
+/// For given scales. A thread takes `step` neighbouring elements at a time.
+KernelSource given_source(const KernelMetadata& metadata, const Blocks& blocks, int step) {
+  const char* index = step > 1 ? "tile::u32" : "tile::i64";
+  KernelSource source = module_for(blocks);
+  cuda::add_entry(
+      source,
+      {.name = cuda::entry_name(metadata.op, metadata.name, {blocks.x.dtype, blocks.given->dtype}),
+       .function =
+           cuda::templated("quantize_by_given", blocks.x.dtype, blocks.given->dtype, step, index),
+       .parameters = cuda::templated("GivenParameters", index),
+       .threads = given_block_threads});
+  return source;
+}
+
+template <class Index>
+void describe_given(const Blocks& blocks, int step, LaunchList& launches) {
+  using Divisor = tile::DivisorOf<Index>;
+  const Piece piece = piece_for(step);
+  const std::int64_t row_pieces = ceil_div(blocks.width, piece.columns);
+  const std::int64_t pieces = blocks.x.numel() / blocks.width * row_pieces;
+  Launch& launch = cuda::add_launch(
+      launches, std::min(ceil_div(pieces, given_block_threads / piece.lanes), max_grid),
+      given_block_threads);
+  auto& p = launch.parameters<GivenParameters<Index>>();
+  p = {.pieces = static_cast<Index>(pieces),
+       .width = static_cast<Index>(blocks.width),
+       .row_pieces = Divisor::of(row_pieces),
+       .block_pieces = Divisor::of(ceil_div(blocks.columns, piece.columns)),
+       .matrix_rows = Divisor::of(blocks.matrix_rows),
+       .band_rows = Divisor::of(blocks.rows),
+       .matrix_bands = static_cast<Index>(blocks.matrix_bands),
+       .releases_early = is_tiny(blocks),
+       .column_strides = {{blocks.x.stride(-1), blocks.codes.stride(-1)}},
+       .given_stride = blocks.given->stride(-1),
+       .given_bands = row_axes<Index>(*blocks.given)};
+  launch.bind_pointer(p.given, blocks.call.scale.slot);
+  bind_tensors(launch, p.tensors, blocks);
+}
+
+static_assert(piece_for(chunk_size).columns == block_side);
+
+class GivenKernel final : public CudaKernel {
+ public:
+  explicit GivenKernel(const Op& op)
+      : CudaKernel(tuned_metadata(op, "cuda_given", piece_for(chunk_size).steps)) {}
+
+  [[nodiscard]] double estimate(const Problem& problem, const Target& target) const override {
+    return 0.9 + (roofline(problem).bytes / (2.3e4 * target.sm_count));
+  }
+
+  [[nodiscard]] KernelSource source(const Problem& problem,
+                                    const Target& /*target*/) const override {
+    return given_source(metadata(), Blocks(problem), chunk_size);
+  }
+
+  void describe(const Problem& problem, const Target& /*target*/,
+                LaunchList& launches) const override {
+    describe_given<tile::u32>(Blocks(problem), chunk_size, launches);
+  }
+
+ private:
+  Status accepts(const Problem& problem, const Target& /*target*/) const override {
+    const CallView call(problem);
+    if (!call.scale) return decline("scale is missing, needs one");
+    if (call.block[1] == 1) {
+      return decline("block is {}, needs 128 columns or whole rows", to_string(call.block));
+    }
+    if (call.n > max_grid || call.rows * ceil_div(call.n, block_side) > max_grid) {
+      return decline("x is {}, needs at most {} columns and runs of 128", to_string(*call.x),
+                     max_grid);
+    }
+    return {};
+  }
+};
+
 class BlocksKernel final : public CudaKernel {
  public:
   BlocksKernel(const Op& op, int thread_chunks)
@@ -87,7 +167,7 @@ class BlocksKernel final : public CudaKernel {
     p.blocks = static_cast<tile::u32>(blocks.scales.numel());
     p.matrix_rows = static_cast<tile::u32>(blocks.matrix_rows);
     p.matrix_bands = tile::Divisor::of(blocks.matrix_bands);
-    p.releases_early = blocks.x.numel() * size_of(blocks.x.dtype) <= tiny_bytes;
+    p.releases_early = is_tiny(blocks);
     if (blocks.rows > 1) p.row_strides = {{blocks.x.stride(-2), blocks.codes.stride(-2)}};
     bind_tensors(launch, p.tensors, blocks);
   }
@@ -95,8 +175,6 @@ class BlocksKernel final : public CudaKernel {
  private:
   static constexpr int max_team = 1024;
   static constexpr int least_block_threads = 128;
-  /// Up to this size, letting the next kernel start at once pays, as it does for the norms.
-  static constexpr std::int64_t tiny_bytes = 256 << 10;
 
   static int teams_for(int team) { return std::max(least_block_threads / team, 1); }
   static std::int64_t threads_for(const Blocks& blocks, int thread_chunks) {
@@ -111,6 +189,7 @@ class BlocksKernel final : public CudaKernel {
   Status accepts(const Problem& problem, const Target& /*target*/) const override {
     const Blocks blocks(problem);
     const Integers& block = blocks.call.block;
+    if (blocks.given) return decline("scale is given, needs to find the scales itself");
     if (block[1] == 1 || (block[0] != 1 && block != Integers{block_side, block_side})) {
       return decline("block is {}, needs [1, 128], [1, -1] or [128, 128]", to_string(block));
     }
@@ -155,6 +234,7 @@ class StripsKernel final : public CudaKernel {
   [[nodiscard]] KernelSource source(const Problem& problem,
                                     const Target& /*target*/) const override {
     const Blocks blocks(problem);
+    if (blocks.given) return given_source(metadata(), blocks, step_);
     const std::string strips = cuda::templated("Strips", blocks.x.dtype, "Gate", step_);
     KernelSource source = module_for(blocks);
     for (const std::string pass : passes) {
@@ -171,6 +251,10 @@ class StripsKernel final : public CudaKernel {
   void describe(const Problem& problem, const Target& target, LaunchList& launches) const override {
     constexpr std::int64_t blocks_per_sm = 8;
     const Blocks blocks(problem);
+    if (blocks.given) {
+      describe_given<tile::i64>(blocks, step_, launches);
+      return;
+    }
     const std::int64_t strip_columns =
         std::min(blocks.columns, std::int64_t{strip_steps} * tile::warp_size * step_);
     const std::int64_t row_strips = ceil_div(blocks.width, strip_columns);
@@ -201,9 +285,11 @@ class StripsKernel final : public CudaKernel {
   static constexpr std::array passes{"reset_scales", "raise_scales", "write_codes"};
 
   Status accepts(const Problem& problem, const Target& /*target*/) const override {
-    const Integers block = CallView(problem).block;
-    if (step_ == 1 || block[1] == tile::fp8::whole_axis) return {};
-    return decline("block is {}, needs whole rows", to_string(block));
+    if (step_ == 1) return {};
+    const CallView call(problem);
+    if (call.scale) return decline("scale is given, needs to find the scales itself");
+    if (call.block[1] == tile::fp8::whole_axis) return {};
+    return decline("block is {}, needs whole rows", to_string(call.block));
   }
 
   int step_;
@@ -215,6 +301,7 @@ void provide_cuda_kernels(const Op& op, const Target& /*target*/, KernelList& ke
   for (const int thread_chunks : {1, 2, 4, 8}) {
     kernels.push_back(std::make_unique<BlocksKernel>(op, thread_chunks));
   }
+  if (CallView(op).has_scale) kernels.push_back(std::make_unique<GivenKernel>(op));
   kernels.push_back(
       std::make_unique<StripsKernel>(tuned_metadata(op, "cuda_strips", strip_steps), chunk_size));
   kernels.push_back(

@@ -1,4 +1,5 @@
-// The quantising kernels: one that holds a block in registers, and three passes for any block.
+// The quantising kernels: one that holds a block in registers, three passes for any block, and one
+// for scales that are given.
 #pragma once
 
 #include "ops/quantize/parameters.cuh"
@@ -210,5 +211,103 @@ struct Strips {
     }
   }
 };
+
+/// Divides by any float32, with the codes of a correctly rounded quotient. These are the steps of
+/// div.rn, but the reciprocal is found once and no input takes a slow path.
+class Divider {
+ public:
+  TILE_DEVICE explicit Divider(float scale)
+      : factor_(fabsf(scale) > 0x1P50F    ? 0x1P-100F
+                : fabsf(scale) < 0x1P-50F ? 0x1P100F
+                                          : 1),
+        divisor_(scale * factor_) {
+    const float rough = tile::fn::quick_reciprocal(divisor_);
+    inverse_ = either(fmaf(rough, fmaf(-divisor_, rough, 1), rough), rough);
+  }
+
+  TILE_DEVICE float operator()(float value) const {
+    value *= factor_;
+    const float rough = value * inverse_;
+    return either(fmaf(fmaf(-divisor_, rough, value), inverse_, rough), rough);
+  }
+
+ private:
+  /// A Newton step turns infinity into NaN, and may lose the sign of a zero.
+  static TILE_DEVICE float either(float refined, float rough) {
+    return fabsf(refined) > 0 ? refined : rough;
+  }
+
+  /// Moves an extreme scale so far in that no step leaves the normal range, unless the code
+  /// saturates or is zero anyway.
+  float factor_;
+  float divisor_;
+  float inverse_;
+};
+
+/// One pass over the pieces of x. The first piece of a block also copies its scale to the result.
+template <class T, class Scale, int size, class Index>
+TILE_DEVICE void quantize_by_given(const GivenParameters<Index>& p) {
+  constexpr Piece shape = piece_for(size);
+  constexpr Index block_pieces = given_block_threads / shape.lanes;
+  const auto strides = size == 1 ? p.column_strides : tile::Offsets<2>{{1, 1}};
+  const int lane = threadIdx.x % shape.lanes;
+  if (p.releases_early) tile::release_successor();
+
+  Index next = blockIdx.x * block_pieces + threadIdx.x / shape.lanes;
+  do {
+    // A thread past the last piece loads nothing, but it waits for the predecessor too.
+    const Index piece = tile::min(next, p.pieces - 1);
+    const Index row = p.row_pieces.quotient(piece);
+    const Index in_row = piece - row * p.row_pieces.value;
+    const Index block = p.block_pieces.quotient(in_row);
+    const Index matrix = p.matrix_rows.quotient(row);
+    const Index in_matrix = row - matrix * p.matrix_rows.value;
+    const Index above = p.band_rows.quotient(in_matrix);
+    const Index band = matrix * p.matrix_bands + above;
+    const bool starts_block = next == piece && lane == 0 &&
+                              in_row == block * p.block_pieces.value &&
+                              in_matrix == above * p.band_rows.value;
+    const Index column = in_row * shape.columns + lane * size;
+    const auto offset = [&](int s) { return s * shape.lanes * size; };
+    const auto holds = [&](int s) { return next == piece && column + offset(s) < p.width; };
+
+    auto at = p.tensors.rows.locate(row);
+    at.advance(column, strides);
+    const T* x = static_cast<const T*>(p.tensors.x) + at[of_x];
+    Code* codes = static_cast<Code*>(p.tensors.codes) + at[of_codes];
+    const Scale* given =
+        static_cast<const Scale*>(p.given) + p.given_bands.locate(band)[0] + block * p.given_stride;
+    float* copy = starts_block ? p.tensors.scale_at(band, block) : nullptr;
+    Loader<T, void, size> steps[shape.steps];
+#pragma unroll
+    for (int s = 0; s < shape.steps; ++s) {
+      if (holds(s)) steps[s].prefetch(x + offset(s), 0);
+    }
+    if (starts_block) tile::prefetch_to_l2(given);
+    tile::wait_for_predecessor();
+    tile::release_successor();
+
+#pragma unroll
+    for (int s = 0; s < shape.steps; ++s) {
+      if (holds(s)) steps[s].load(x + offset(s), 0);
+    }
+    const float scale = tile::to_float(*given);
+    const Divider divide(scale);
+#pragma unroll
+    for (int s = 0; s < shape.steps; ++s) {
+      if (!holds(s)) continue;
+      const auto quotient = [&](int i) { return divide(steps[s].get()[i]); };
+      if constexpr (size == 1) {
+        *codes = tile::from_float<Code>(quotient(0));
+      } else {
+        tile::store_vector(codes + offset(s), tile::Vector<Code, size>::generate(quotient));
+      }
+    }
+    if (starts_block) *copy = scale;
+
+    // Only the general kernel can have more pieces than its grid covers.
+    next += gridDim.x * block_pieces;
+  } while (size == 1 && next < p.pieces);
+}
 
 }  // namespace opkiln::quantize

@@ -54,4 +54,36 @@ struct StripsParameters {
   Tensors<tile::i64> tensors;
 };
 
+inline constexpr int given_block_threads = 128;
+
+/// Where scales are given, a few lanes take a piece of a row, which lies within one block.
+struct Piece {
+  int lanes;
+  int steps;  ///< The loads of each lane.
+  int columns;
+};
+
+/// `size` is that of a load: a chunk, or one element.
+TILE_PORTABLE constexpr Piece piece_for(int size) {
+  return size == 1 ? Piece{1, 1, 1} : Piece{8, 2, 8 * 2 * size};
+}
+
+/// The pieces of all rows are counted end to end.
+template <class Index>
+struct GivenParameters {
+  Index pieces;
+  Index width;
+  tile::DivisorOf<Index> row_pieces;
+  tile::DivisorOf<Index> block_pieces;  ///< Along one row of a block.
+  tile::DivisorOf<Index> matrix_rows;
+  tile::DivisorOf<Index> band_rows;
+  Index matrix_bands;
+  bool releases_early;
+  tile::Offsets<2> column_strides;
+  const void* given;
+  tile::i64 given_stride;
+  tile::StridedAxes<Index> given_bands;
+  Tensors<Index> tensors;
+};
+
 }  // namespace opkiln::quantize

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "core/arithmetic.hpp"
+#include "core/broadcast.hpp"
 #include "core/fail.hpp"
 #include "core/reading.hpp"
 #include "core/validation.hpp"
@@ -23,6 +24,14 @@ void derive_blocks(Inference& inference, const CallView& call) {
   derive_results(inference);
 }
 
+/// `scale` as a view of `shape`, to which it broadcasts.
+Tensor spread_to(Tensor scale, const Extents& shape) {
+  if (scale.numel() == 1) scale.shape = scale.strides = {};
+  scale.strides = broadcast_strides(scale.shape, scale.strides, shape.size());
+  scale.shape = shape;
+  return scale;
+}
+
 /// One row of the values to quantise, after any gated activation.
 std::vector<double> exact_row(const Problem& problem, const CallView& call, std::int64_t row) {
   std::vector<double> values = read_row(*call.x, row);
@@ -34,6 +43,21 @@ std::vector<double> exact_row(const Problem& problem, const CallView& call, std:
     values[i] = rounded_to(call.x->dtype, product);
   }
   return values;
+}
+
+/// The scales of the band that has these rows.
+std::vector<double> exact_scales(const Problem& problem, const CallView& call,
+                                 std::int64_t first_row, std::int64_t end_row) {
+  const std::int64_t block_columns = side_along(call.block[1], call.n);
+  std::vector<double> scales(static_cast<std::size_t>(call.blocks), scale_for(0));
+  for (std::int64_t row = first_row; row < end_row; ++row) {
+    const std::vector<double> values = exact_row(problem, call, row);
+    for (std::int64_t i = 0; i < call.n; ++i) {
+      double& scale = scales[i / block_columns];
+      scale = std::max<double>(scale, scale_for(finite_magnitude(static_cast<float>(values[i]))));
+    }
+  }
+  return scales;
 }
 
 /// Keeps one of the values that a reference sets.
@@ -60,11 +84,17 @@ void refine(Inference& inference) {
                     to_string(call.block)));
   }
   derive_blocks(inference, call);
-  if (call.x->rank() == 1) return;
   Tensor& scales = inference.results.back();
   Extents shape = scales.shape;
-  shape[shape.size() - 2] = blocks_along(call.block[0], call.x->size(-2));
+  if (shape.size() > 1) shape[shape.size() - 2] = blocks_along(call.block[0], call.x->size(-2));
   scales = Tensor::fake(shape, scales.dtype);
+  if (call.scale && call.scale->numel() != 1 &&
+      broadcast_shape(call.scale->shape, shape) != shape) {
+    inference.call.op->refuse(fmt::format(
+        "scale has shape {}, expected a single scale, or a shape that broadcasts to the {} blocks "
+        "of {}",
+        to_string(call.scale->shape), to_string(shape), to_string(call.block)));
+  }
 }
 
 void refine_fused(Inference& inference) {
@@ -85,24 +115,23 @@ void reference(const Problem& problem, const Call& host, std::int64_t row,
   const std::int64_t matrix = row / matrix_rows;
   const std::int64_t band = row % matrix_rows / block_rows;
   const std::int64_t first_row = (matrix * matrix_rows) + (band * block_rows);
+  const std::int64_t end_row = std::min(first_row + block_rows, (matrix + 1) * matrix_rows);
+  const std::int64_t scales_row = (matrix * ceil_div(matrix_rows, block_rows)) + band;
 
-  std::vector<float> peaks(static_cast<std::size_t>(call.blocks));
-  for (auto r = first_row; r < std::min(first_row + block_rows, (matrix + 1) * matrix_rows); ++r) {
-    const std::vector<double> values = exact_row(problem, call, r);
-    for (std::int64_t i = 0; i < call.n; ++i) {
-      float& peak = peaks[i / block_columns];
-      peak = std::max(peak, finite_magnitude(static_cast<float>(values[i])));
-    }
-  }
+  const std::vector<double> scales =
+      call.scale ? read_row(spread_to(*call.scale, call.scales->shape), scales_row)
+                 : exact_scales(problem, call, first_row, end_row);
   const std::vector<double> values = exact_row(problem, call, row);
   for (std::int64_t i = 0; i < call.n; ++i) {
+    const auto value = static_cast<float>(values[i]);
+    const auto scale = static_cast<float>(scales[i / block_columns]);
     exact.set(call.codes.slot, (row * call.n) + i,
-              code_for(static_cast<float>(values[i]), scale_for(peaks[i / block_columns])));
+              call.scale ? std::clamp(value / scale, -largest_code, largest_code)
+                         : code_for(value, scale));
   }
   if (row != first_row) return;
-  const std::int64_t scales_row = (matrix * ceil_div(matrix_rows, block_rows)) + band;
   for (std::int64_t block = 0; block < call.blocks; ++block) {
-    exact.set(call.scales.slot, (scales_row * call.blocks) + block, scale_for(peaks[block]));
+    exact.set(call.scales.slot, (scales_row * call.blocks) + block, scales[block]);
   }
 }
 
@@ -121,10 +150,12 @@ bool is_scale_one_step_off(const Problem& problem, const Call& host, std::size_t
 Blocks::Blocks(const Problem& problem)
     : call(problem), x(*call.x), codes(*call.codes), scales(*call.scales) {
   if (call.has_activation) gate = &problem.details<expression::Expression>();
+  if (call.scale) given = spread_to(*call.scale, scales.shape);
   Integers block = call.block;
   if (x.rank() > 1 && block[1] == 1 && block[0] != 1) {
     std::swap(block[0], block[1]);
     for (Tensor* tensor : {&x, &codes, &scales}) *tensor = tensor->transposed();
+    if (given) given = given->transposed();
   }
   width = codes.size(-1);
   columns = side_along(block[1], width);

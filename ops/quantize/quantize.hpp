@@ -1,6 +1,8 @@
 // What the fp8 kernels of both back ends share, and what the CPU's norms use of them.
 #pragma once
 
+#include <optional>
+
 #include "expression/expression.hpp"
 #include "ops/quantize/declared.hpp"
 #include "tile/fp8_scale.cuh"
@@ -16,6 +18,8 @@ struct Blocks {
   Tensor x;
   Tensor codes;
   Tensor scales;
+  /// The scales that the call gives, spread to the shape of `scales`.
+  std::optional<Tensor> given;
   /// For gated_activation_fp8: the expression that combines the two halves of a row of x.
   const expression::Expression* gate = nullptr;
   std::int64_t width = 0;  ///< Of a row of codes.

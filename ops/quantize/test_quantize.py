@@ -22,7 +22,7 @@ ROW_BLOCKS = USUAL_BLOCKS[:2]
 LAYOUTS = [{"gaps": (32, 16, 0)}, {"order": (1, 0, 2)}, {"order": (2, 1, 0)}, {"offset": 1}]
 
 
-def exactly_quantized(x, block):
+def exactly_quantized(x, block, scale=None):
     """The same float32 steps in PyTorch, so that every bit must match."""
     matrices = torch.atleast_2d(x.float().cpu())
     shape = matrices.shape[-2:]
@@ -30,8 +30,15 @@ def exactly_quantized(x, block):
     sizes = matrices.abs().nan_to_num(0, 0).reshape(-1, *shape)
     peaks = torch.nn.functional.max_pool2d(sizes, sides, ceil_mode=True)
     scales = peaks.reshape(*matrices.shape[:-2], *peaks.shape[1:]).clamp(min=1e-10) * (1 / 448)
+    if scale is not None:
+        scales = (
+            scale.float().cpu().reshape(() if scale.numel() == 1 else scale.shape).expand_as(scales)
+        )
     spread = scales.repeat_interleave(sides[0], -2).repeat_interleave(sides[1], -1)
-    codes = (matrices * (1 / spread[..., : shape[0], : shape[1]])).clamp(-448, 448).to(FP8)
+    spread = spread[..., : shape[0], : shape[1]]
+    quotients = matrices * (1 / spread) if scale is None else matrices / spread
+    # The sign of a NaN that a division makes depends on the processor.
+    codes = quotients.masked_fill(quotients.isnan(), math.nan).clamp(-448, 448).to(FP8)
     return codes.reshape(x.shape).to(x.device), (scales[0] if x.ndim == 1 else scales).to(x.device)
 
 
@@ -47,6 +54,15 @@ def check_every_kernel(op, expected, *args, layout=None, **settings):
 def check_quantize(x, block, layout=None):
     expected = exactly_quantized(x, block)
     check_every_kernel(opkiln.quantize_fp8, expected, x, block=block, layout=layout)
+
+
+def check_given(x, block, scale):
+    codes, scales = exactly_quantized(x, block, scale)
+    for kernel in compiled_kernels(opkiln.quantize_fp8, x, block=block, scale=scale):
+        out = torch.full_like(codes, 1), relaid(torch.full_like(scales, 7), gaps=[1] * x.ndim)
+        kernel.run(x, block=block, scale=scale, out=out)
+        assert_same_bits(out[0], codes, kernel.metadata.name)
+        torch.testing.assert_close(out[1], scales, rtol=0, atol=0, equal_nan=True)
 
 
 def check_fused(name, block, *args, layout=None, **settings):
@@ -116,6 +132,79 @@ def test_an_empty_axis_has_no_scales(block):
     for shape in [(0, 256), (3, 0)]:
         codes, scales = opkiln.quantize_fp8(normal(*shape), block=block)
         assert (codes.shape, scales.numel()) == (shape, 0)
+
+
+@pytest.mark.parametrize("block", [(m, n) for m in SIDES for n in SIDES], ids=str)
+def test_given_scales_broadcast_to_the_blocks(block):
+    x = uneven(2, 131, 328)
+    stack, bands, blocks = exactly_quantized(x, block)[1].shape
+    for shape in [(stack, bands, blocks), (bands, 1), (blocks,), (stack, 1, 1), (), (1,) * 5]:
+        check_given(x, block, torch.rand(shape) / 4)
+    scale = relaid(torch.rand(stack, bands, blocks), order=(2, 0, 1))
+    for layout in LAYOUTS:
+        check_given(relaid(x, **layout), block, scale)
+
+
+@pytest.mark.parametrize("stored", ["bfloat16", "float16", "float8_e8m0fnu"])
+def test_every_given_scale_of_a_narrow_dtype(stored):
+    stored = getattr(torch, stored)
+    bits = 8 * stored.itemsize
+    scale = torch.arange(2**bits).to(getattr(torch, f"int{bits}")).view(stored)[:, None]
+    check_given(uneven(2**bits, 8, dtype=torch.float32) * scale.float(), (1, -1), scale)
+
+
+@pytest.mark.parametrize("shape", [(1,), (5, 1001), (3, 20000), (0, 256), (3, 0)], ids=str)
+def test_one_given_scale_saturates(shape):
+    x, scale = uneven(*shape), torch.tensor([0.003])
+    codes, scales = opkiln.quantize_fp8(x, block=(-1, -1), scale=scale)
+    assert_same_bits(codes, (x.float() / scale).clamp(-448, 448).to(FP8))
+    assert scales.flatten().tolist() == scale.tolist()[: x.numel()]
+
+
+def test_a_given_scale_divides_exactly():
+    """Quotients lie within a float32 step of the ties between codes, for scales of any size."""
+    codes = torch.arange(127, dtype=torch.uint8).view(FP8).float()
+    ties = torch.cat([(codes[1:] + codes[:-1]) / 2, torch.tensor([448, 464])])
+    scale = torch.randint(-(2**31), 2**31, (2000, 1)).int().view(torch.float32)
+    x = ties * scale
+    x = torch.cat([x, -x.nextafter(x * 2), x.nextafter(x / 2)], 1)
+    check_given(x, (1, -1), scale)
+
+
+def test_extreme_values_over_extreme_scales(dtype):
+    sizes = torch.tensor([0, 1e-45, 3e-39, 2e-38, 1e-20, 6e-8, 1, 65504, 1e20, 3e38, math.inf])
+    values = torch.cat([sizes, -sizes, torch.tensor([math.nan] * 2)])
+    check_given(values.to(dtype).repeat(len(values), 1), (1, -1), values[:, None])
+
+
+@pytest.mark.parametrize("block", USUAL_BLOCKS, ids=str)
+def test_a_plan_with_given_scales_serves_fewer_rows(block):
+    x = uneven(260, 328)
+    for shape in (exactly_quantized(x, block)[1].shape, (1,), ()):
+        scale = torch.rand(shape)
+        plan = opkiln.quantize_fp8.plan(x, block=block, scale=scale, up_to=True)
+        for rows in (1, 129, 260):
+            own = scale[: len(exactly_quantized(x[:rows], block)[1])] if len(shape) == 2 else scale
+            assert_same_bits(plan(x[:rows], scale=own), exactly_quantized(x[:rows], block, own))
+
+
+@pytest.mark.parametrize("shape", [(4,), (3, 2), (2, 4, 2), (1, 4, 2), (0,)], ids=str)
+def test_scales_of_another_shape_are_refused(shape):
+    with pytest.raises(opkiln.ArgumentError, match=r"scale has shape .* to the \[4, 2\] blocks"):
+        opkiln.quantize_fp8(normal(4, 256), scale=torch.ones(shape))
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90"])
+@pytest.mark.parametrize("block", USUAL_BLOCKS, ids=str)
+def test_given_scales_take_a_fast_kernel(block, target):
+    x, scale = opkiln.fake((64, 4096), "bfloat16"), opkiln.fake((), "float8_e8m0fnu")
+    kernels = opkiln.quantize_fp8.kernels(x, block=block, scale=scale, target=target)
+    assert [kernel.metadata.name for kernel in kernels] == ["cuda_given", "cuda_general"]
+
+
+def test_it_waits_for_its_given_scales(gpu):
+    x = normal(4, 1024)
+    assert_waits_for_producer(lambda scale: opkiln.quantize_fp8(x, scale=scale), 4, 8)
 
 
 @each_fused
@@ -211,7 +300,7 @@ def test_the_command_line_takes_a_block_and_a_recording_keeps_it(device, tmp_pat
     assert "with commas" in command("check", "quantize_fp8", "block=1x128", status=2).stderr
 
 
-@pytest.mark.parametrize("group_size", [32, 64, 128])
+@pytest.mark.parametrize("group_size", [16, 32, 64, 128])
 def test_int4_rounds_to_the_nearest_step(dtype, group_size):
     x = uneven(5, 384, dtype=dtype)
     x[0], x[1] = 0, x[1].abs()
@@ -241,7 +330,10 @@ def test_int4_marks_a_group_that_is_not_finite():
 
 @pytest.mark.parametrize(
     ("group_size", "message"),
-    [(48, "group_size is 48, expected 32, 64 or 128"), (64, "x has 96 columns, expected a mult")],
+    [
+        (48, "group_size is 48, expected 16, 32, 64 or 128"),
+        (64, "x has 96 columns, expected a mult"),
+    ],
 )
 def test_a_bad_group_size_is_refused(group_size, message):
     with pytest.raises(opkiln.ArgumentError, match=message):
