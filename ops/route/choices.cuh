@@ -36,7 +36,12 @@ TILE_PORTABLE auto write_choices(const Arguments& p, i64 token, Team team) {
   const Real peak = is_softmax ? team.max(p.experts, logit) : 0;
   const Real sum =
       is_softmax ? team.sum(p.experts, [&](i64 e) { return exp(logit(e) - peak); }) : 1;
-  const auto score = [=](Real x) { return is_softmax ? exp(x - peak) / sum : 1 / (1 + exp(-x)); };
+  const bool is_sigmoid = p.score == "sigmoid";
+  const auto score = [=](Real x) -> Real {
+    if (is_softmax) return exp(x - peak) / sum;
+    if (is_sigmoid) return 1 / (1 + exp(-x));
+    return x < softplus_tail ? exp(x / 2) : sqrt(fmax(x, Real(0)) + log1p(exp(-fabs(x))));
+  };
   const auto biased = [&](i64 e) { return score(logit(e)) + p.bias.get(e); };
 
   // Without a bias the logits order the experts, since rounding may tie scores that differ. They
@@ -51,6 +56,10 @@ TILE_PORTABLE auto write_choices(const Arguments& p, i64 token, Team team) {
   for (i64 group = 0; group < p.groups; ++group) {
     const i64 start = group * size;
     const Rank first = next_best(choices + start, size, before_all, team);
+    if (p.group_score == "max") {
+      team.once([&] { group_scores[group] = choices[start + index_of(first)]; });
+      continue;
+    }
     const Rank second = next_best(choices + start, size, first, team);
     team.once([&] {
       group_scores[group] = biased(start + index_of(first)) + biased(start + index_of(second));

@@ -15,7 +15,10 @@ TILE_PORTABLE void formula(const Arguments& p, i64 token, Team team) {
   const auto scored = [&](i64 pick) { return score(logit(pick)); };
   const bool underflows = p.renormalize && team.sum(p.top_k, scored) < least_total;
   const Real peak = team.max(p.top_k, logit);
-  const auto share = [&](i64 pick) { return underflows ? exp(logit(pick) - peak) : scored(pick); };
+  const Real power = p.score == "sqrtsoftplus" ? Real(0.5) : 1;
+  const auto share = [&](i64 pick) {
+    return underflows ? exp((logit(pick) - peak) * power) : scored(pick);
+  };
   const Real total = p.renormalize ? team.sum(p.top_k, share) : 1;
   team.each(p.top_k, [&](i64 pick) {
     p.ids.set(ids[pick], token, pick);

@@ -20,8 +20,12 @@ TILE_PORTABLE float value_of(u32 key) {
   return tile::bit_cast<float>((key >> 31U) != 0 ? key & 0x7fffffffU : ~key);
 }
 
-/// If the picked scores sum to less than this, they may have underflowed. Softmax and sigmoid are
-/// both proportional to exp(logit) there, so the weights are renormalised from that instead.
+/// If the picked scores sum to less than this, they may have underflowed. Every score is
+/// proportional to exp(logit) there, or to its root, so the weights are renormalised from that.
 inline constexpr float least_total = 1e-20F;
+
+/// Below this logit, sqrtsoftplus is exp(logit / 2), which underflows much later than softplus
+/// does.
+inline constexpr float softplus_tail = -20;
 
 }  // namespace opkiln::route

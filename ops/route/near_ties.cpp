@@ -32,9 +32,11 @@ bool is_near_tie(const Problem& problem, const Call& host, std::size_t result, s
   std::vector<double> state(call.experts + call.groups);
   write_choices<double>(formula::HostArguments(problem, host).as<Arguments>(), token,
                         tile::Team<double, 1>{.state = state.data()});
-  // Without a bias, experts are ordered by their logits, which are exact.
+  // Without a bias, experts are ordered by their logits, which are exact. So are groups that go by
+  // their best expert.
   return (call.has_bias && has_close_pair(std::span(state).first(call.experts), call.top_k)) ||
-         has_close_pair(std::span(state).last(call.groups), call.top_groups);
+         ((call.has_bias || call.group_score == "top2") &&
+          has_close_pair(std::span(state).last(call.groups), call.top_groups));
 }
 
 }  // namespace opkiln::route
