@@ -187,14 +187,35 @@ TILE_DEVICE u32 pack_pair(float first, float second) {
   return word;
 }
 
-/// The products of two such pairs, rounded to T.
+/// Arithmetic on such pairs, rounded to T. For bfloat16, sm_80 has only the multiply-add.
+template <class T>
+TILE_DEVICE u32 multiply_add_pairs(u32 a, u32 b, u32 c) {
+  if constexpr (is_same<T, bfloat16>) {
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  } else {
+    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  }
+  return a;
+}
 template <class T>
 TILE_DEVICE u32 multiply_pairs(u32 a, u32 b) {
-  if constexpr (is_same<T, bfloat16>) {
-    // sm_80 has no mul for these. Adding -0 changes nothing.
-    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(0x80008000U));
-  } else {
+  if constexpr (is_same<T, float16>) {
     asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  } else if constexpr (is_hopper) {
+    asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  } else {
+    a = multiply_add_pairs<T>(a, b, 0x80008000U);  // Adding -0 changes nothing.
+  }
+  return a;
+}
+template <class T>
+TILE_DEVICE u32 subtract_pairs(u32 a, u32 b) {
+  if constexpr (is_same<T, float16>) {
+    asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  } else if constexpr (is_hopper) {
+    asm("sub.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  } else {
+    a = multiply_add_pairs<T>(b, 0xbf80bf80U, a);  // By -1.
   }
   return a;
 }

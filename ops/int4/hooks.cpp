@@ -3,22 +3,13 @@
 #include <bit>
 #include <cmath>
 
-#include "core/arithmetic.hpp"
-#include "core/fail.hpp"
 #include "ops/int4/declared.hpp"
 #include "ops/matmul/product.hpp"
 #include "tile/product/int4_layout.cuh"
 
 namespace opkiln::int4 {
-namespace {
 
 using namespace tile::gemm::int4;  // NOLINT(google-build-using-namespace)
-
-Extents packed_shape(std::int64_t features, std::int64_t k) {
-  return {ceil_div(features, slab_rows), ceil_div(k, brick_columns), brick_bytes};
-}
-
-}  // namespace
 
 /// Writes the same bytes as the formula, without its indirect call for each element.
 void pack_on_cpu(const Arguments& p, std::int64_t begin, std::int64_t end) {
@@ -45,12 +36,10 @@ void pack_on_cpu(const Arguments& p, std::int64_t begin, std::int64_t end) {
 
 void refine_product(Inference& inference) {
   const CallView call(inference);
-  if (const Extents expected = packed_shape(call.features, call.k); call.b->shape != expected) {
-    inference.call.op->refuse(
-        fmt::format("codes has shape {}, expected {}, as pack_int4 gives for [{}, {}]",
-                    to_string(call.b->shape), to_string(expected), call.features, call.k));
-  }
-  matmul::refine_linear_of(inference, matmul::Format::int4, call.zeros.slot);
+  const auto format = call.zeros ? matmul::Format::int4 : matmul::Format::fp4;
+  matmul::check_packed(inference.call, {format, call.b, call.b_scale, call.zeros},
+                       {call.features, call.k}, call.gain);
+  matmul::refine_linear_of(inference, format, call.zeros.slot, call.gain);
 }
 
 /// A kernel may round the weight to the dtype of x. A gate's error grows with the value.
@@ -68,11 +57,12 @@ void complete_weight(const Workload& /*workload*/, Call& example) {
   const CallView call(example);
   const Tensor scales = *call.b_scale;
   const std::int64_t k = call.a->size(-1);
-  example.set("codes", Tensor::fake(packed_shape(scales.size(0), k), DType::uint8));
-  if (k == 32 * scales.size(1) || k == 64 * scales.size(1) || k == 128 * scales.size(1)) return;
+  example.set("codes", Tensor::fake(matmul::packed_shape({scales.size(0), k}), DType::uint8));
+  if (scales.size(1) > 0 && k % (16 * scales.size(1)) == 0) return;
   const std::int64_t group = std::int64_t{1} << std::countr_zero(static_cast<unsigned>(k | 128));
   const Tensor fitting = Tensor::fake({scales.size(0), k / group}, scales.dtype);
-  example.set("scales", fitting).set("zeros", fitting);
+  example.set("scales", fitting);
+  if (call.zeros) example.set("zeros", Tensor::fake(fitting.shape, call.zeros->dtype));
 }
 
 }  // namespace opkiln::int4

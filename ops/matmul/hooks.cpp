@@ -1,5 +1,6 @@
 // What matmul.op cannot say in text.
 #include <algorithm>
+#include <cmath>
 
 #include "core/arithmetic.hpp"
 #include "core/broadcast.hpp"
@@ -46,27 +47,6 @@ Epilogue given_epilogue(const Call& call, const Tensor& product) {
   } catch (const Error& error) {
     call.op->refuse(fmt::format("epilogue: {}", error.what()));
   }
-}
-
-Epilogue linear_epilogue(const CallView& call) {
-  std::vector<std::string_view> names{"acc"};
-  if (call.gated) names.emplace_back("value");
-  InlineVector<Epilogue::Operand, max_operands> operands;
-  const auto plus = [&](std::string_view name, TensorArgument given, Variation variation,
-                        bool second_half = false) {
-    if (!given) return std::string();
-    names.push_back(name);
-    operands.push_back({given.slot, variation, second_half});
-    return fmt::format(" + {}", name);
-  };
-  std::string text =
-      fmt::format("{}(acc{})", call.gated && call.activation.empty() ? "silu" : call.activation,
-                  plus("bias", call.bias, Variation::per_column));
-  if (call.gated) {
-    text += fmt::format(" * (value{})", plus("value_bias", call.bias, Variation::per_column, true));
-  }
-  text += plus("residual", call.residual, Variation::full);
-  return {Expression::parse(text, names), operands, call.gated ? 2 : 1};
 }
 
 std::shared_ptr<const Settings> settings_of(const CallView& call, Epilogue epilogue, Format format,
@@ -119,7 +99,7 @@ void refine_matmul(Inference& inference) {
   }
 }
 
-void refine_linear_of(Inference& inference, Format format, Slot b_zeros) {
+void refine_linear_of(Inference& inference, Format format, Slot b_zeros, TensorArgument gain) {
   const Op& op = *inference.call.op;
   const CallView call(inference);
   if (call.gated && call.features % 2 != 0) {
@@ -133,55 +113,38 @@ void refine_linear_of(Inference& inference, Format format, Slot b_zeros) {
                           to_string(call.residual->shape), to_string(shape)));
   }
   if (!inference.details) {
-    inference.details = settings_of(call, linear_epilogue(call), format, b_zeros);
+    const LayerEpilogue epilogue{call.activation, call.gated, gain, call.bias, call.residual};
+    inference.details = settings_of(call, epilogue.parse(op), format, b_zeros);
   }
 }
 
 void refine_linear(Inference& inference) {
-  refine_linear_of(inference, CallView(inference).a_scale ? Format::fp8 : Format::dense);
-}
-
-void check_scales(const Call& call, Slot slot, Slot input_slot, int block_axes) {
-  const Tensor& scales = call.tensor(slot);
-  const Tensor& input = call.tensor(input_slot);
-  bool fits =
-      scales.rank() <= input.rank() && scales.rank() >= std::min<std::size_t>(input.rank(), 2);
-  for (int back = 1; fits && back <= static_cast<int>(scales.rank()); ++back) {
-    const std::int64_t count = scales.size(-back);
-    fits = count == 1 || count == input.size(-back) ||
-           (back <= block_axes && count == ceil_div(input.size(-back), scale_block));
-  }
-  if (fits) return;
-  const char* const which = block_axes == 1 ? " of the last" : " of the last two";
-  call.op->refuse(fmt::format(
-      "{} has shape {}, expected along each axis of {} {} one scale, one for each element or one "
-      "for each 128{}",
-      call.slot_name(slot), to_string(scales.shape), call.slot_name(input_slot),
-      to_string(input.shape), input.rank() > 2 ? which : ""));
+  const CallView call(inference);
+  const bool is_fp8 = call.b->dtype == DType::float8_e4m3fn;
+  refine_linear_of(inference, is_fp8 ? Format::fp8 : Format::dense);
+  if (is_fp8 && !call.a_scale && !call.has_out_dtype) inference.results[0].dtype = call.a->dtype;
 }
 
 void check_both_scales(Inference& inference) {
   const CallView call(inference);
-  // Only a matrix has blocks of rows.
-  check_scales(inference.call, call.a_scale.slot, call.a.slot, call.a->rank() == 2 ? 2 : 1);
-  check_scales(inference.call, call.b_scale.slot, call.b.slot, 2);
+  check_scales(inference.call, call.a_scale, call.a, false);
+  check_scales(inference.call, call.b_scale, call.b, true, call.has_epilogue);
 }
 
 /// Describes only the product, since the epilogue barely changes which kernel is fastest.
 std::string tuning_class(const Problem& problem) {
   const Product product(problem);
   const Input& b = product.b;
-  const bool is_int4 = b.format == Format::int4;
   std::string text =
       fmt::format("{} batch<={} m<={} n={} k={} parts={} k_major={},{}", to_string(product.a.dtype),
                   size_class(product.batch_count()), size_class(product.m), product.n, product.k,
                   product.epilogue.accumulators, product.a.column_stride == 1,
-                  (is_int4 ? b.scales : b).column_stride == 1);
-  if (is_int4) text += fmt::format(" group={}", 1 << b.k_shift);
+                  (is_packed(b.format) ? b.scales : b).column_stride == 1);
+  if (is_packed(b.format)) text += fmt::format(" group={}", b.block_k);
   if (product.is_fp8()) {
     text +=
         fmt::format(" scales_along_k={},{} scale_columns={}", product.a.scales.column_stride != 0,
-                    b.scales.column_stride != 0, 1 << b.row_shift);
+                    b.scales.column_stride != 0, b.block_rows);
   }
   return text;
 }
@@ -192,6 +155,13 @@ Tolerance tolerance(const Problem& problem) {
   const DType dtype = finest_dtype(problem.results());
   // fp8 tensor cores keep about 14 bits, so every dtype is allowed the same 2^-8 of the row.
   if (call.a_scale) return {dtype == DType::float32 ? 64 : (dtype == DType::float16 ? 4 : 0.5)};
+  if (call.b_scale) {
+    // x may be quantised. A row's error varies more if its sums have few terms.
+    const auto terms = static_cast<double>(std::max<std::int64_t>(std::min(call.k, call.n), 1));
+    return {.slack = 4,
+            .noise = call.gated ? 0.045 : 0.03,
+            .noise_spread = (10 / std::sqrt(terms)) + (60 / terms)};
+  }
   return size_of(dtype) > size_of(call.a->dtype) ? Tolerance{.slack = 2} : Tolerance{};
 }
 
@@ -207,7 +177,9 @@ void size_scales(const Workload& workload, Call& example) {
   const CallView call(example);
   const bool by_row = workload.layout == "row_scales";
   const auto as_weight = [&](const Tensor& b) { return call.has_epilogue ? b.transposed() : b; };
-  example.inputs[call.a_scale.slot] = block_scales(*call.a, 1, by_row ? 0 : scale_block);
+  if (call.a->dtype == DType::float8_e4m3fn) {
+    example.inputs[call.a_scale.slot] = block_scales(*call.a, 1, by_row ? 0 : scale_block);
+  }
   example.inputs[call.b_scale.slot] = as_weight(
       block_scales(as_weight(*call.b), by_row ? 1 : scale_block, by_row ? 0 : scale_block));
 }

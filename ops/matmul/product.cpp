@@ -1,10 +1,11 @@
 #include "ops/matmul/product.hpp"
 
-#include <bit>
 #include <utility>
 
+#include "core/arithmetic.hpp"
 #include "core/broadcast.hpp"
 #include "core/collapse.hpp"
+#include "tile/product/int4_layout.cuh"
 
 namespace opkiln::matmul {
 
@@ -17,32 +18,74 @@ Matrix matrix_of(Slot slot, const Tensor& tensor, std::size_t batch_axes) {
           .batch_strides = leading(strides, 2)};
 }
 
+Tensor scales_view(const Tensor& scales, std::size_t weight_rank, bool transposed) {
+  Tensor view = scales;
+  if (scales.numel() == 1) {
+    view.shape = {1, 1};
+    view.strides = {0, 0};
+  } else if (scales.rank() == 1 && weight_rank > 0) {
+    view.shape.resize(weight_rank, 1);
+    view.strides.resize(weight_rank, 0);
+  } else if (transposed && scales.rank() > 1) {
+    view = scales.transposed();
+  }
+  return view;
+}
+
+std::int64_t block_size(std::int64_t count, std::int64_t extent) {
+  if (count == 1) return scale_block;
+  if (count == extent) return 1;
+  if (count == ceil_div(extent, scale_block)) return scale_block;
+  return count > 0 && extent % count == 0 ? extent / count : 0;
+}
+
+Extents packed_shape(const Extents& shape) {
+  Extents packed = leading(shape, 2);
+  packed.push_back(ceil_div(shape[packed.size()], int4::slab_rows));
+  packed.push_back(ceil_div(shape.back(), int4::brick_columns));
+  packed.push_back(int4::brick_bytes);
+  return packed;
+}
+
 void Input::set_fp8_scales(const Matrix& matrix, const Tensor& given, const Tensor& codes) {
-  const auto shift_along = [&](int axis) {
-    return given.size(axis) == codes.size(axis) && codes.size(axis) > 1 ? 0 : scale_shift;
-  };
   format = Format::fp8;
   scales = matrix;
-  row_shift = codes.rank() > 1 ? shift_along(-2) : 0;
-  k_shift = shift_along(-1);
+  block_rows = codes.rank() > 1 ? block_size(given.size(-2), codes.size(-2)) : 1;
+  block_k = block_size(given.size(-1), codes.size(-1));
+}
+
+Input Weight::input(std::int64_t k, std::size_t batch_axes) const {
+  Tensor matrices = transposed ? values->transposed() : *values;
+  if (is_packed(format)) {
+    matrices.shape.pop_back();
+    matrices.strides.pop_back();
+  }
+  Input input{matrix_of(values.slot, matrices, batch_axes), format};
+  if (format == Format::fp8) {
+    const Tensor view = scales_view(*scales, matrices.rank(), transposed);
+    input.set_fp8_scales(matrix_of(scales.slot, view, batch_axes), view, matrices);
+  } else if (is_packed(format)) {
+    input.scales = matrix_of(scales.slot, *scales, batch_axes);
+    input.block_k = k == 0 ? scale_block : k / scales->size(-1);
+    if (zeros) input.zeros = matrix_of(zeros.slot, *zeros, batch_axes);
+    input.byte_stride = values->stride(-1);
+  }
+  return input;
 }
 
 Product::Product(const Problem& problem) : epilogue(problem.details<Settings>().epilogue) {
   const auto& settings = problem.details<Settings>();
-  const auto as_weight = [&](Slot slot) {
-    return settings.b_is_transposed ? problem.tensor(slot).transposed() : problem.tensor(slot);
+  const auto given = [&](Slot slot) {
+    return TensorArgument{slot, slot == no_slot ? nullptr : problem.call().find_tensor(slot)};
   };
   const Tensor& result = problem.results()[0];
   const Tensor& left = problem.tensor(settings.a);
-  Tensor right = as_weight(settings.b);
+  Tensor right = problem.tensor(settings.b);
+  if (settings.b_is_transposed) right = right.transposed();
   n = result.size(-1);
   k = left.size(-1);
   constant_b = settings.constant_b;
-  if (settings.b_format == Format::int4) {
-    b.byte_stride = right.stride(-1);
-    right.shape.pop_back();
-    right.strides.pop_back();
-  }
+  if (settings.b_format != Format::dense) right = Tensor::fake({1, 1}, right.dtype);  // No batch.
 
   // `batch` starts as all axes of the result but the last. strides[0] is b's strides along them.
   batch = leading(result.shape);
@@ -50,20 +93,23 @@ Product::Product(const Problem& problem) : epilogue(problem.details<Settings>().
   InlineVector<Extents, most> strides;
   InlineVector<Matrix*, most> matrices;
   const auto add = [&](Matrix& matrix, Slot slot, const Tensor& tensor) {
-    const Extents spread =
-        broadcast_strides(tensor.shape, tensor.strides, std::max(tensor.rank(), result.rank()));
+    const Extents spread = tensor.numel() == 1
+                               ? broadcast_strides({}, {}, result.rank())
+                               : broadcast_strides(tensor.shape, tensor.strides,
+                                                   std::max(tensor.rank(), result.rank()));
     matrix = {.slot = slot, .dtype = tensor.dtype, .column_stride = spread.back()};
     matrices.push_back(&matrix);
     strides.push_back(leading(spread));
   };
   add(b, settings.b, right);
-  const std::int64_t b_row_stride = std::exchange(strides[0].back(), 0);
+  const std::int64_t b_row_stride = strides[0].empty() ? 0 : std::exchange(strides[0].back(), 0);
   strides[0].resize(batch.size());
   add(a, settings.a, left);
-  if (settings.b_format == Format::fp8) {
-    a.set_fp8_scales({}, problem.tensor(settings.a_scale), left);
-    add(a.scales, settings.a_scale, problem.tensor(settings.a_scale));
-    if (left.rank() > 2) a.row_shift = 0;  // Only a matrix has blocks of rows.
+  if (const TensorArgument a_scale = given(settings.a_scale)) {
+    const Tensor scales = scales_view(*a_scale);
+    a.set_fp8_scales({}, scales, left);
+    add(a.scales, a_scale.slot, scales);
+    if (left.rank() > 2) a.block_rows = 1;  // Only a matrix has blocks of rows.
   }
   for (std::size_t i = 0; i < problem.results().size(); ++i) {
     add(results.emplace_back(), result_slot(i), problem.results()[i]);
@@ -93,16 +139,10 @@ Product::Product(const Problem& problem) : epilogue(problem.details<Settings>().
   }
   b.row_stride = b_row_stride;
 
-  const auto of_weight = [&](Slot slot) { return matrix_of(slot, as_weight(slot), batch.size()); };
-  if (settings.b_format == Format::fp8) {
-    b.set_fp8_scales(of_weight(settings.b_scale), as_weight(settings.b_scale), right);
-  } else if (settings.b_format == Format::int4) {
-    const std::int64_t groups = problem.tensor(settings.b_scale).size(1);
-    b.format = Format::int4;
-    b.scales = of_weight(settings.b_scale);
-    b.zeros = of_weight(settings.b_zeros);
-    b.k_shift = groups == 0 ? scale_shift : std::countr_zero(static_cast<unsigned>(k / groups));
-  }
+  if (settings.b_format == Format::dense) return;
+  b = Weight{settings.b_format, given(settings.b), given(settings.b_scale), given(settings.b_zeros),
+             settings.b_is_transposed}
+          .input(k, batch.size());
 }
 
 std::int64_t Product::batch_count() const noexcept {
@@ -119,8 +159,8 @@ std::int64_t Product::offset_of(const Matrix& matrix, std::int64_t entry, std::i
 
 std::byte* Product::at(const Bindings& bindings, const Matrix& matrix, std::int64_t entry,
                        std::int64_t row, std::int64_t column) const {
-  return matrix.at(bindings, row, column) +
-         (offset_at(batch, matrix.batch_strides, entry) * size_of(matrix.dtype));
+  return matrix.at(bindings) +
+         ((offset_of(matrix, entry, row, column) - matrix.offset) * size_of(matrix.dtype));
 }
 
 }  // namespace opkiln::matmul

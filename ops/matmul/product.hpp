@@ -30,7 +30,23 @@ struct Epilogue {
 
 /// How an input's values are stored. Each has a decoder and a reader in tile/product/, and a case
 /// in cpu/decode.cpp and in reference.cpp.
-enum class Format : std::uint8_t { dense, fp8, int4 };
+enum class Format : std::uint8_t { dense, fp8, int4, fp4 };
+
+/// Whether the values are 4-bit codes, as pack_int4 leaves them.
+constexpr bool is_packed(Format format) { return format == Format::int4 || format == Format::fp4; }
+
+/// The epilogue of a linear layer: activation(sums * gain + bias) + residual. Any may be absent.
+struct LayerEpilogue {
+  std::string_view activation;  ///< A name, or an expression over `gate` and, if gated, `up`.
+  bool gated = false;
+  TensorArgument gain;
+  TensorArgument bias;
+  TensorArgument residual;
+  Variation variation = Variation::per_column;  ///< Of the gain and the bias.
+
+  /// Refuses a wrong activation in the name of `op`.
+  [[nodiscard]] Epilogue parse(const Op& op) const;
+};
 
 /// What follows from a call's settings. It is the problem's `details`.
 struct Settings {
@@ -67,17 +83,30 @@ struct Matrix {
 /// `tensor` as matrices, with `batch_axes` before the last two.
 Matrix matrix_of(Slot slot, const Tensor& tensor, std::size_t batch_axes = 0);
 
-/// a or b, with k along its columns. The rows of int4 codes are slabs, and their columns bricks.
+/// a or b, with k along its columns. The rows of packed codes are slabs, and their columns bricks.
 struct Input : Matrix {
   Format format = Format::dense;
-  Matrix scales;  ///< Element (row, k) has the one at (row >> row_shift, k >> k_shift).
-  int row_shift = 0;
-  int k_shift = 0;
-  Matrix zeros;
+  /// Element (row, k) has the one at (row / block_rows, k / block_k). Along an axis with a single
+  /// float8 scale, the stride is 0 and the block is scale_block.
+  Matrix scales;
+  std::int64_t block_rows = 1;
+  std::int64_t block_k = 1;
+  Matrix zeros;                  ///< For int4, one for each scale.
   std::int64_t byte_stride = 0;  ///< Within a brick.
 
-  /// Marks the input as float8, with scales per tensor, per element or per 128 along each axis.
+  /// Marks the input as float8. `given` is the tensor of `matrix`, from scales_view.
   void set_fp8_scales(const Matrix& matrix, const Tensor& given, const Tensor& codes);
+};
+
+/// A weight's tensors in a call. Its matrices are [n, k] unless `transposed`.
+struct Weight {
+  Format format;
+  TensorArgument values;
+  TensorArgument scales;
+  TensorArgument zeros;
+  bool transposed = false;
+
+  [[nodiscard]] Input input(std::int64_t k, std::size_t batch_axes) const;
 };
 
 /// results[m, n] = epilogue(a[m, k] · b[n, k]ᵀ), over a batch. Building one allocates nothing.
@@ -89,6 +118,7 @@ struct Product {
   [[nodiscard]] std::int64_t batch_count() const noexcept;
   /// The rows of b: n for each accumulator.
   [[nodiscard]] std::int64_t b_rows() const noexcept { return n * epilogue.accumulators; }
+  /// Whether b is. Then a is float8 too, or else dense.
   [[nodiscard]] bool is_fp8() const noexcept { return b.format == Format::fp8; }
   /// Elements from the pointer of one of its matrices.
   [[nodiscard]] std::int64_t offset_of(const Matrix& matrix, std::int64_t entry, std::int64_t row,
@@ -134,10 +164,22 @@ DType finest_dtype(const auto& results) {
 }
 
 /// The `refine` hook of a linear with any weight format. Its op must use linear's argument names.
-void refine_linear_of(Inference& inference, Format format, Slot b_zeros = no_slot);
-/// Along each axis of its input a float8 scale is single, or one for each element. Along the last
-/// `block_axes` it may also be one for each 128.
-void check_scales(const Call& call, Slot slot, Slot input_slot, int block_axes);
+void refine_linear_of(Inference& inference, Format format, Slot b_zeros = no_slot,
+                      TensorArgument gain = {});
+/// Checks float8 scales, which an input has if and only if it is float8. Along each axis a scale is
+/// single or one for each element. Those of a matrix or a weight may also cover blocks of rows.
+void check_scales(const Call& call, TensorArgument scales, TensorArgument input, bool is_weight,
+                  bool transposed = false);
+/// Checks the tensors of a 4-bit weight whose values have the shape [..., features, k].
+void check_packed(const Call& call, const Weight& weight, const Extents& shape,
+                  TensorArgument gain);
+/// Scales with axes that line up with their input's from the right. A single one becomes [1, 1].
+/// The only axis of a weight's scales is its first, once it is [..., n, k].
+Tensor scales_view(const Tensor& scales, std::size_t weight_rank = 0, bool transposed = false);
+/// The elements that each of `count` scales covers along an axis, or 0 if the count does not fit.
+std::int64_t block_size(std::int64_t count, std::int64_t extent);
+/// What pack_int4 gives for codes of the shape [..., features, k].
+Extents packed_shape(const Extents& shape);
 /// Fake scales for an example, one for each `rows` by `columns` block of `codes`. With 0 columns, a
 /// block spans whole rows.
 Tensor block_scales(const Tensor& codes, std::int64_t rows = scale_block,

@@ -20,21 +20,23 @@ auto row_reader(const ExactRow& exact, const Matrix& matrix, std::int64_t row) {
 }  // namespace
 
 std::vector<double> ExactRow::values_of(const Input& input, std::int64_t input_row) const {
-  const bool is_packed = input.format == Format::int4;
-  const auto stored = row_reader(*this, input, is_packed ? input_row / int4::slab_rows : input_row);
+  const bool packed = is_packed(input.format);
+  const auto stored = row_reader(*this, input, packed ? input_row / int4::slab_rows : input_row);
   const auto slab_row = static_cast<int>(input_row % int4::slab_rows);
   std::vector<double> values(static_cast<std::size_t>(product.k));
   double scale = 1;
   double zero = 0;
   for (std::int64_t k = 0; double& value : values) {
-    if (input.format != Format::dense && (k & ((1 << input.k_shift) - 1)) == 0) {
-      scale = row_reader(*this, input.scales, input_row >> input.row_shift)(k >> input.k_shift);
-      if (is_packed) zero = row_reader(*this, input.zeros, input_row)(k >> input.k_shift);
+    if (input.format != Format::dense && k % input.block_k == 0) {
+      const std::int64_t block = k / input.block_k;
+      scale = row_reader(*this, input.scales, input_row / input.block_rows)(block);
+      if (input.format == Format::int4) zero = row_reader(*this, input.zeros, input_row)(block);
     }
-    if (is_packed) {
+    if (packed) {
       const int byte = int4::byte_of(slab_row, static_cast<int>(k % int4::brick_columns));
       const double pair = stored(k / int4::brick_columns, byte * input.byte_stride);
-      value = (int4::code_in(static_cast<int>(pair), slab_row) - zero) * scale;
+      const int code = int4::code_in(static_cast<int>(pair), slab_row);
+      value = (input.format == Format::fp4 ? int4::e2m1_value(code) : code - zero) * scale;
     } else {
       value = stored(k) * scale;
     }

@@ -1,8 +1,10 @@
 // What moe.op cannot say in text.
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <random>
 
+#include "core/collapse.hpp"
 #include "core/fail.hpp"
 #include "core/reading.hpp"
 #include "ops/moe/steps.hpp"
@@ -11,18 +13,64 @@ namespace opkiln::moe {
 namespace {
 
 using matmul::block_scales;
+using matmul::check_scales;
 using matmul::ExactRow;
 
 constexpr DType fp8 = DType::float8_e4m3fn;
 
-void check_scales(const Call& call, TensorArgument scales, TensorArgument input) {
-  if (static_cast<bool>(scales) != (input->dtype == fp8)) {
-    call.op->refuse(fmt::format("{} is {}, expected {} since {} has dtype {}",
-                                call.slot_name(scales.slot), scales ? "given" : "missing",
-                                scales ? "none" : "a tensor", call.slot_name(input.slot),
-                                to_string(input->dtype)));
+[[noreturn]] void refuse_presence(const Call& call, TensorArgument given, std::string_view reason) {
+  call.op->refuse(fmt::format("{} is {}, expected {} since {}", call.slot_name(given.slot),
+                              given ? "given" : "missing", given ? "none" : "a tensor", reason));
+}
+
+/// Checks a layer whose weight has the values `shape`, and gives its counts of scales along the
+/// last two axes.
+std::array<std::int64_t, 2> check_layer(const Call& call, const Layer& layer,
+                                        const Extents& shape) {
+  const auto& [format, values, scales, zeros, transposed] = layer.weight;
+  if (is_packed(format)) {
+    if (static_cast<bool>(zeros) != (format == matmul::Format::int4)) {
+      refuse_presence(call, zeros, "both weights have zeros or neither has");
+    }
+    matmul::check_packed(call, layer.weight, shape, layer.gain);
+  } else {
+    for (const TensorArgument given : {zeros, layer.gain}) {
+      if (given) refuse_presence(call, given, "the weights are not 4-bit codes");
+    }
+    check_scales(call, scales, values, true);
   }
-  if (scales) matmul::check_scales(call, scales.slot, input.slot, 2);
+  if (layer.bias && layer.bias->shape != leading(shape)) {
+    call.op->refuse(fmt::format("{} has shape {}, expected {}", call.slot_name(layer.bias.slot),
+                                to_string(layer.bias->shape), to_string(leading(shape))));
+  }
+  if (!scales) return {1, 1};
+  if (scales->dtype == fp8 && format != matmul::Format::fp4) {
+    call.op->refuse(fmt::format("{} has dtype float8_e4m3fn, which only fp4 weights take",
+                                call.slot_name(scales.slot)));
+  }
+  const Tensor view = matmul::scales_view(*scales, shape.size());
+  return {view.size(-2), view.size(-1)};
+}
+
+/// The shape of w_gate_up's values, which for packed codes only the scales can tell.
+Extents gate_up_shape(const Call& given, const CallView& call) {
+  const bool packed = call.w_gate_up->dtype == DType::uint8;
+  const auto check_rank = [&](TensorArgument tensor, std::size_t rank, std::string_view axes) {
+    if (!tensor) refuse_presence(given, tensor, "the weights are 4-bit codes");
+    if (tensor->rank() == rank) return;
+    given.op->refuse(fmt::format("{} has shape {}, expected {} axes: [experts, {}]",
+                                 given.slot_name(tensor.slot), to_string(tensor->shape), rank,
+                                 axes));
+  };
+  if (!packed) {
+    check_rank(call.w_gate_up, 3, "features, hidden");
+    check_rank(call.w_down, 3, "hidden, ffn");
+    return call.w_gate_up->shape;
+  }
+  check_rank(call.w_gate_up, 4, "slabs, bricks, bytes");
+  check_rank(call.gate_up_scale, 3, "features, groups");
+  check_rank(call.down_scale, 3, "hidden, groups");
+  return {call.w_gate_up->size(0), call.gate_up_scale->size(1), call.hidden};
 }
 
 }  // namespace
@@ -34,33 +82,57 @@ void refine_grouped(Inference& inference) {
         fmt::format("offsets has {} entries, expected {}: one more than b has groups", call.bounds,
                     call.groups + 1));
   }
-  check_scales(inference.call, call.a_scale, call.a);
-  check_scales(inference.call, call.b_scale, call.b);
+  check_scales(inference.call, call.a_scale, call.a, false);
+  check_scales(inference.call, call.b_scale, call.b, true, true);
   if (call.a_scale) inference.results[0].dtype = DType::bfloat16;
 }
 
 void refine_layer(Inference& inference) {
   const Op& op = *inference.call.op;
   const CallView call(inference);
-  if (const DType dtype = call.w_gate_up->dtype; dtype != call.a->dtype && dtype != fp8) {
-    op.refuse(fmt::format("w_gate_up has dtype {}, expected {} as x has, or float8_e4m3fn",
+  const DType dtype = call.w_gate_up->dtype;
+  if (call.a->dtype == fp8 && dtype != fp8) {
+    op.refuse(
+        fmt::format("w_gate_up has dtype {}, expected float8_e4m3fn as x has", to_string(dtype)));
+  }
+  if (dtype != call.a->dtype && floating_dtypes.contains(dtype)) {
+    op.refuse(fmt::format("w_gate_up has dtype {}, expected {} as x has, float8_e4m3fn or uint8",
                           to_string(dtype), to_string(call.a->dtype)));
   }
-  if (call.features != 2 * call.ffn) {
-    op.refuse(
-        fmt::format("w_gate_up has {} rows for each expert, expected {}: twice w_down's width",
-                    call.features, 2 * call.ffn));
+  const Extents shape = gate_up_shape(inference.call, call);
+  const std::int64_t halves = call.gated ? 2 : 1;
+  const std::int64_t ffn = dtype == DType::uint8 ? shape[1] / halves : call.ffn;
+  if (shape[1] != halves * ffn) {
+    op.refuse(fmt::format("w_gate_up has {} rows for each expert, expected {}: {}w_down's width",
+                          shape[1], halves * ffn, call.gated ? "twice " : ""));
   }
   // Picks are counted in 32 bits, with room for a last partial step.
   if (constexpr std::int64_t most = 1 << 30; call.ids->numel() > most) {
     op.refuse(fmt::format("ids has {} elements, expected at most {}", call.ids->numel(), most));
   }
-  check_scales(inference.call, call.gate_up_scale, call.w_gate_up);
-  check_scales(inference.call, call.down_scale, call.w_down);
+  check_scales(inference.call, call.x_scale, call.a, false);
+  if (call.x_scale) inference.results[0].dtype = DType::bfloat16;
+  const auto layers = Layer::both_of(call);
+  const auto first = check_layer(inference.call, layers[0], shape);
+  const auto second = check_layer(inference.call, layers[1], {shape[0], call.hidden, ffn});
+  for (const auto& [axis, size] :
+       std::initializer_list<std::pair<const char*, std::int64_t>>{{"experts", shape[0]},
+                                                                   {"features", shape[1]},
+                                                                   {"ffn", ffn},
+                                                                   {"feature_blocks", first[0]},
+                                                                   {"input_blocks", first[1]},
+                                                                   {"output_blocks", second[0]},
+                                                                   {"ffn_blocks", second[1]}}) {
+    inference.axes[op.axis_of(axis)] = {size};
+  }
   if (inference.details) return;
-  constexpr std::array<std::string_view, 2> names{"gate", "up"};
-  inference.details = std::make_shared<matmul::Epilogue>(matmul::Epilogue{
-      expression::Expression::parse(fmt::format("{}(gate) * up", call.activation), names), {}, 2});
+  const auto parse = [&](std::string_view activation, bool gated, const Layer& layer) {
+    return matmul::LayerEpilogue{activation, gated, layer.gain, layer.bias, {}, Variation::full}
+        .parse(op);
+  };
+  inference.details = std::make_shared<Epilogues>(
+      Epilogues{parse(call.activation, call.gated, layers[0]), parse("", false, layers[1]),
+                parse(call.activation, call.gated, {})});
 }
 
 /// Assumes rows spread evenly over the groups. A group with no rows never has its weights read.
@@ -73,9 +145,9 @@ Cost cost(const Problem& problem) {
   for (const Steps steps(problem); const GroupedProduct& product : steps.products) {
     const auto weights = static_cast<double>(product.b_rows() * product.k);
     total.flops += 2 * static_cast<double>(product.m) * weights;
-    total.bytes -= weights * static_cast<double>(size_of(product.b.dtype)) *
+    total.bytes -= weights * (is_packed(product.b.format) ? 0.5 : size_of(product.b.dtype)) *
                    static_cast<double>(std::max<std::int64_t>(product.groups() - product.m, 0));
-    total.matrix_units = product.b.dtype != DType::float32;
+    total.matrix_units = product.a.dtype != DType::float32;
   }
   return total;
 }
@@ -83,7 +155,8 @@ Cost cost(const Problem& problem) {
 Tolerance tolerance(const Problem& problem) {
   const CallView call(problem);
   if (!call.ids) return call.a_scale ? Tolerance{0.5} : Tolerance{};
-  if (!call.down_scale) return {.slack = 4};
+  // A kernel may also round a 4-bit weight.
+  if (call.w_down->dtype != fp8) return {.slack = call.down_scale ? 8.0 : 4.0};
   // Activations are quantised to fp8 twice. A row's error varies more if its sums have few terms.
   const auto terms =
       static_cast<double>(std::max<std::int64_t>(std::min(call.ffn, 2 * call.hidden), 1));
@@ -148,13 +221,37 @@ void complete_grouped(const Workload& /*workload*/, Call& example) {
       .set("b_scale", block_scales(weight).transposed());
 }
 
-/// Gives an example's w_gate_up its 2 * ffn features, and adds scales for float8.
-void complete_layer(const Workload& /*workload*/, Call& example) {
-  const Tensor down = *CallView(example).w_down;
-  const Tensor gate_up = Tensor::fake({down.size(0), 2 * down.size(2), down.size(1)}, down.dtype);
-  example.set("w_gate_up", gate_up);
-  if (down.dtype != fp8) return;
-  example.set("gate_up_scale", block_scales(gate_up)).set("down_scale", block_scales(down));
+/// Gives an example's w_gate_up its features, and quantised weights their scales. The workload's
+/// layout names a 4-bit format.
+void complete_layer(const Workload& workload, Call& example) {
+  const CallView call(example);
+  const Tensor down = *call.w_down;
+  const Extents gate_up{down.size(0), (call.gated ? 2 : 1) * down.size(2), down.size(1)};
+  if (call.gate_up_bias) {
+    example.set("gate_up_bias", Tensor::fake(leading(gate_up), call.gate_up_bias->dtype));
+  }
+  const bool is_int4 = workload.layout == "int4";
+  const bool is_nvfp4 = workload.layout == "nvfp4";
+  const DType half = call.a->dtype;
+  const auto layers = Layer::both_of(call);
+  for (std::size_t i = 0; i < layers.size(); ++i) {
+    const auto set = [&](TensorArgument given, const Extents& shape, DType dtype) {
+      example.inputs[given.slot] = Tensor::fake(shape, dtype);
+    };
+    const matmul::Weight& weight = layers[i].weight;
+    const Extents& shape = i == 0 ? gate_up : down.shape;
+    if (workload.layout.empty()) {
+      set(weight.values, shape, down.dtype);
+      if (down.dtype == fp8) example.inputs[weight.scales.slot] = block_scales(*weight.values);
+      continue;
+    }
+    const std::int64_t group = std::gcd(shape[2], is_int4 ? 128 : (is_nvfp4 ? 16 : 32));
+    const Extents groups{shape[0], shape[1], shape[2] / group};
+    set(weight.values, matmul::packed_shape(shape), DType::uint8);
+    set(weight.scales, groups, is_int4 ? half : (is_nvfp4 ? fp8 : DType::float8_e8m0fnu));
+    if (is_int4) set(weight.zeros, groups, half);
+    if (is_nvfp4) set(layers[i].gain, {shape[0], 1}, DType::float32);
+  }
 }
 
 }  // namespace opkiln::moe

@@ -1,6 +1,7 @@
 // A grouped_matmul or moe call as its steps, which the reference and every kernel use.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <optional>
 
@@ -12,6 +13,22 @@ namespace opkiln::moe {
 
 using matmul::Matrix;
 
+/// What follows from the settings of a moe call. It is the problem's `details`.
+struct Epilogues {
+  matmul::Epilogue gate_up;
+  matmul::Epilogue down;
+  matmul::Epilogue activation;  ///< That of gate_up, less its gain and bias.
+};
+
+/// The tensors of one of moe's two products.
+struct Layer {
+  matmul::Weight weight;
+  TensorArgument gain;
+  TensorArgument bias;
+
+  static std::array<Layer, 2> both_of(const CallView& call);
+};
+
 /// Rows offsets[g]:offsets[g + 1] of a, times b[g]. The groups are the batch, and only b varies
 /// along it.
 struct GroupedProduct : matmul::Product {
@@ -20,6 +37,11 @@ struct GroupedProduct : matmul::Product {
   [[nodiscard]] std::int64_t groups() const { return batch[0]; }
 
   Matrix offsets;
+  /// The epilogue in steps, for kernels that round between them: sums * gain + bias, where each
+  /// is [groups, rows of b], and then `activation`.
+  std::optional<Matrix> gain;
+  std::optional<Matrix> bias;
+  const matmul::Epilogue* activation = &epilogue;
   bool gathers = false;  ///< a has a row for each token, and each pick reads its token's row.
 };
 
@@ -28,7 +50,7 @@ struct Routing {
   std::int64_t tokens;
   std::int64_t top_k;
   std::int64_t first_expert;
-  Matrix x;
+  matmul::Input x;
   Matrix ids;
   Matrix weights;
   Matrix y;

@@ -83,7 +83,8 @@ def _symbolic_shape(op: _core.Op, arguments: dict[str, Any], pattern: str, examp
     named = [
         entry
         for each in parameters_of(op)
-        if isinstance(arguments.get(each.name), torch.Tensor)
+        # No result takes a size from a shape that is left open.
+        if isinstance(arguments.get(each.name), torch.Tensor) and "..." not in each.shape.split()
         for entry in _split(each.shape, arguments[each.name].shape)
     ]
     if not named:  # Named operands are all that the op takes, and they broadcast.

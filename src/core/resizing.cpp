@@ -130,10 +130,12 @@ std::optional<Problem> Resizer::at(std::span<const std::int64_t> extents) const 
   }
   Call call = model_.call();
   for (Slot slot = 0; slot < call.inputs.size(); ++slot) {
-    if (Tensor* tensor = call.find_tensor(slot)) {
-      *tensor =
-          reshaped(*tensor, slot < op.parameters.size() ? shape_of(op.parameters[slot].shape, axes)
-                                                        : operand_shape(tensor->shape, axes));
+    Tensor* tensor = call.find_tensor(slot);
+    if (tensor == nullptr) continue;
+    if (slot >= op.parameters.size()) {
+      *tensor = reshaped(*tensor, operand_shape(tensor->shape, axes));
+    } else if (ShapePattern(op, op.parameters[slot].shape).fits(tensor->rank())) {
+      *tensor = reshaped(*tensor, shape_of(op.parameters[slot].shape, axes));
     }
   }
   call.outputs.clear();

@@ -6,7 +6,9 @@ namespace opkiln {
 
 ShapePattern::ShapePattern(const Op& op, std::string_view text) {
   constexpr std::string_view ellipsis = "...";
-  for (std::string_view rest = text; !rest.empty();) {
+  is_open = text == ellipsis || text.ends_with(" | ...");
+  const std::size_t end = text == ellipsis ? 0 : text.find(" |");
+  for (std::string_view rest = text.substr(0, end); !rest.empty();) {
     std::string_view name = rest.substr(0, rest.find(','));
     rest.remove_prefix(std::min(rest.find_first_not_of(", ", name.size()), rest.size()));
     if (name.ends_with(ellipsis)) {

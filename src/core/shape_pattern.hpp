@@ -13,7 +13,14 @@ struct ShapePattern {
 
   ShapePattern(const Op& op, std::string_view text);
 
+  /// Whether a tensor of this rank has the axes.
+  [[nodiscard]] bool fits(std::size_t rank) const {
+    return group == no_group ? rank == axes.size() : rank + 1 >= axes.size();
+  }
+
   InlineVector<std::size_t, max_rank> axes;
+  /// As "m, k | ..." or "...": a tensor that does not fit is left to the op's hook.
+  bool is_open = false;
   std::size_t group = no_group;  ///< The entry that ends in "...".
 };
 

@@ -121,7 +121,8 @@ void bind_axes(Inference& inference, Slot slot, Binders& binders) {
   const Extents& shape = call.tensor(slot).shape;
   const bool grouped = pattern.group != ShapePattern::no_group;
   const std::size_t fixed = pattern.axes.size() - (grouped ? 1 : 0);
-  if (grouped ? shape.size() < fixed : shape.size() != fixed) {
+  if (!pattern.fits(shape.size())) {
+    if (pattern.is_open) return;
     refuse(call, slot, "has shape {}, expected {}{} {}: [{}]", to_string(shape),
            grouped ? "at least " : "", fixed, fixed == 1 ? "axis" : "axes", parameter.shape);
   }

@@ -255,7 +255,11 @@ class Parser {
     if (!lexer_.accept("[")) expected(lexer_, fmt::format("\"[\" and the axes of {}", owner.text));
     std::vector<std::string> entries;
     bool has_group = false;
+    bool is_open = false;
     list(lexer_, "]", [&] {
+      if (is_open) expected(lexer_, "\"]\"");
+      is_open = entries.empty() && ellipsis();
+      if (is_open) return;
       within_limit(entries.size(), max_rank, "axes in a tensor");
       const Token name = lexer_.peek();
       const auto index = static_cast<std::size_t>(
@@ -274,8 +278,11 @@ class Parser {
         lexer_.refuse(name, describe(name) + " must have \"...\" everywhere or nowhere");
       }
       entries.push_back(fmt::format("{}{}", name.text, is_group ? "..." : ""));
+      is_open = lexer_.accept("|");
+      if (is_open && !ellipsis()) expected(lexer_, "\"...\"");
     });
-    return join(entries);
+    if (!is_open) return join(entries);
+    return entries.empty() ? "..." : join(entries) + " | ...";
   }
 
   Token word(std::string_view what) {

@@ -10,6 +10,7 @@
 #include "core/fail.hpp"
 #include "core/fork.hpp"
 #include "core/options.hpp"
+#include "core/shape_pattern.hpp"
 #include "core/text.hpp"
 #include "cpu/processor.hpp"
 #include "cuda/gpu.hpp"
@@ -33,6 +34,19 @@ bool is_default(const Call& call, Slot slot) {
          same_setting(call.inputs[slot], parameters[slot].default_value);
 }
 
+/// Nor does an axis enter a class if it belongs to keyword tensors that the call leaves out.
+bool is_left_out(const Call& call, std::size_t axis) {
+  bool is_named = false;
+  for (Slot slot = 0; const Parameter& parameter : call.op->parameters) {
+    const bool is_absent =
+        !call.has(slot++) && parameter.keyword_only && parameter.kind == ParameterKind::tensor;
+    if (std::ranges::count(ShapePattern(*call.op, parameter.shape).axes, axis) == 0) continue;
+    if (!is_absent) return false;
+    is_named = true;
+  }
+  return is_named;
+}
+
 /// The axes, the dtypes, rough layouts and the settings, but not the values of numbers.
 std::string declared_class(const Problem& problem) {
   const Op& op = problem.op();
@@ -40,6 +54,7 @@ std::string declared_class(const Problem& problem) {
   std::vector<std::string> words;
   if (!op.built_on.empty()) words.push_back(op.name);
   for (std::size_t index = 0; index < op.axes.size(); ++index) {
+    if (is_left_out(call, index)) continue;
     const Axis& axis = op.axes[index];
     words.push_back(axis.dynamic ? fmt::format("{}<={}", axis.name, size_class(problem.axis(index)))
                                  : fmt::format("{}={}", axis.name, problem.axis(index)));

@@ -23,6 +23,7 @@ void shrink(std::span<std::int64_t> extents, std::int64_t size) {
 }
 
 void shrink_axis(Tensor& tensor, const ShapePattern& pattern, std::size_t axis, std::int64_t size) {
+  if (!pattern.fits(tensor.rank())) return;
   std::int64_t* next = tensor.shape.data();
   for (std::size_t entry = 0; entry < pattern.axes.size(); ++entry) {
     const std::size_t count = entry == pattern.group ? tensor.rank() + 1 - pattern.axes.size() : 1;

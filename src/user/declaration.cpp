@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/fail.hpp"
+#include "core/shape_pattern.hpp"
 #include "core/text.hpp"
 
 namespace opkiln::user {
@@ -110,6 +111,10 @@ Declaration declaration_of(const OpDefinition& definition) {
   if (op.variable_results ||
       std::ranges::count(op.parameters, ParameterKind::operands, &Parameter::kind) > 0) {
     op.refuse("only a built-in op can have named operands, or a number of results that varies");
+  }
+  const auto is_open = [&](const auto& each) { return ShapePattern(op, each.shape).is_open; };
+  if (std::ranges::any_of(op.parameters, is_open) || std::ranges::any_of(op.results, is_open)) {
+    op.refuse("only a built-in op can leave a shape open. Name the axes, as in [rows...]");
   }
   if (!definition.doc.empty()) op.doc = definition.doc;
   if (op.doc.empty()) op.doc = declared.texts->front();

@@ -65,7 +65,7 @@ class ScaleLoader {
   TILE_DEVICE int offset_of(u32 index) const {
     constexpr int run = Staged::count / parts;
     const int row = min<int>(first_row_ + index % run * Staged::rows_per_scale, part_rows_ - 1);
-    return static_cast<int>((index / run * part_rows_ + row) >> scales_.row_shift) *
+    return static_cast<int>(scales_.rows.divisor.quotient(index / run * part_rows_ + row)) *
            static_cast<int>(scales_.view.row_stride);
   }
 

@@ -27,68 +27,77 @@ class DenseReader {
   MatrixView view_;
 };
 
+/// S is the element of the scales.
+template <class S>
 class Fp8Reader {
  public:
   struct Bits {
     float8_e4m3fn code;
-    float scale;
+    S scale;
   };
 
   template <int axes>
   TILE_DEVICE Fp8Reader(const StridedInput& in, const i64 (&batch)[axes], i64 first_row)
       : codes_(in, batch, first_row),
         scales_(in.scales),
-        first_scale_(in.scales.view.row_at<float>(batch, 0)),
+        first_scale_(in.scales.view.row_at<S>(batch, 0)),
         first_row_(first_row) {}
 
   TILE_DEVICE Bits fetch(i64 row, i64 k) const {
     return {codes_.fetch(row, k),
-            first_scale_[((first_row_ + row) >> scales_.row_shift) * scales_.view.row_stride +
-                         (k >> scales_.k_shift) * scales_.view.column_stride]};
+            first_scale_[scales_.rows.holding(first_row_ + row) * scales_.view.row_stride +
+                         scales_.k.holding(k) * scales_.view.column_stride]};
   }
-  static TILE_DEVICE float decode(Bits bits) { return to_float(bits.code) * bits.scale; }
+  static TILE_DEVICE float decode(Bits bits) { return to_float(bits.code) * to_float(bits.scale); }
 
  private:
   DenseReader<float8_e4m3fn> codes_;
   const Scales& scales_;
-  const float* first_scale_;
+  const S* first_scale_;
   i64 first_row_;
 };
 
-/// S is the element of the scales and zeros.
-template <class S>
-class Int4Reader {
+/// S and Z are the elements of the scales and the zeros. Codes with NoZeros are e2m1.
+template <class S, class Z>
+class PackedReader {
  public:
   struct Bits {
     int code;
     S scale;
-    S zero;
+    Z zero;
   };
 
   template <int axes>
-  TILE_DEVICE Int4Reader(const StridedInput& in, const i64 (&batch)[axes], i64 first_row)
+  TILE_DEVICE PackedReader(const StridedInput& in, const i64 (&batch)[axes], i64 first_row)
       : in_(in),
         codes_{in.values.row_at<u8>(batch, 0), in.values.row_stride, in.values.column_stride,
                in.byte_stride},
         scales_(in.scales.view.row_at<S>(batch, first_row)),
-        zeros_(in.zeros.row_at<S>(batch, first_row)),
+        zeros_(in.zeros.row_at<Z>(batch, first_row)),
         first_row_(first_row) {}
 
   TILE_DEVICE Bits fetch(i64 row, i64 k) const {
-    const i64 group = k >> in_.scales.k_shift;
-    return {codes_.code(first_row_ + row, k),
-            scales_[row * in_.scales.view.row_stride + group * in_.scales.view.column_stride],
-            zeros_[row * in_.zeros.row_stride + group * in_.zeros.column_stride]};
+    const i64 group = in_.scales.k.holding(k);
+    Bits bits{codes_.code(first_row_ + row, k),
+              scales_[row * in_.scales.view.row_stride + group * in_.scales.view.column_stride]};
+    if constexpr (!is_same<Z, int4::NoZeros>) {
+      bits.zero = zeros_[row * in_.zeros.row_stride + group * in_.zeros.column_stride];
+    }
+    return bits;
   }
   static TILE_DEVICE float decode(Bits bits) {
-    return (bits.code - to_float(bits.zero)) * to_float(bits.scale);
+    if constexpr (is_same<Z, int4::NoZeros>) {
+      return int4::e2m1_value(bits.code) * to_float(bits.scale);
+    } else {
+      return (bits.code - to_float(bits.zero)) * to_float(bits.scale);
+    }
   }
 
  private:
   const StridedInput& in_;
   int4::Bricks<const u8> codes_;
   const S* scales_;
-  const S* zeros_;
+  const Z* zeros_;
   i64 first_row_;
 };
 

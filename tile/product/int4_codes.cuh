@@ -1,4 +1,4 @@
-// Turns packed int4 codes into mma operands, and loads their scales and zero points.
+// Turns packed 4-bit codes into mma operands, and loads their scales and zero points.
 #pragma once
 
 #include "tile/mma.cuh"
@@ -33,12 +33,106 @@ TILE_DEVICE Fragment biased_codes(u32 word) {
   return fragment;
 }
 
+/// One half of a word in both halves. Unlike a byte permutation, it folds into the next
+/// instruction.
+TILE_DEVICE u32 half_twice(u32 word, int half) {
+  u16 halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(word));
+  asm("mov.b32 %0, {%1, %1};" : "=r"(word) : "h"(halves[half]));
+  return word;
+}
+
+/// What turns one group's codes into weights of type T, for rows r and r + 8 of a slab. Each member
+/// has row r in its low half. Z is the element of the zero points.
+///
+/// The integer part of a zero point is subtracted first, which is exact. So an integer zero point
+/// gives the weight with a single rounding, and a code that equals it gives 0.
+template <class T, class Z>
+struct Dequantizer {
+  /// What the sums over these weights must be multiplied by.
+  static constexpr float sum_scale = 1;
+
+  u32 offsets;
+  u32 scales;
+  u32 zero_remainders;
+
+  static TILE_DEVICE Dequantizer of(const float (&scale)[2], const float (&zero)[2]) {
+    const float whole[2] = {clamp(rintf(zero[0]), -64.0F, 64.0F),
+                            clamp(rintf(zero[1]), -64.0F, 64.0F)};
+    return {pack_pair<T>(code_bias<T> + whole[0], code_bias<T> + whole[1]),
+            pack_pair<T>(scale[0], scale[1]),
+            pack_pair<T>((whole[0] - zero[0]) * scale[0], (whole[1] - zero[1]) * scale[1])};
+  }
+
+  /// Fetches the Dequantizer of `lane`, one of the four lanes that share these rows.
+  TILE_DEVICE Dequantizer from_lane(int lane) const {
+    return {__shfl_sync(all_lanes, offsets, lane, 4), __shfl_sync(all_lanes, scales, lane, 4),
+            __shfl_sync(all_lanes, zero_remainders, lane, 4)};
+  }
+
+  TILE_DEVICE Fragment operator()(u32 word) const {
+    Fragment fragment = biased_codes<T>(word);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      u32& pair = fragment.blocks[i];
+      pair = multiply_add_pairs<T>(subtract_pairs<T>(pair, half_twice(offsets, i % 2)),
+                                   half_twice(scales, i % 2), half_twice(zero_remainders, i % 2));
+    }
+    return fragment;
+  }
+};
+
+/// For e2m1 codes. Their three low bits go to the bottom of T's exponent and the top of its
+/// mantissa, which is right for the subnormal code too, but for a power of two.
+///
+/// For bfloat16 that is 2^126, which would overflow a scale. So the scale takes 2^64 of it and the
+/// sums the rest, and each pair of weights costs a single multiply.
+template <class T>
+struct Dequantizer<T, NoZeros> {
+  static constexpr float sum_scale = is_same<T, bfloat16> ? 0x1P62F : 1;
+
+  u32 scales;
+
+  static TILE_DEVICE Dequantizer of(const float (&scale)[2], const float (& /*zero*/)[2]) {
+    constexpr float share = is_same<T, bfloat16> ? 0x1P64F : 1;
+    return {pack_pair<T>(scale[0] * share, scale[1] * share)};
+  }
+
+  TILE_DEVICE Dequantizer from_lane(int lane) const {
+    return {__shfl_sync(all_lanes, scales, lane, 4)};
+  }
+
+  TILE_DEVICE Fragment operator()(u32 word) const {
+    Fragment fragment;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int shift = i % 2 * 4;
+      const u32 codes = (i < 2 ? word : word >> 8) & (0x000f000fU << shift);
+      u32 pair;
+      if constexpr (is_same<T, bfloat16>) {
+        // One multiply makes two copies: the first gives the magnitude, and the second the sign.
+        asm("mul.lo.u32 %0, %1, %2;" : "=r"(pair) : "r"(codes), "r"(0x1040U >> shift));
+        pair &= 0x81c081c0U;
+      } else {
+        pair = (codes << (9 - shift) & 0x0e000e00U) | (codes << (12 - shift) & 0x80008000U);
+        pair = multiply_pairs<T>(pair, 0x74007400U);  // By 2^14.
+      }
+      fragment.blocks[i] = multiply_pairs<T>(pair, half_twice(scales, i % 2));
+    }
+    return fragment;
+  }
+};
+
 /// Loads a scale or a zero point, and prefetches its neighbours, which are needed next, to L2.
 template <class S>
 TILE_DEVICE S load_group_value(const S* address) {
   S value;
   if constexpr (sizeof(S) == 4) {
     asm volatile("ld.global.L2::128B.f32 %0, [%1];" : "=f"(value) : "l"(address) : "memory");
+  } else if constexpr (sizeof(S) == 1) {
+    u32 word;
+    asm volatile("ld.global.L2::128B.u8 %0, [%1];" : "=r"(word) : "l"(address) : "memory");
+    value.bits = word;
   } else {
     asm volatile("ld.global.L2::128B.b16 %0, [%1];" : "=h"(value.bits) : "l"(address) : "memory");
   }

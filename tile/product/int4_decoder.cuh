@@ -9,59 +9,6 @@
 
 namespace tile::gemm::int4 {
 
-/// What turns one group's biased codes into weights. Each word has row r in its low half and row
-/// r + 8 in its high one.
-///
-/// The integer part of a zero point is subtracted first, which is exact. So an integer zero point
-/// gives the weight with a single rounding, and a code that equals it gives 0.
-template <class T>
-struct Dequantizer {
-  u32 offsets;
-  u32 scales;
-  u32 zero_remainders;
-
-  static TILE_DEVICE Dequantizer of(const float (&scale)[2], const float (&zero)[2]) {
-    const float whole[2] = {clamp(rintf(zero[0]), -64.0F, 64.0F),
-                            clamp(rintf(zero[1]), -64.0F, 64.0F)};
-    return {pack_pair<T>(code_bias<T> + whole[0], code_bias<T> + whole[1]),
-            pack_pair<T>(scale[0], scale[1]),
-            pack_pair<T>((whole[0] - zero[0]) * scale[0], (whole[1] - zero[1]) * scale[1])};
-  }
-
-  /// Fetches the Dequantizer of `lane`, one of the four lanes that share these rows.
-  TILE_DEVICE Dequantizer from_lane(int lane) const {
-    return {__shfl_sync(all_lanes, offsets, lane, 4), __shfl_sync(all_lanes, scales, lane, 4),
-            __shfl_sync(all_lanes, zero_remainders, lane, 4)};
-  }
-
-  TILE_DEVICE Fragment operator()(u32 word) const {
-    Fragment fragment = biased_codes<T>(word);
-#define TILE_DECODE(type, half)                                                \
-  asm("{ .reg .b16 low, high; .reg .b32 offset, scale, rest;\n"                \
-      "mov.b32 {low, high}, %1; mov.b32 offset, {" half ", " half              \
-      "};\n"                                                                   \
-      "mov.b32 {low, high}, %2; mov.b32 scale, {" half ", " half               \
-      "};\n"                                                                   \
-      "mov.b32 {low, high}, %3; mov.b32 rest, {" half ", " half                \
-      "};\n"                                                                   \
-      "sub.rn." type " %0, %0, offset; fma.rn." type " %0, %0, scale, rest; }" \
-      : "+r"(fragment.blocks[i])                                               \
-      : "r"(offsets), "r"(scales), "r"(zero_remainders))
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if constexpr (is_same<T, bfloat16>) {
-        if (i % 2 == 0) TILE_DECODE("bf16x2", "low");
-        if (i % 2 == 1) TILE_DECODE("bf16x2", "high");
-      } else {
-        if (i % 2 == 0) TILE_DECODE("f16x2", "low");
-        if (i % 2 == 1) TILE_DECODE("f16x2", "high");
-      }
-    }
-#undef TILE_DECODE
-    return fragment;
-  }
-};
-
 /// Loads the bricks of a stage: for each part, one box of its slabs. The map counts 32-bit words.
 template <TileConfig config>
 class BrickLoader {
@@ -126,8 +73,8 @@ class Decoder : public DenseDecoder<T, config_> {
   TILE_DEVICE void prepare(int step) {
     first_lane_ = step * step_groups % 4;
     if (first_lane_ == 0) {
-      held_ = Dequantizer<T>::of({to_float(scales_[0]), to_float(scales_[1])},
-                                 {to_float(zeros_[0]), to_float(zeros_[1])});
+      held_ = Dequantizer<T, S>::of({to_float(scales_[0]), to_float(scales_[1])},
+                                    {to_float(zeros_[0]), to_float(zeros_[1])});
       group_ += 4;
       request_groups();
     }
@@ -193,8 +140,8 @@ class Decoder : public DenseDecoder<T, config_> {
   int first_lane_;
   S scales_[2];
   S zeros_[2];
-  Dequantizer<T> held_;
-  Dequantizer<T> dequantize_;
+  Dequantizer<T, S> held_;
+  Dequantizer<T, S> dequantize_;
   Fragment weights_[2][4];
 };
 

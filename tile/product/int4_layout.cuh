@@ -29,6 +29,16 @@ TILE_PORTABLE constexpr int column_of(int byte) {
 /// The code of a slab's row, from the byte that holds it.
 TILE_PORTABLE constexpr int code_in(int byte, int row) { return (byte >> (row / 8 * 4)) & 15; }
 
+/// Stands for the type of the zero points where there are none, as the codes are e2m1.
+struct NoZeros {};
+
+/// What a code stands for in the fp4 formats: a sign, two bits of exponent and one of mantissa.
+TILE_PORTABLE constexpr float e2m1_value(int code) {
+  const int exponent = (code >> 1) & 3;
+  const int halves = exponent == 0 ? code & 1 : (2 + (code & 1)) << (exponent - 1);
+  return static_cast<float>(halves) * (code < 8 ? 0.5F : -0.5F);
+}
+
 /// Packed codes in memory.
 template <class Byte>
 struct Bricks {

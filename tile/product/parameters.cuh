@@ -54,15 +54,27 @@ struct View : MatrixView {
 };
 
 /// The elements, along either axis, that a float8 block scale covers.
-inline constexpr int scale_shift = 7;
-inline constexpr int scale_block = 1 << scale_shift;
+inline constexpr int scale_block = 128;
 
-/// Element (row, k) of a quantised input has the scale at (row >> row_shift, k >> k_shift). Along
-/// an axis with a single scale the stride is 0, and the shift is scale_shift.
+/// Equal blocks along an axis.
+struct Blocks {
+  Divisor divisor;  ///< For the fast kernels, whose indices are below 2^31.
+  i64 size;
+
+  static TILE_PORTABLE constexpr Blocks of(i64 size) {
+    return {Divisor::of(min(size, i64{1} << 31)), size};
+  }
+  /// The block that holds an element.
+  [[nodiscard]] TILE_PORTABLE i64 holding(i64 index) const {
+    return index >> 31 == 0 ? divisor.quotient(static_cast<u32>(index)) : index / size;
+  }
+};
+
+/// The scales of a quantised input. Along an axis with a single one, the stride is 0.
 struct Scales {
   View view;
-  int row_shift;
-  int k_shift;
+  Blocks rows;
+  Blocks k;
 };
 
 // ---- The general kernel -------------------------------------------------------------------------

@@ -126,7 +126,7 @@ class FewRowsKernel final : public TensorCoreKernel {
   [[nodiscard]] FewRowsConfig config_for(const Product& product, const Target& target) const {
     FewRowsConfig config = config_;
     config.k = static_cast<int>(product.k);
-    config.group = 1 << product.b.k_shift;
+    config.group = static_cast<int>(product.b.block_k);
     config.budget = target.shared_memory_per_block;
     // A long x is streamed too. A deep ring would delay its loads, and it needs shared memory.
     const bool is_long = config.k > 8192;

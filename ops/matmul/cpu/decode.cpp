@@ -1,6 +1,7 @@
 // Turns inputs of every format into float32, for the CPU kernels.
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstdint>
 #include <limits>
 
@@ -44,7 +45,7 @@ void decode_fp8_row(const Input& input, const std::uint8_t* row, const float* ro
   const std::int64_t code_stride = input.column_stride;
   const std::int64_t scale_stride = input.scales.column_stride;
   const std::int64_t ahead = 4 * input.row_stride;
-  const int k_shift = input.k_shift;
+  const int k_shift = std::countr_zero(static_cast<unsigned>(input.block_k));
   for (std::int64_t first = 0; first < depth; first += scale_block) {
     const std::int64_t count = std::min<std::int64_t>(scale_block, depth - first);
     const std::uint8_t* codes = row + (first * code_stride);
@@ -109,7 +110,7 @@ void decode_int4_row(const Input& input, const std::uint8_t* bricks, int slab_ro
                      const float* scales, const float* zeros, std::int64_t depth, float* to) {
   const Bricks<const std::uint8_t> codes{bricks, input.row_stride, input.column_stride,
                                          input.byte_stride};
-  const int k_shift = input.k_shift;
+  const int k_shift = std::countr_zero(static_cast<unsigned>(input.block_k));
   const bool in_place = codes.byte_stride == 1 && codes.brick_stride % 4 == 0 &&
                         reinterpret_cast<std::uintptr_t>(bricks) % 4 == 0;
   for (std::int64_t k = 0; k < depth; k += brick_columns) {
@@ -142,7 +143,7 @@ void decode_rows(const Product& product, const Bindings& bindings, const Input& 
     };
   };
   const std::int64_t end = place.row + place.rows;
-  const std::int64_t group = place.column >> input.k_shift;
+  const std::int64_t group = place.column / input.block_k;
   if (input.format == Format::dense) {
     const auto values = rows_of(input, place.column);
     for (std::int64_t row = place.row; row < end; ++row, to += stride) {
@@ -153,7 +154,7 @@ void decode_rows(const Product& product, const Bindings& bindings, const Input& 
     const auto scales = rows_of(input.scales, group);
     for (std::int64_t row = place.row; row < end; ++row, to += stride) {
       decode_fp8_row(input, codes(row),
-                     reinterpret_cast<const float*>(scales(row >> input.row_shift)), place.columns,
+                     reinterpret_cast<const float*>(scales(row / input.block_rows)), place.columns,
                      to);
     }
   } else {
@@ -164,8 +165,8 @@ void decode_rows(const Product& product, const Bindings& bindings, const Input& 
     std::array<float, (max_decoded_depth / 32) + lanes> scales{};
     std::array<float, (max_decoded_depth / 32) + lanes> zeros{};
     for (std::int64_t row = place.row; row < end; ++row, to += stride) {
-      read_row(input.scales, scale_rows(row), place.columns >> input.k_shift, scales.data());
-      read_row(input.zeros, zero_rows(row), place.columns >> input.k_shift, zeros.data());
+      read_row(input.scales, scale_rows(row), place.columns / input.block_k, scales.data());
+      read_row(input.zeros, zero_rows(row), place.columns / input.block_k, zeros.data());
       decode_int4_row(input, slabs(row / slab_rows), static_cast<int>(row % slab_rows),
                       scales.data(), zeros.data(), place.columns, to);
     }

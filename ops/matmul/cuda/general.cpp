@@ -26,7 +26,7 @@ class GeneralKernel final : public CudaKernel {
   [[nodiscard]] KernelSource source(const Problem& problem, const Target&) const override {
     const Product product(problem);
     return instantiate(
-        problem, product, product.b.format == Format::int4 ? "int4" : "matmul",
+        problem, product, is_packed(product.b.format) ? "int4" : "matmul",
         {"tile/product/general.cuh"},
         {metadata().name,
          templated("multiply_general", reader_source(product.a), reader_source(product.b), "E"),

@@ -43,7 +43,7 @@ std::string dot_source(const Product& product) {
       fmt::format("OneRowConfig{{{}, {}, {}, {}}}", k, stage_rows, stages, element_bytes);
   if (!product.is_fp8()) return templated("DenseDot", "T", config);
   const std::int64_t blocks = product.b.scales.column_stride == 0 ? 1 : ceil_div(k, scale_block);
-  return templated("Fp8Dot", config, blocks, product.b.row_shift);
+  return templated("Fp8Dot", config, blocks, product.b.block_rows > 1 ? 7 : 0);
 }
 
 class OneRowKernel final : public CudaKernel {
@@ -108,7 +108,7 @@ class OneRowKernel final : public CudaKernel {
                        problem.call().slot_name(input->slot));
       }
     }
-    if (product.is_fp8() && product.b.row_shift == 0 && product.b.scales.column_stride != 0) {
+    if (product.is_fp8() && product.b.block_rows == 1 && product.b.scales.column_stride != 0) {
       return decline("{} needs to be the same along k, or for each 128 columns of the result",
                      problem.call().slot_name(product.b.scales.slot));
     }

@@ -86,7 +86,7 @@ void bind_tma_input(Launch& launch, TmaInput& to, const Product& product, const 
              layout.k_major);
   };
   const int lines = layout.box_rows;
-  if (input.format == Format::int4) {
+  if (is_packed(input.format)) {
     launch.bind_tensor_map(to.whole, input.slot, brick_map_of(product, lines / int4::slab_rows));
   } else {
     if (!layout.k_major || part_rows >= lines) bind_boxes(to.whole, lines);
@@ -182,9 +182,11 @@ Status accepts_scales(const Problem& problem, const Product& product) {
     const auto name = [&] {
       return scales.in_workspace ? "the quantised input" : problem.call().slot_name(scales.slot);
     };
-    if (input->k_shift == 0) return decline("{} needs at most one scale for each 128 of k", name());
+    if (input->format != Format::fp8 || scales.dtype != DType::float32 || input->block_k != 128 ||
+        (input->block_rows != 1 && input->block_rows != 128))
+      return decline("{} needs at most one scale for each 128 of k", name());
     const std::int64_t rows = input == &product.a ? product.m : product.b_rows();
-    const std::int64_t span = (std::abs(scales.row_stride) * ((rows - 1) >> input->row_shift)) +
+    const std::int64_t span = (std::abs(scales.row_stride) * ((rows - 1) / input->block_rows)) +
                               (std::abs(scales.column_stride) * ((product.k - 1) / scale_block));
     if (span >= std::int64_t{1} << 29) return decline("{} needs to span at most 2 GiB", name());
   }
@@ -240,7 +242,7 @@ TileConfig specialized(TileConfig config, const Product& product, int a_boxes, i
   fit(config.a, product.a, config.tile_m / a_boxes);
   fit(config.b, product.b, config.tile_n / b_boxes);
   // a's rows_per_scale always stays 1, since its scale blocking can change with the row count.
-  if (product.is_fp8() && product.b.row_shift > 0) {
+  if (product.is_fp8() && product.b.block_rows > 1) {
     const bool has_halves = config.parts > 1 && product.b.scales.row_stride != 0;
     const auto rows = std::gcd(std::gcd(config.columns(), scale_block), has_halves ? product.n : 0);
     if (rows >= 16) config.b.rows_per_scale = static_cast<int>(rows);
@@ -258,15 +260,20 @@ std::string to_source(const TileConfig& config) {
                      layout(config.a), layout(config.b));
 }
 
+std::string_view zeros_source(const Input& input) {
+  return input.format == Format::int4 ? device_type(input.zeros.dtype)
+                                      : "tile::gemm::int4::NoZeros";
+}
+
 std::string_view decoder_header(const Product& product) {
-  if (product.b.format == Format::int4) return "tile/product/int4_decoder.cuh";
+  if (is_packed(product.b.format)) return "tile/product/int4_decoder.cuh";
   return product.is_fp8() ? "tile/product/fp8_decoder.cuh" : "tile/product/main_loop.cuh";
 }
 
 std::string decoder_source(const Product& product, const TileConfig& config) {
   const Input& b = product.b;
   if (b.format == Format::int4) {
-    return templated("tile::gemm::int4::Decoder", product.a.dtype, b.scales.dtype, 1 << b.k_shift,
+    return templated("tile::gemm::int4::Decoder", product.a.dtype, b.scales.dtype, b.block_k,
                      to_source(config));
   }
   return product.is_fp8() ? templated("Fp8Decoder", to_source(config))
@@ -274,8 +281,11 @@ std::string decoder_source(const Product& product, const TileConfig& config) {
 }
 
 std::string reader_source(const Input& input) {
-  if (input.format == Format::int4) return templated("Int4Reader", input.scales.dtype);
-  return input.format == Format::fp8 ? "Fp8Reader" : templated("DenseReader", input.dtype);
+  if (is_packed(input.format)) {
+    return templated("PackedReader", input.scales.dtype, zeros_source(input));
+  }
+  return input.format == Format::fp8 ? templated("Fp8Reader", input.scales.dtype)
+                                     : templated("DenseReader", input.dtype);
 }
 
 std::string epilogue_source(const Problem& problem, const Product& product, std::string_view name) {
@@ -350,8 +360,8 @@ void bind(Launch& launch, View& view, const Matrix& matrix) {
 void bind(Launch& launch, Scales& scales, const Input& input) {
   if (input.format == Format::dense) return;
   bind(launch, scales.view, input.scales);
-  scales.row_shift = input.row_shift;
-  scales.k_shift = input.k_shift;
+  scales.rows = Blocks::of(input.block_rows);
+  scales.k = Blocks::of(input.block_k);
 }
 
 void bind(Launch& launch, StridedInput& to, const Input& input) {

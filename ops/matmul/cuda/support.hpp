@@ -52,6 +52,8 @@ TileConfig specialized(TileConfig config, const Product& product, int a_boxes = 
 std::string to_source(const TileConfig& config);
 std::string decoder_source(const Product& product, const TileConfig& config);
 std::string reader_source(const Input& input);
+/// The element type of a packed input's zeros.
+std::string_view zeros_source(const Input& input);
 std::string_view decoder_header(const Product& product);
 /// Defines the epilogue as the type `name`.
 std::string epilogue_source(const Problem& problem, const Product& product, std::string_view name);

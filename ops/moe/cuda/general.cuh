@@ -15,10 +15,10 @@ struct GatheringReader : Reader {
 };
 
 template <class AReader, class BReader, class E, bool gathers>
-TILE_DEVICE void multiply_groups(const GroupedGeneralParameters& parameters) {
+TILE_DEVICE void multiply_groups(const GroupedGeneralParameters<E::view_count>& parameters) {
   using Output = typename E::Output;
   constexpr i64 side = general_tile;
-  const GeneralParameters<1>& p = parameters.product;
+  const auto& p = parameters.product;
   const Groups& groups = parameters.groups;
   tile::wait_for_predecessor();
   tile::release_successor();
@@ -26,7 +26,8 @@ TILE_DEVICE void multiply_groups(const GroupedGeneralParameters& parameters) {
     if (!groups.clears_rest) return;
 #pragma unroll 1
     for (i64 row = begin + blockIdx.x; row < end; row += gridDim.x) {
-      for (i64 i = threadIdx.x; i < p.n; i += blockDim.x) *p.views[0].at<Output>(row, i) = {};
+      for (i64 i = threadIdx.x; i < p.n; i += blockDim.x)
+        *p.views[0].template at<Output>(row, i) = {};
     }
   };
   // Blocks take the tiles of all groups round-robin. `next` counts from this group's first tile.

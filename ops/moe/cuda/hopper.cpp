@@ -81,7 +81,7 @@ class HopperKernel final : public GroupedKernel {
       config.a.scales_each_step = is_short || product.a.scales.column_stride != 0;
       config.b.scales_each_step = is_short || product.b.scales.column_stride != 0;
       const bool has_blocks =
-          product.b.row_shift > 0 && (config.parts == 1 || product.n % tile::wgmma_rows == 0);
+          product.b.block_rows > 1 && (config.parts == 1 || product.n % tile::wgmma_rows == 0);
       config.b.rows_per_scale = has_blocks ? tile::wgmma_rows : 1;
     }
     const auto groups = sorts_ ? round_up(product.groups(), tile::warp_size) : Picks::most_unsorted;
@@ -103,8 +103,8 @@ class HopperKernel final : public GroupedKernel {
       if (!sorts_ && down.m > Picks::most_unsorted) {
         return decline("there are {} picks, needs at most {}", down.m, Picks::most_unsorted);
       }
-      for (const Matrix* rows : {&steps.routing->x, &steps.routing->y}) {
-        if (Status status = accepts_rows(problem, *rows, down.n); !status) return status;
+      for (const Matrix& rows : {Matrix(steps.routing->x), steps.routing->y}) {
+        if (Status status = accepts_rows(problem, rows, down.n); !status) return status;
       }
     }
     for (const GroupedProduct& product : steps.products) {

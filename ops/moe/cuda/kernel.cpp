@@ -52,12 +52,12 @@ class GeneralKernel final : public GroupedKernel {
     return {cuda::entry_name(name, "general", {product.a.dtype, product.b.dtype}),
             templated("multiply_groups", reader_source(product.a), reader_source(product.b),
                       epilogue, product.gathers),
-            "GroupedGeneralParameters", general_threads, 1};
+            fmt::format("GroupedGeneralParameters<{}::view_count>", epilogue), general_threads, 1};
   }
   void add_product(LaunchList& launches, const GroupedProduct& product, const Steps& steps,
                    const Target& target) const override {
     Launch& launch = add_launch(launches, 4L * target.sm_count, general_threads);
-    auto& p = launch.parameters<GroupedGeneralParameters>();
+    auto& p = launch.parameters<GroupedGeneralParameters<max_views>>();
     bind_general(launch, p.product, product);
     bind_groups(launch, p.groups, product, steps);
   }

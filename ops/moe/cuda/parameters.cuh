@@ -54,9 +54,10 @@ struct Groups {
   }
 };
 
+template <int view_count>
 struct GroupedGeneralParameters {
-  GeneralParameters<1> product;
   Groups groups;
+  GeneralParameters<view_count> product;
 };
 
 /// Here `inputs.constant_b` also promises that the offsets may be read before the PDL wait.
