@@ -18,9 +18,11 @@ def words(values, order=range(8)):
 
 
 class Layer:
-    def __init__(self, group=64):
+    def __init__(self, group=64, symmetric=False):
         groups = -(-K // group)
         self.codes, self.zeros = torch.randint(16, (N, K)), torch.randint(16, (N, groups))
+        if symmetric:
+            self.zeros.fill_(8)
         self.scales = torch.rand(N, groups).half()
         self.g_idx = (torch.arange(K) // group).int()
         self.values = (self.codes - self.zeros[:, self.g_idx]) * self.scales.double()[:, self.g_idx]
@@ -38,9 +40,9 @@ class Layer:
         assert_near(opkiln.int4_linear(x, *weight), x.double() @ self.values.T, slack=2)
 
 
-@pytest.mark.parametrize("size", [32, 64, 128, 192, -1])
+@pytest.mark.parametrize("size", [16, 32, 48, 64, 128, 192, -1])
 def test_each_format_at_each_group_size(size):
-    """Groups of 128 leave a short last one, and the op takes neither of the larger sizes."""
+    """Groups of 128 leave a short last one, and the op takes neither 48 nor the larger sizes."""
     layer, sized = Layer(K if size == -1 else size), {"group_size": size}
     layer.assert_is(opkiln.int4_from_awq(*layer.awq(), config=AWQ | sized))
     layer.assert_is(opkiln.int4_from_gptq(*layer.gptq(), config=GPTQ | sized))
@@ -83,6 +85,31 @@ def test_known_words():
     assert (gptq.codes.dtype, gptq.zeros.dtype) == (np.uint8, np.float16)
 
 
+@pytest.mark.parametrize("word", [None, 0, 0x88888888 - 2**32])
+def test_symmetric_awq(word):
+    layer = Layer(symmetric=True)
+    qweight, qzeros, scales = layer.awq()
+    qzeros = None if word is None else qzeros.fill_(word)
+    weight = opkiln.int4_from_awq(qweight, qzeros, scales, config=AWQ | {"zero_point": False})
+    assert all(tensor.is_contiguous() for tensor in weight)
+    layer.assert_is(weight)
+
+
+@pytest.mark.parametrize("stored_as", ["gptq", "gptq_v2"])
+@pytest.mark.parametrize("less", [0, 1])
+def test_symmetric_gptq_has_zeros_of_8_whichever_format_it_names(stored_as, less):
+    layer, config = Layer(symmetric=True), GPTQ | {"sym": True, "checkpoint_format": stored_as}
+    layer.assert_is(opkiln.int4_from_gptq(*layer.gptq(less), config=config))
+
+
+def test_dynamic_rules():
+    config = GPTQ | {"dynamic": {r"+:.*\.down_proj": {"group_size": 32}}}
+    down, other = Layer(32), Layer()
+    down.assert_is(opkiln.int4_from_gptq(*down.gptq(), config=config, name="mlp.down_proj"))
+    other.assert_is(opkiln.int4_from_gptq(*other.gptq(), config=config, name="mlp.up_proj"))
+    other.assert_is(opkiln.int4_from_gptq(*other.gptq(), config=config))
+
+
 def test_unpacked_codes_can_be_joined():
     gate, up = Layer(), Layer()
     parts = [opkiln.int4_from_awq(*each.awq(), config=AWQ, pack=False) for each in (gate, up)]
@@ -103,9 +130,9 @@ def test_act_order_that_moves_no_column_is_taken():
         ({"version": "gemv"}, "version is 'gemv', and only 'gemm'"),
         ({"version": None, "format": "gemv_fast"}, "format is 'gemv_fast'"),
         ({"backend": "llm-awq"}, "backend is 'llm-awq'"),
-        ({"zero_point": False}, "zero_point is False"),
+        ({"zero_point": False}, "zero_point is False, but qzeros holds zero points other than 8"),
         ({"quant_method": "gptq"}, "quant_method is 'gptq'"),
-        ({"group_size": 16}, "group_size is 16"),
+        ({"group_size": 24}, "group_size is 24"),
         ({"group_size": 32}, r"qzeros has shape \[9, 3\], expected \[18, 3\]"),
     ],
     ids=str,
@@ -120,13 +147,15 @@ def test_gptq_refusals():
     for arguments, change, message in [
         ((qweight, qzeros, scales, g_idx.flip(0)), {}, "g_idx is out of order, and act-order"),
         ((qweight, qzeros, scales), {"desc_act": True}, "desc_act is True, and act-order"),
+        (tensors[:3], {"dynamic": {"up": {"desc_act": True}}}, "act-order needs g_idx"),
+        (tensors, {"group_size": 32, "dynamic": {"up": {}}}, "dynamic rules, which need name="),
         ((qweight, qzeros, scales, g_idx[1:]), {}, "g_idx has 575 elements"),
         (tensors, {"bits": 3}, "bits is 3"),
         (tensors, {"checkpoint_format": "marlin"}, "checkpoint_format is 'marlin'"),
         (tensors, {"is_marlin_format": True}, "is_marlin_format is True"),
         ((qweight.short(), qzeros, scales), {}, "qweight has dtype int16, expected int32"),
         ((qweight[:, :3], qzeros, scales), {}, r"qweight has shape \[72, 3\], expected \[72, 24\]"),
-        ((qweight, None, scales), {}, "qzeros is a NoneType"),
+        ((qweight, None, scales), {}, "qzeros is missing"),
     ]:
         with pytest.raises(opkiln.ArgumentError, match=message):
             opkiln.int4_from_gptq(*arguments, config=GPTQ | change)

@@ -1,7 +1,13 @@
 """Fast LLM operators for PyTorch tensors and NumPy arrays: `opkiln.rms_norm(x, weight)`."""
 
 from opkiln import _nvrtc
-from opkiln._checkpoints import Int4Weight, int4_from_awq, int4_from_gptq
+from opkiln._checkpoints import (
+    Int4Weight,
+    QuantizedExperts,
+    QuantizedLinear,
+    int4_from_awq,
+    int4_from_gptq,
+)
 from opkiln._core import (
     ArgumentError,
     Artifact,
@@ -28,6 +34,8 @@ from opkiln._options import options
 from opkiln._plan import Plan
 from opkiln._program import Program, record
 from opkiln._rope_table import rope_table
+from opkiln._weights.reading import read_experts, read_weight
+from opkiln._weights.weight import QuantizedWeight
 
 __all__ = [
     "ArgumentError",
@@ -44,6 +52,9 @@ __all__ = [
     "Plan",
     "ProfileReport",
     "Program",
+    "QuantizedExperts",
+    "QuantizedLinear",
+    "QuantizedWeight",
     "Stats",
     "Status",
     "Target",
@@ -55,6 +66,8 @@ __all__ = [
     "load_bundle",
     "ops",
     "options",
+    "read_experts",
+    "read_weight",
     "record",
     "rope_table",
     "stats",

@@ -1,0 +1,1 @@
+"""Reads the quantised weights of checkpoints into one form, which knows nothing of the ops."""
