@@ -109,6 +109,11 @@ class QuantizedExperts:
                 f"{list(ids.shape)} and {list(weights.shape)}, expected [tokens, hidden] and "
                 "twice [tokens, top_k]"
             )
+        if out is not None and (out.shape, out.dtype) != (x.shape, x.dtype):
+            raise ArgumentError(
+                f"[QuantizedExperts] out is {arrays.dtype_of(out)} {list(out.shape)}, expected "
+                f"{arrays.dtype_of(x)} {list(x.shape)}"
+            )
         # The op skips a pick that is not held here, so any order serves for it.
         held = (ids - options.get("first_expert", 0)).clip(0, len(self.order) - 1)
         rows = arrays.along_rows(x[:, None], self.order[held])
@@ -197,11 +202,8 @@ def _packed(weight: QuantizedWeight) -> Any:
 
 def _op_block(weights: Sequence[QuantizedWeight]) -> Pair:
     """A block that fits into the weights' own, and that the op infers from the scales' shape."""
-    kind, (features, k), (rows, columns) = (
-        weights[0].format,
-        weights[0].shape,
-        common_block(weights),
-    )
+    kind, (features, k) = weights[0].format, weights[0].shape
+    rows, columns = common_block(weights)
     if kind != "fp8":
         return 1, math.gcd(k, columns, 128) if kind == "int4" else LEAST_GROUP[kind]
 

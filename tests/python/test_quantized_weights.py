@@ -281,6 +281,9 @@ def test_experts_that_each_have_their_own_order_and_groups():
     out = torch.empty_like(call[0])
     assert layer(*call, out=out) is out
     assert_same_bits(out, layer(*call))
+    with refused("out is float32 [3, 192], expected bfloat16 [3, 192]"):
+        layer(*call, out=out.float())
+    assert layer(*(tensor[:0] for tensor in call)).shape == (0, 192)
     with refused("x, ids and weights have shapes [1, 192], [3, 2] and [3, 2]"):
         layer(call[0][:1], *call[1:])
 
