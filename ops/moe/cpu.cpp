@@ -108,7 +108,8 @@ class GroupedKernel final : public CpuKernel {
     sort_picks(routing, steps.products[0], bindings);
     for_each_run(routing, width, bindings, [&](auto token, auto column, auto count, auto rows) {
       alignas(64) std::array<float, tile_columns> values;
-      read_row(routing.x, routing.x.at(bindings, token, column), count, values.data());
+      decode(steps.products[0], bindings, routing.x, {0, token, column, 1, count}, values.data(),
+             0);
       for (std::int64_t pick = 0; pick < routing.top_k; ++pick) {
         if (rows[pick] < 0) continue;
         write_row(values.data(), count, sorted, sorted.at(bindings, rows[pick], column));

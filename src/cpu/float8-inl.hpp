@@ -16,6 +16,11 @@ struct Float8 {
   std::uint8_t bits;
 };
 
+/// float8_e8m0fnu, which is only loaded.
+struct PowerOfTwo {
+  std::uint8_t bits;
+};
+
 /// As with_element_type(), for float8_e4m3fn as well.
 template <class Body>
 HWY_INLINE void with_stored_type(DType dtype, const Body& body) {
@@ -23,6 +28,16 @@ HWY_INLINE void with_stored_type(DType dtype, const Body& body) {
     body(std::type_identity<Float8>());
   } else {
     with_element_type(dtype, body);
+  }
+}
+
+/// As with_stored_type(), for float8_e8m0fnu as well.
+template <class Body>
+HWY_INLINE void with_scale_type(DType dtype, const Body& body) {
+  if (dtype == DType::float8_e8m0fnu) {
+    body(std::type_identity<PowerOfTwo>());
+  } else {
+    with_stored_type(dtype, body);
   }
 }
 
@@ -43,6 +58,15 @@ HWY_INLINE Floats load(const Float8* from) {
   Words wide = select(hn::Lt(ordinal, hn::Set(f32, 8)), subnormal, normal);
   wide = select(hn::Lt(ordinal, hn::Set(f32, 0x7F)), wide, word(0x7FC00000));
   return hn::BitCast(f32, hn::Or(wide, hn::ShiftLeft<24>(hn::Xor(bits, size))));
+}
+
+HWY_INLINE Floats load(const PowerOfTwo* from) {
+  const Words bits = hn::PromoteTo(u32, hn::LoadU(detail::bytes, &from->bits));
+  // The top bit of the mantissa turns zero into 2^-127, and infinity into NaN.
+  const auto is_end =
+      hn::Eq(hn::And(hn::Add(bits, detail::word(1)), detail::word(0xFE)), hn::Zero(u32));
+  return hn::BitCast(
+      f32, hn::Or(hn::ShiftLeft<23>(bits), hn::IfThenElseZero(is_end, detail::word(1U << 22))));
 }
 
 /// Rounds to nearest even. Past ±448 it saturates, and NaN stays NaN.

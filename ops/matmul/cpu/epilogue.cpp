@@ -11,7 +11,7 @@
 #define HWY_TARGET_INCLUDE "ops/matmul/cpu/epilogue.cpp"
 #include <hwy/foreach_target.h>
 
-#include "cpu/simd-inl.hpp"
+#include "cpu/float8-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace opkiln::matmul::HWY_NAMESPACE {
@@ -19,7 +19,7 @@ namespace opkiln::matmul::HWY_NAMESPACE {
 using namespace cpu::HWY_NAMESPACE;  // NOLINT(google-build-using-namespace)
 
 void widen_row(const Matrix& matrix, const void* from, std::int64_t count, float* to) {
-  with_element_type(matrix.dtype, [&]<class T>(std::type_identity<T>) HWY_ATTR {
+  with_scale_type(matrix.dtype, [&]<class T>(std::type_identity<T>) HWY_ATTR {
     widen(static_cast<const T*>(from), matrix.column_stride, count, to);
   });
 }
