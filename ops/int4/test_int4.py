@@ -7,7 +7,9 @@ import opkiln
 import pytest
 import torch
 import torch.nn.functional as F
+from products import FourBits
 from support import (
+    assert_every_kernel_passes,
     assert_near,
     assert_same_bits,
     assert_waits_for_producer,
@@ -20,27 +22,8 @@ from support import (
 N, K = 272, 1088
 
 
-class Weight:
-    """Random codes, scaled so that products are near one, where activations bend."""
-
-    def __init__(self, n=N, k=K, group=64, dtype=torch.bfloat16, whole_zeros=True):
-        self.codes = torch.randint(16, (n, k), dtype=torch.uint8)
-        self.scales = ((torch.rand(n, k // group) + 0.5) / 6 / math.sqrt(max(k, 1))).to(dtype)
-        zeros = torch.rand(n, k // group) * 15
-        self.zeros = (zeros.round() if whole_zeros else zeros).to(dtype)
-        self.tensors = (opkiln.pack_int4(self.codes), self.scales, self.zeros)
-        zeros, scales = (t.double().repeat_interleave(group, 1) for t in (self.zeros, self.scales))
-        self.values = (self.codes - zeros) * scales
-
-    def times(self, x):
-        return x.double() @ self.values.T
-
-
-def assert_every_kernel_passes(*args, **kwargs):
-    compiled_kernels(opkiln.int4_linear, *args, **kwargs)
-    reports = opkiln.int4_linear.check_all(*args, **kwargs)
-    assert reports
-    assert {report.kernel: report.failure for report in reports if not report.passed} == {}
+def int4_weight(n=N, k=K, group=64, dtype=torch.bfloat16, whole_zeros=True):
+    return FourBits("int4", n, k, group=group, dtype=dtype, whole_zeros=whole_zeros)
 
 
 # ---- The stored format --------------------------------------------------------------------------
@@ -87,8 +70,8 @@ def test_packing_takes_any_strides_and_only_the_low_bits():
 
 @pytest.mark.parametrize("m", [1, 2, 7, 16, 17, 100, 300])
 def test_row_counts(m):
-    x, weight = normal(m, K), Weight()
-    assert_every_kernel_passes(x, *weight.tensors)
+    x, weight = normal(m, K), int4_weight()
+    assert_every_kernel_passes(opkiln.int4_linear, x, *weight.tensors)
     assert_near(opkiln.int4_linear(x, *weight.tensors), weight.times(x), slack=2)
 
 
@@ -103,16 +86,16 @@ def test_row_counts(m):
     ids=str,
 )
 def test_ragged_shapes_in_each_group_and_dtype(n, k, group, dtype, scale_dtype):
-    weight = Weight(n, k, group, scale_dtype, whole_zeros=False)
+    weight = int4_weight(n, k, group, scale_dtype, whole_zeros=False)
     for m in (1, 35):
         x = normal(m, k, dtype=dtype)
-        assert_every_kernel_passes(x, *weight.tensors)
+        assert_every_kernel_passes(opkiln.int4_linear, x, *weight.tensors)
     assert_near(opkiln.int4_linear(x, *weight.tensors), weight.times(x), slack=2)
 
 
 @pytest.mark.parametrize("gated", [False, True])
 def test_batch_invariant_kernels_give_a_row_the_same_bits_in_any_batch(gated):
-    x, weight = normal(300, K), Weight(2 * N, whole_zeros=False).tensors
+    x, weight = normal(300, K), int4_weight(2 * N, whole_zeros=False).tensors
     with opkiln.options(batch_invariant=True):
         whole = opkiln.int4_linear(x, *weight, gated=gated)
         for rows in (slice(77, 78), slice(5, 40), slice(100, 300)):
@@ -123,7 +106,7 @@ def test_batch_invariant_kernels_give_a_row_the_same_bits_in_any_batch(gated):
 
 
 def test_the_kernel_that_is_batch_invariant_off_hopper_is_so_here_too(gpu):
-    x, weight = normal(300, K), Weight(6000).tensors
+    x, weight = normal(300, K), int4_weight(6000).tensors
     kernels = opkiln.int4_linear.kernels(x, *weight)
     (kernel,) = (each for each in kernels if each.metadata.name == "rows_16")
     whole = kernel.run(x, *weight)
@@ -141,33 +124,33 @@ def test_batch_invariance_keeps_the_tensor_cores(target, family, m):
 
 
 def test_several_passes_for_each_processor():
-    weight = Weight(40008)
-    assert_every_kernel_passes(normal(11, K), *weight.tensors)
+    weight = int4_weight(40008)
+    assert_every_kernel_passes(opkiln.int4_linear, normal(11, K), *weight.tensors)
 
 
 @pytest.mark.parametrize(("m", "n"), [(0, N), (4, 0)])
 def test_empty_results(m, n):
-    assert opkiln.int4_linear(normal(m, K), *Weight(n).tensors).shape == (m, n)
+    assert opkiln.int4_linear(normal(m, K), *int4_weight(n).tensors).shape == (m, n)
 
 
 def test_an_empty_sum_is_zero_and_still_gets_its_epilogue():
     bias = normal(N)
-    y = opkiln.int4_linear(normal(3, 0), *Weight(k=0).tensors, bias)
+    y = opkiln.int4_linear(normal(3, 0), *int4_weight(k=0).tensors, bias)
     assert torch.equal(y, bias.expand(3, N))
 
 
 def test_scales_and_zeros_of_any_strides_keep_the_fast_kernels():
-    x, weight = relaid(normal(5, K), gaps=(8, 0)), Weight()
+    x, weight = relaid(normal(5, K), gaps=(8, 0)), int4_weight()
     codes = relaid(weight.tensors[0], gaps=(16, 0, 0), padding=255)
     scales = relaid(weight.scales, order=(1, 0), gaps=(1, 3), offset=1)
     zeros = torch.full((), 8, dtype=torch.bfloat16).expand_as(scales)
     kernels = opkiln.int4_linear.kernels
     assert set(kernels(x, codes, scales, zeros)) == set(kernels(x, *weight.tensors))
-    assert_every_kernel_passes(x, codes, scales, zeros)
+    assert_every_kernel_passes(opkiln.int4_linear, x, codes, scales, zeros)
 
 
 def test_odd_strides_and_leading_axes():
-    x, weight = relaid(normal(2, 3, 5, K), order=(2, 0, 1, 3), gaps=(1, 2, 3, 1)), Weight()
+    x, weight = relaid(normal(2, 3, 5, K), order=(2, 0, 1, 3), gaps=(1, 2, 3, 1)), int4_weight()
     codes = relaid(weight.tensors[0], order=(1, 2, 0), gaps=(1, 0, 2), offset=1, padding=255)
     out = relaid(normal(2, 3, 5, N), order=(3, 1, 0, 2), offset=3)
     assert_near(opkiln.int4_linear(x, codes, *weight.tensors[1:], out=out), weight.times(x))
@@ -180,25 +163,25 @@ def test_odd_strides_and_leading_axes():
 
 @pytest.mark.parametrize("n", [N, 21])
 def test_gated_with_bias_and_residual_in_place(n):
-    weight, bias = Weight(2 * n), normal(2 * n)
+    weight, bias = int4_weight(2 * n), normal(2 * n)
     for m in (1, 40):
         x, residual = normal(m, K), normal(m, n)
         arguments = (x, *weight.tensors, bias, residual)
-        assert_every_kernel_passes(*arguments, gated=True, constant_weight=True)
+        assert_every_kernel_passes(opkiln.int4_linear, *arguments, gated=True, constant_weight=True)
         gate, up = (weight.times(x) + bias).chunk(2, -1)
         exact = F.silu(gate) * up + residual
         assert_near(opkiln.int4_linear(*arguments, gated=True, out=residual), exact, slack=8)
 
 
 def test_an_activation_and_a_wider_result():
-    x, weight = normal(3, K), Weight()
+    x, weight = normal(3, K), int4_weight()
     y = opkiln.int4_linear(x, *weight.tensors, activation="gelu", out_dtype=torch.float32)
     assert y.dtype == torch.float32
     assert_near(y, F.gelu(weight.times(x)), slack=256)
 
 
 def test_each_code_is_read_from_its_own_place():
-    weight = Weight()
+    weight = int4_weight()
     x, ones = torch.eye(K, dtype=torch.bfloat16), torch.ones_like(weight.scales)
     arguments = (x, weight.tensors[0], ones, weight.zeros)
     expected = (weight.codes - weight.zeros.repeat_interleave(64, 1)).T
@@ -207,7 +190,7 @@ def test_each_code_is_read_from_its_own_place():
 
 
 def test_nan_stays_in_its_row_or_column():
-    x, weight = normal(19, K), Weight()
+    x, weight = normal(19, K), int4_weight()
     x[2, K - 1] = weight.scales[5, 0] = weight.zeros[N - 1, -1] = math.nan
     expected = torch.zeros(19, N, dtype=torch.bool)
     expected[2] = expected[:, 5] = expected[:, N - 1] = True
@@ -216,7 +199,7 @@ def test_nan_stays_in_its_row_or_column():
 
 
 def test_results_repeat():
-    x, weight = normal(9, K), Weight()
+    x, weight = normal(9, K), int4_weight()
     for kernel in compiled_kernels(opkiln.int4_linear, x, *weight.tensors):
         assert_same_bits(kernel.run(x, *weight.tensors), kernel.run(x, *weight.tensors), kernel)
 
@@ -224,7 +207,7 @@ def test_results_repeat():
 @pytest.mark.usefixtures("gpu")
 @pytest.mark.parametrize("m", [1, 40])
 def test_it_waits_for_x_and_for_a_weight_that_may_change(m):
-    x, weight = normal(m, K), Weight()
+    x, weight = normal(m, K), int4_weight()
     codes, scales, zeros = weight.tensors
     assert_waits_for_producer(
         lambda x: opkiln.int4_linear(x, codes, scales, zeros, constant_weight=True), m, K
@@ -236,13 +219,13 @@ def test_it_waits_for_x_and_for_a_weight_that_may_change(m):
 
 
 def test_refusals_name_their_cause():
-    x, weight = normal(2, K), Weight()
+    x, weight = normal(2, K), int4_weight()
     codes, scales, zeros = weight.tensors
     for arguments, options, message in [
         ((weight.codes, scales, zeros), {}, r"expected \[17, 17, 512\], as pack_int4 gives"),
-        ((codes, scales[:, :4], zeros[:, :4]), {}, "4 groups for k = 1088, expected groups of 32"),
+        ((codes, scales[:, :3], zeros[:, :3]), {}, "3 groups for k = 1088, expected equal groups"),
         ((codes, scales, zeros[:-1]), {}, "zeros has 271 elements along features"),
-        ((codes, scales, zeros.half()), {}, "zeros has dtype float16"),
+        ((codes, scales, zeros.byte()), {}, "zeros has dtype uint8"),
         ((codes, scales[1:], zeros[1:]), {"gated": True}, "an even number for gated"),
         (weight.tensors, {"layout": 2}, "layout is 2, expected 1"),
     ]:

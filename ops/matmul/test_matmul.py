@@ -8,11 +8,14 @@ import opkiln
 import pytest
 import torch
 import torch.nn.functional as F
+from products import ACTIVATIONS, CLASHING, GPT_OSS, SQUARED_RELU, UP_FIRST, exact_layer
 from support import (
+    assert_every_kernel_passes,
     assert_near,
     assert_same_bits,
     assert_waits_for_producer,
     compiled_kernels,
+    each_result,
     normal,
     relaid,
 )
@@ -21,12 +24,6 @@ from support import (
 N, K = 272, 328
 LONG_K = 1064  # Enough for the kernel that takes a single row.
 ROW_COUNTS = [1, 2, 7, 16, 17, 33, 64, 100, 129, 300]
-ACTIVATIONS = {
-    "relu": F.relu,
-    "silu": F.silu,
-    "gelu": F.gelu,
-    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
-}
 
 
 def weights(*shape, dtype=torch.bfloat16):
@@ -36,13 +33,6 @@ def weights(*shape, dtype=torch.bfloat16):
 
 def product(a, b):
     return a.double() @ b.double()
-
-
-def assert_every_kernel_passes(op, *args, **kwargs):
-    compiled_kernels(op, *args, **kwargs)
-    reports = op.check_all(*args, **kwargs)
-    assert reports
-    assert {report.kernel: report.failure for report in reports if not report.passed} == {}
 
 
 # ---- Shapes and layouts -------------------------------------------------------------------------
@@ -227,6 +217,36 @@ def test_gated_with_an_odd_width_and_another_activation():
     x, weight = normal(5, K), weights(2 * 37, K)
     gate, up = product(x, weight.T).chunk(2, -1)
     assert_near(opkiln.linear(x, weight, gated=True, activation="gelu"), F.gelu(gate) * up)
+
+
+@pytest.mark.parametrize(
+    ("activation", "gated"),
+    [(UP_FIRST, True), (GPT_OSS, True), (CLASHING, True), (SQUARED_RELU, False)],
+    ids=["up_first", "gpt_oss", "clashing", "ungated"],
+)
+def test_an_activation_may_be_an_expression(activation, gated):
+    x, weight = normal(20, K, deviation=4), weights(N, K)
+    rest = normal(N), normal(20, N // 2 if gated else N)
+    options = {"activation": activation, "gated": gated}
+    exact = exact_layer(product(x, weight.T), *rest, **options)
+    for result in each_result(opkiln.linear, x, weight, *rest, **options, every=False):
+        assert_near(result, exact)
+
+
+@pytest.mark.parametrize(
+    ("activation", "exact"),
+    [
+        ("up", lambda gate, up: up),
+        ("\n gate - up, \n", lambda gate, up: gate - up),
+        ("relu = up; gate * relu", lambda gate, up: gate * up),
+        ("float16(gate) * 0.5", lambda gate, up: gate.half().double() / 2),
+    ],
+    ids=["one_half", "spaces_and_a_comma", "a_functions_name", "a_cast"],
+)
+def test_the_residual_is_added_to_the_whole_expression(activation, exact):
+    x, weight, residual = normal(20, K), weights(N, K), normal(20, N // 2)
+    y = opkiln.linear(x, weight, None, residual, activation=activation, gated=True)
+    assert_near(y, exact(*product(x, weight.T).chunk(2, -1)) + residual)
 
 
 MIXED = "z = alpha * acc + column; where(full > 0, tanh(z), -z) * row, z + one"
@@ -456,6 +476,16 @@ def test_matmul_refuses(change, message):
         ({"residual": fake(5, 8)}, "residual .*5.*4"),
         ({"residual": fake(4, 8), "gated": True}, r"residual has shape \[4, 8\].*\[4, 4\]"),
         ({"activation": "mish"}, "activation .*mish.*gelu_tanh"),
+        ({"activation": "gate * up"}, 'activation .* over gate: .*unknown name "up"'),
+        ({"activation": "gate * bias", "gated": True}, 'over gate and up: .*unknown name "bias"'),
+        ({"activation": "silu(acc)"}, 'activation .*unknown name "acc"'),
+        ({"activation": "gate +"}, "activation .*end"),
+        ({"activation": "gate) * (gate"}, "activation .*column 5"),
+        ({"activation": "gate, gate"}, "activation .*one result, a float"),
+        ({"activation": "gate > 0"}, "activation .*one result, a float"),
+        ({"activation": "gate - mean(gate)"}, "activation .*mean"),
+        ({"activation": "gate * index(-1)"}, "activation .*index"),
+        ({"activation": "gate * random(1)"}, "activation .*random"),
         ({"out_dtype": "int64"}, "out_dtype .*int64"),
     ],
 )

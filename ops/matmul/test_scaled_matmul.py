@@ -6,7 +6,9 @@ import opkiln
 import pytest
 import torch
 import torch.nn.functional as F
+from products import FP8
 from support import (
+    assert_every_kernel_passes,
     assert_near,
     assert_same_bits,
     assert_waits_for_producer,
@@ -14,7 +16,6 @@ from support import (
     normal,
 )
 
-FP8 = torch.float8_e4m3fn
 # Aligned enough for every kernel, and a whole number of tiles or blocks for none.
 N, K = 272, 1168
 WHOLE = 1 << 30
@@ -40,13 +41,6 @@ def inputs(m, blocks, n=N, k=K):
     x, x_scale, left = quantized(m, k, blocks[0])
     weight, weight_scale, right = quantized(n, k, blocks[1], max(k, 1) ** -0.5)
     return (x, weight, x_scale, weight_scale), left @ right.T
-
-
-def assert_every_kernel_passes(op, *args, **kwargs):
-    compiled_kernels(op, *args, **kwargs)
-    reports = op.check_all(*args, **kwargs)
-    assert reports
-    assert {report.kernel: report.failure for report in reports if not report.passed} == {}
 
 
 @pytest.mark.parametrize("blocks", [BLOCKS, ROWS], ids=["blocks", "rows"])
@@ -190,7 +184,7 @@ def test_every_kernel_waits_for_each_input(gpu, m, late):
     [
         ((5, 9), (3, 10), r"x_scale has shape \[5, 9\], expected along each axis of x \[5, 1168\]"),
         ((5,), (3, 10), r"x_scale has shape \[5\]"),
-        ((5, 10), (2, 10), r"weight_scale has shape \[2, 10\]"),
+        ((5, 10), (5, 10), r"weight_scale has shape \[5, 10\]"),
     ],
 )
 def test_scales_of_another_shape_are_refused(x_scale, weight_scale, message):

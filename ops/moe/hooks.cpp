@@ -102,6 +102,10 @@ void refine_layer(Inference& inference) {
   const Extents shape = gate_up_shape(inference.call, call);
   const std::int64_t halves = call.gated ? 2 : 1;
   const std::int64_t ffn = dtype == DType::uint8 ? shape[1] / halves : call.ffn;
+  if (dtype == DType::uint8 && shape[1] % halves != 0) {
+    op.refuse(fmt::format(
+        "gate_up_scale has {} rows for each expert, expected an even number for gated", shape[1]));
+  }
   if (shape[1] != halves * ffn) {
     op.refuse(fmt::format("w_gate_up has {} rows for each expert, expected {}: {}w_down's width",
                           shape[1], halves * ffn, call.gated ? "twice " : ""));

@@ -5,75 +5,21 @@ import math
 import opkiln
 import pytest
 import torch
-import torch.nn.functional as F
+from products import FP8, assert_rows_near, exact_grouped, exact_moe, offsets_of
 from support import (
     assert_near,
     assert_same_bits,
     assert_waits_for_producer,
-    compiled_kernels,
+    each_result,
     normal,
     relaid,
 )
-
-FP8 = torch.float8_e4m3fn
-ACTIVATIONS = {
-    "relu": torch.relu,
-    "silu": F.silu,
-    "gelu": F.gelu,
-    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
-}
-
-
-def each_result(op, *args, **kwargs):
-    """What each kernel leaves in an output and a workspace that start as NaN."""
-    for kernel in compiled_kernels(op, *args, **kwargs):
-        plan = op.plan(*args, **kwargs, kernel=kernel)
-        fake = op.infer(*args, **kwargs)
-        out = torch.full(fake.shape, math.nan, dtype=getattr(torch, fake.dtype))
-        workspace = torch.full((plan.workspace_size,), 0xFF, dtype=torch.uint8)
-        print(kernel.metadata.name)  # Shown if an assertion fails.
-        yield plan(*args, **kwargs, out=out, workspace=workspace)
-
-
-def offsets_of(sizes, dtype=torch.int32):
-    return torch.tensor([0, *sizes]).cumsum(0).to(dtype)
-
-
-def scaled(codes, scale):
-    if scale is None:
-        return codes.double()
-    for axis in (-2, -1):
-        if scale.size(axis) not in (1, codes.size(axis)):
-            scale = scale.repeat_interleave(128, axis).narrow(axis, 0, codes.size(axis))
-    return codes.double() * scale.double()
-
-
-def exact_grouped(a, b, offsets, a_scale=None, b_scale=None):
-    a, b = scaled(a, a_scale), scaled(b, b_scale)
-    bounds = offsets.clamp(0, len(a)).cummax(0).values.tolist()
-    out = a.new_zeros(len(a), b.size(2))
-    for group, weight in enumerate(b):
-        rows = slice(bounds[group], bounds[group + 1])
-        out[rows] = a[rows] @ weight
-    return out
 
 
 def check_grouped(*args, slack=0.25):
     exact = exact_grouped(*args)
     for result in each_result(opkiln.grouped_matmul, *args):
         assert_near(result, exact, slack)
-
-
-def exact_moe(x, up, down, ids, weights, up_scale=None, down_scale=None, **options):
-    activate = ACTIVATIONS[options.get("activation", "silu")]
-    up, down = scaled(up, up_scale), scaled(down, down_scale)
-    out = torch.zeros_like(x, dtype=torch.double)
-    for expert in range(len(down)):
-        tokens, picks = (ids == expert + options.get("first_expert", 0)).nonzero(as_tuple=True)
-        gate, value = (x[tokens].double() @ up[expert].T).tensor_split(2, -1)
-        y = (activate(gate) * value) @ down[expert].T
-        out.index_add_(0, tokens, y * weights[tokens, picks, None].double())
-    return out
 
 
 def check_moe(*args, **options):
@@ -215,7 +161,7 @@ def test_fp8_experts(tokens, hidden, ffn):
     args = (x, *codes, ids, weights, *scales)
     exact = exact_moe(*args)
     for result in each_result(opkiln.moe, *args):
-        assert ((result - exact).norm(dim=1) < 0.09 * exact.norm(dim=1)).all()
+        assert_rows_near(result, exact, 0.09)
 
 
 def test_a_token_has_the_same_bits_in_any_batch():

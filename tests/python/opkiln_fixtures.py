@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-pytest.register_assert_rewrite("support")
+pytest.register_assert_rewrite("products", "support")
 
 
 def pytest_addoption(parser):

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -79,14 +80,44 @@ def assert_same_bits(results, others, note=""):
         assert differing == 0, note
 
 
-def compiled_kernels(op, *args, **kwargs):
-    """The kernels that support a call, compiled side by side to keep the suite short."""
+def chosen_kernels(op, *args, every, **kwargs):
+    """The kernels that support a call, compiled side by side to keep the suite short.
+
+    Unless `every` or the variable TEST_EVERY_KERNEL asks for all, only the best of those whose
+    names agree up to the first digit is kept. They share their code, and each costs a compile.
+    """
     kernels = op.kernels(*args, **kwargs)
     assert kernels
+    if not (every or os.environ.get("TEST_EVERY_KERNEL")):
+        best = {re.split(r"\d", each.metadata.name)[0]: each for each in reversed(kernels)}
+        kernels = [kernel for kernel in kernels if kernel in best.values()]
     on_gpu = [kernel for kernel in kernels if kernel.metadata.targets != "cpu"]
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda kernel: kernel.compile(*args, **kwargs), on_gpu))
     return kernels
+
+
+def compiled_kernels(op, *args, **kwargs):
+    return chosen_kernels(op, *args, every=True, **kwargs)
+
+
+def each_result(op, *args, every=True, **kwargs):
+    """What each of `chosen_kernels` leaves in an output and a workspace that start as NaN."""
+    for kernel in chosen_kernels(op, *args, every=every, **kwargs):
+        plan = op.plan(*args, **kwargs, kernel=kernel)
+        fake = op.infer(*args, **kwargs)
+        out = torch.full(fake.shape, math.nan, dtype=getattr(torch, fake.dtype))
+        workspace = torch.full((plan.workspace_size,), 0xFF, dtype=torch.uint8)
+        plan.initialize_workspace(workspace)
+        print(kernel.metadata.name)  # Shown if an assertion fails.
+        yield plan(*args, **kwargs, out=out, workspace=workspace)
+
+
+def assert_every_kernel_passes(op, *args, **kwargs):
+    compiled_kernels(op, *args, **kwargs)
+    reports = op.check_all(*args, **kwargs)
+    assert reports
+    assert {report.kernel: report.failure for report in reports if not report.passed} == {}
 
 
 def assert_waits_for_producer(consume, *shape):
