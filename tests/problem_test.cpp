@@ -104,6 +104,20 @@ TEST_F(Validation, ComparesLayoutsButNotPointersOrNumbers) {
   }
 }
 
+TEST(Declaration, LeavesATensorOfAnotherRankAloneIfItsShapeIsOpen) {
+  const auto validate = [](const char* pattern, const Extents& shape) {
+    Op op = affine::declaration();
+    op.parameters[1].shape = pattern;
+    Registry local;
+    const Problem problem(affine::fake_call(local.add_op(op), 4).set("bias", floats(shape)));
+  };
+  EXPECT_ERROR(validate("n", {}), invalid_argument, "bias", "1 axis");
+  EXPECT_NO_THROW(validate("n | ...", {}));
+  EXPECT_NO_THROW(validate("n | ...", {3, 7}));
+  EXPECT_ERROR(validate("n | ...", {7}), invalid_argument, "bias", "7", "8");
+  EXPECT_NO_THROW(validate("...", {7}));
+}
+
 TEST(Declaration, IsRefusedWhenItContradictsItself) {
   const auto add = [](void (*change)(Op&)) {
     Op op = affine::declaration();

@@ -225,7 +225,7 @@ void complete_grouped(const Workload& /*workload*/, Call& example) {
       .set("b_scale", block_scales(weight).transposed());
 }
 
-/// Gives an example's w_gate_up its features, and quantised weights their scales. The workload's
+/// Gives an example's w_gate_up its features, and quantised tensors their scales. The workload's
 /// layout names a 4-bit format.
 void complete_layer(const Workload& workload, Call& example) {
   const CallView call(example);
@@ -234,6 +234,7 @@ void complete_layer(const Workload& workload, Call& example) {
   if (call.gate_up_bias) {
     example.set("gate_up_bias", Tensor::fake(leading(gate_up), call.gate_up_bias->dtype));
   }
+  if (call.a->dtype == fp8) example.set("x_scale", block_scales(*call.a, 1));
   const bool is_int4 = workload.layout == "int4";
   const bool is_nvfp4 = workload.layout == "nvfp4";
   const DType half = call.a->dtype;

@@ -34,17 +34,24 @@ bool is_default(const Call& call, Slot slot) {
          same_setting(call.inputs[slot], parameters[slot].default_value);
 }
 
-/// Nor does an axis enter a class if it belongs to keyword tensors that the call leaves out.
+/// Nor do the axes of a keyword tensor that the call leaves out, if it shares none of them. One
+/// that shares some describes other tensors, so a hook may set the rest without it.
 bool is_left_out(const Call& call, std::size_t axis) {
-  bool is_named = false;
-  for (Slot slot = 0; const Parameter& parameter : call.op->parameters) {
+  const std::vector<Parameter>& parameters = call.op->parameters;
+  const auto names = [&](const Parameter& parameter, std::size_t each) {
+    return std::ranges::count(ShapePattern(*call.op, parameter.shape).axes, each) > 0;
+  };
+  const auto is_unshared = [&](std::size_t each) {
+    return std::ranges::count_if(parameters, [&](const auto& p) { return names(p, each); }) == 1;
+  };
+  for (Slot slot = 0; const Parameter& parameter : parameters) {
     const bool is_absent =
         !call.has(slot++) && parameter.keyword_only && parameter.kind == ParameterKind::tensor;
-    if (std::ranges::count(ShapePattern(*call.op, parameter.shape).axes, axis) == 0) continue;
-    if (!is_absent) return false;
-    is_named = true;
+    if (is_absent && names(parameter, axis)) {
+      return std::ranges::all_of(ShapePattern(*call.op, parameter.shape).axes, is_unshared);
+    }
   }
-  return is_named;
+  return false;
 }
 
 /// The axes, the dtypes, rough layouts and the settings, but not the values of numbers.

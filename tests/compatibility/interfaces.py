@@ -13,7 +13,7 @@ import itertools
 import json
 import re
 import subprocess
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -31,6 +31,7 @@ COMMAND = Path(opkiln._core.__file__).parent / "bin/opkiln"
 FOR_CONTRIBUTORS = ("architecture", "kernels")
 OPS = opkiln._ops.__all__  # Not those that tests define.
 FLOATS = ["bfloat16", "float16", "float32"]
+ACTIVATIONS = ["relu", "silu", "gelu", "gelu_tanh"]
 
 
 def printed_by(*command: object) -> str:
@@ -100,6 +101,16 @@ def declaration_of(op: str) -> dict[str, Any]:
     return json.loads(answer.value or "")
 
 
+def takes_activation(name: str, word: str) -> bool:
+    """One that may be an expression lists no choices, so only a call can tell."""
+    op = getattr(opkiln, name)
+    try:
+        op.infer(**op._example(next(iter(op.workloads)), {}, None) | {"activation": word})
+    except opkiln.ArgumentError:
+        return False
+    return True
+
+
 def ops() -> Iterator[str]:
     for op in OPS:
         declared = declaration_of(op)
@@ -108,13 +119,18 @@ def ops() -> Iterator[str]:
             name = f"{op}({each['name']})"
             marks = [mark for mark in ("optional", "keyword_only", "mutated") if each[mark]]
             default = "" if each["default"] is None else f"= {json.dumps(each['default'])}"
-            words = f"#{place}", each["kind"], each["shape"] and f"[{each['shape']}]", default
+            # A shape that is left open takes all that it took.
+            shape = each["shape"].removesuffix(" | ...")
+            words = f"#{place}", each["kind"], shape and f"[{shape}]", default
             yield " ".join(filter(None, [name, *words, *marks]))
             takes_any = each["kind"] in ("tensor", "operands", "dtype") and not each["dtype_of"]
             dtypes = each["dtypes"] or (FLOATS if takes_any else [])
             if each["kind"] == "tensor_or_number":  # It takes all that a tensor does.
                 yield " ".join(filter(None, [name, words[0], "tensor", *words[2:], *marks]))
-            yield from (f"{name} takes {value}" for value in dtypes + each["choices"])
+            choices = each["choices"]
+            if each["name"] == "activation" and not choices:
+                choices = [word for word in ACTIVATIONS if takes_activation(op, word)]
+            yield from (f"{name} takes {value}" for value in dtypes + choices)
             required += not (each["optional"] or default)
         yield f"{op} requires {required}"
         for place, each in enumerate(declared["results"]):
@@ -125,7 +141,15 @@ def ops() -> Iterator[str]:
         for axis in declared["axes"]:
             yield f"{op} has the {'dynamic ' * axis['dynamic']}axis {axis['name']}"
         # Stored tuning results list the axes in this order. A .op file keeps it by `axes`.
-        yield f"{op} has axes: {', '.join(axis['name'] for axis in declared['axes'])}"
+        # They omit those of an absent keyword tensor that shares none, so an op may gain such.
+        shapes = [re.findall(r"\w+", each["shape"]) for each in declared["parameters"]]
+        uses = Counter(axis for shape in shapes for axis in set(shape))
+        axes = [axis["name"] for axis in declared["axes"]]
+        for each, shape in zip(declared["parameters"], shapes, strict=True):
+            is_extra = each["optional"] and each["keyword_only"] and each["kind"] == "tensor"
+            if is_extra and all(uses[axis] == 1 for axis in shape):
+                axes = [axis for axis in axes if axis not in shape]
+        yield f"{op} has axes: {', '.join(axes)}"
 
 
 def parameter_facts(name: str, function: Callable[..., Any]) -> Iterator[str]:

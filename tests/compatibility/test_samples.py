@@ -113,6 +113,15 @@ def test_selection_follows_every_tuning_result(stored, own_cache):
     assert [case["kernel"] for case in cases] == ["cuda_general"] * len(results)
 
 
+def test_products_keep_the_classes_that_their_tuning_results_are_stored_by(own_cache):
+    """Release 0.1.0 gave these. A bundle finds its tuning results by them too."""
+    lines = lines_of(Path(__file__).with_name("problem_classes.jsonl"))
+    calls = own_cache / "calls.jsonl"
+    calls.write_text("\n".join(json.dumps(line["call"]) for line in lines))
+    results = command_json("tune", calls, "--device", "cpu")["results"]
+    assert [result["problem_class"] for result in results] == [line["class"] for line in lines]
+
+
 def test_recorded_calls_keep_their_meaning(stored, tmp_path):
     lines = lines_of(stored / "calls.jsonl")
     cases = command_json("explain", stored / "calls.jsonl", "--target", "sm_90")["cases"]

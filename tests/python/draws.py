@@ -5,23 +5,36 @@ settings and layouts. It keeps each change that the op's own validation accepts,
 arguments together need no second statement here.
 """
 
+import itertools
 import math
 import random
+import re
 
 import opkiln
 from opkiln._declaration import parameters_of, results_of
+from products import ACTIVATIONS, GPT_OSS, SQUARED_RELU, UP_FIRST
 from support import as_tuple
 
 ELEMENT_BYTES = {
     "bfloat16": 2, "float16": 2, "float32": 4, "float8_e4m3fn": 1, "int32": 4, "int64": 8,
-    "uint8": 1, "bool": 1, "int8": 1,
+    "uint8": 1, "bool": 1, "int8": 1, "float8_e8m0fnu": 1,
 }  # fmt: skip
 FLOATS = ["bfloat16", "float16", "float32"]
+SCALE_DTYPES = [*FLOATS, "float8_e8m0fnu", "float8_e4m3fn"]
 EPILOGUES = ["relu(acc + x)", "z = acc / 8; silu(z) + x, z", "s * acc - x"]
 
 
 def is_tensor(value):
     return isinstance(value, opkiln.Fake)
+
+
+def axes_of(declared):
+    """The names in a declared shape. One that is left open may have other axes instead."""
+    return [name for name in declared.shape.split(" | ")[0].split(", ") if name != "..."]
+
+
+def is_open(declared):
+    return "..." in declared.shape.split()
 
 
 def size_near(rng, size, *, is_static):
@@ -72,6 +85,7 @@ class Draw:
             self.draw_option(parameter)
         for _ in range(4):
             self.draw_dtypes()
+        self.draw_scales()
         if rng.random() < 0.3:
             self.split_leading_axes()
         self.draw_layouts()
@@ -137,8 +151,10 @@ class Draw:
         named = [(self.parameters[name], tensor) for name, tensor in self.tensors().items()]
         sizes = {}
         for declared, tensor in [*zip(results_of(self.op), results, strict=False), *named]:
-            names, shape = declared.shape.split(", "), list(tensor.shape)
+            names, shape = axes_of(declared), list(tensor.shape)
             extra = len(shape) - len(names)
+            if extra != 0 and is_open(declared):
+                continue
             for name in names:
                 count = 1 + extra if name.endswith("...") else 1
                 sizes[name], shape = shape[:count], shape[count:]
@@ -146,7 +162,7 @@ class Draw:
 
     def new_tensor(self, parameter):
         sizes = self.known_sizes()
-        shape = [size for name in parameter.shape.split(", ") for size in sizes.get(name, [1])]
+        shape = [size for name in axes_of(parameter) for size in sizes.get(name, [1])]
         dtypes = [*self.rng.sample(FLOATS, 3), "int32"]
         return [opkiln.fake(shape, dtype) for dtype in dtypes]
 
@@ -171,6 +187,8 @@ class Draw:
                 values = [not self.arguments.get(parameter.name, parameter.default)]
             case "dtype":
                 values = [rng.choice(FLOATS)]
+            case "text" if parameter.name == "activation" and not parameter.choices:
+                values = rng.sample([*ACTIVATIONS, GPT_OSS, SQUARED_RELU, UP_FIRST], 3)
             case "text":
                 values = rng.sample(parameter.choices, len(parameter.choices))
             case "operands" if "epilogue" in self.parameters:
@@ -196,13 +214,38 @@ class Draw:
             return
         name = rng.choice(list(tensors)[1:])
         alike = [other for other in tensors if tensors[other].dtype == tensors[name].dtype]
-        dtype = rng.choice(list(ELEMENT_BYTES))
+        dtype = rng.choice([each for each in ELEMENT_BYTES if each != "float8_e8m0fnu"])
         any(
             self.attempt(
                 self.arguments | {each: opkiln.fake(tensors[each].shape, dtype) for each in names}
             )
             for names in ([name], alike[alike.index(name) :][:2])
         )
+
+    def draw_scales(self):
+        """Scales and gains as they are stored: other dtypes, fewer axes, and other counts."""
+        rng = self.rng
+
+        def counts_near(shape):
+            return [rng.choice([n, n, n, 1, 2, max(n // 2, 1), 2 * n, 4 * n]) for n in shape]
+
+        for name, tensor in self.tensors().items():
+            if not name.endswith(("scale", "scales", "gain")):
+                continue
+            if self.parameters[name].kind != "tensor" or rng.random() < 0.4:
+                continue
+            dtypes = rng.sample(SCALE_DTYPES, 2) if rng.random() < 0.7 else [tensor.dtype]
+            shapes = [tensor.shape]
+            if rng.random() < 0.6:
+                shapes[:0] = (counts_near(tensor.shape) for _ in range(8))
+            if rng.random() < 0.25:
+                shapes.insert(0, rng.choice([(), (1,), tensor.shape[:1]]))
+            # Zero points follow their scales.
+            together = {name, re.sub("scales?", "zeros", name)} & set(self.arguments)
+            for shape, dtype in itertools.product(shapes, [*dtypes, tensor.dtype]):
+                change = {each: opkiln.fake(shape, self.arguments[each].dtype) for each in together}
+                if self.attempt(self.arguments | change | {name: opkiln.fake(shape, dtype)}):
+                    break
 
     def split_leading_axes(self):
         def split(tensor):

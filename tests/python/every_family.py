@@ -4,6 +4,7 @@ Usage: every_family.py DEVICE [SHARD SHARDS]. Each tensor is an allocation of it
 and workspaces start uninitialised.
 """
 
+import itertools
 import os
 import re
 import sys
@@ -13,6 +14,22 @@ import torch
 from draws import Draw, is_tensor
 from support import BUILT_IN_OPS
 from workloads import small_axes
+
+# Formats that have a decoder or a prologue of their own: the op, a workload and small axes.
+LAYER = {"features": 80, "k": 544}
+EXPERTS = {"experts": 3, "top_k": 2, "hidden": 288, "ffn": 96}
+FORMATS = [
+    ("int4_linear", "llama-8b-qkv-decode", LAYER | {"groups": 34}),
+    ("fp4_linear", "mxfp4-decode", LAYER | {"groups": 17}),
+    ("fp4_linear", "nvfp4-llama-8b-down-prefill", LAYER | {"groups": 34}),
+    ("fp8_linear", "llama-8b-qkv-decode-bf16-rows", LAYER | {"k": 1056}),
+    ("moe", "qwen3-30b-int4-decode", EXPERTS),
+    ("moe", "qwen3-30b-nvfp4-prefill", EXPERTS),
+    ("moe", "gpt-oss-20b-decode", EXPERTS),
+    ("moe", "deepseek-v3-shard-fp8", EXPERTS),
+    ("moe", "deepseek-v3-shard-fp8-rows", EXPERTS),
+    ("moe", "ungated-decode", EXPERTS),
+]
 
 
 def family_of(kernel):
@@ -34,7 +51,10 @@ def fakes_in(value):
 
 
 def chosen_calls(target):
-    """A kernel and its arguments for each family, with and without fp8 tensors."""
+    """A kernel and its arguments for each family, with and without fp8 tensors.
+
+    Each of the `FORMATS` adds one for each family, with few rows and with many.
+    """
     chosen = {}
     for op in BUILT_IN_OPS.values():
         for arguments in candidate_calls(op):
@@ -45,6 +65,11 @@ def chosen_calls(target):
             has_fp8 = any(fake.dtype == "float8_e4m3fn" for fake in fakes)
             for kernel in op.kernels(**arguments, target=target):
                 chosen.setdefault((family_of(kernel), has_fp8), (kernel, arguments))
+    for (name, workload, axes), rows in itertools.product(FORMATS, (1, 70)):
+        op = BUILT_IN_OPS[name]
+        arguments = op._example(workload, axes | {op.dynamic_axes[0]: rows}, None)
+        for kernel in op.kernels(**arguments, target=target):
+            chosen.setdefault((family_of(kernel), workload, rows), (kernel, arguments))
     return list(chosen.values())
 
 

@@ -431,6 +431,12 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path):
         ("f(x: float[n], k: integer) -> y: x[n] if k", "expected a flag"),
         ("f(x: float[n], k: integers = [1.5]) -> y: x[n]", "whole number"),
         ("f(x: float[n], more: operands?) -> y: x[n]", "only a built-in op"),
+        ("f(x: float[n], s: float[...]) -> y: x[n]", "only a built-in op can leave a shape open"),
+        ("f(x: float[m, n | ...]) -> y: x[n]", "only a built-in op can leave a shape open"),
+        ("f(x: float[n]) -> y: x[n | ...]", "only a built-in op can leave a shape open"),
+        ("f(x: float[m | n]) -> y: x[n]", r'found "n", expected "\.\.\."'),
+        ("f(x: float[m | ..., n]) -> y: x[n]", 'found "n", expected "]"'),
+        ("f(x: float[..., n]) -> y: x[n]", 'found "n", expected "]"'),
     ],
 )
 def test_a_bad_setting_or_result_is_refused(signature, message):

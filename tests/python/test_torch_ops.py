@@ -36,7 +36,7 @@ def grown_inputs(op, device, growth):
 def opcheck(operator, args, kwargs):
     """The test of the schema compares tensors with allclose, which PyTorch lacks for float8."""
     tensors = [*(args[0] if args else ()), *kwargs.values()]
-    has_float8 = any(getattr(each, "dtype", None) == torch.float8_e4m3fn for each in tensors)
+    has_float8 = any("float8" in str(getattr(each, "dtype", "")) for each in tensors)
     options = {"test_utils": ["test_faketensor"]} if has_float8 else {}
     torch.library.opcheck(operator, args, kwargs, **options)
 
