@@ -257,6 +257,14 @@ def test_a_plan_serves_fewer_rows(kind):
     )
 
 
+def test_a_plan_for_a_range_holds_open_shapes_to_those_it_was_made_for():
+    call = layer(20, (), ())
+    plan = opkiln.fp8_linear.plan(**call, up_to=True)
+    for name, shape in [("x_scale", (20, 1)), ("weight_scale", (N,))]:
+        with pytest.raises(opkiln.ArgumentError, match=rf"{name} is .* for up to float32\[\]"):
+            plan(**call | {name: torch.ones(shape)})
+
+
 @each_kind_of_call
 def test_torch_compile_and_programs(kind, tmp_path):
     assert_front_ends_agree(opkiln.fp8_linear, calls_of(layer(40, *kind)), tmp_path, (40, 7))
