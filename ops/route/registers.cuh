@@ -10,7 +10,7 @@ constexpr int count = ceil_div(experts, warp_size);
 /// The key of -inf, which the experts of an excluded group get.
 constexpr u32 excluded_key = 0x007fffff;
 /// With more keys in a lane, scanning them all for each pick is slower than picking by rows.
-constexpr int most_scanned = 8;
+constexpr int most_scanned = 16;
 constexpr bool ranks_by_max = same_text(group_score, "max");
 
 TILE_DEVICE u32 warp_max(u32 key) { return __reduce_max_sync(all_lanes, key); }
@@ -135,14 +135,22 @@ TILE_DEVICE void kernel(const Arguments& p, Predecessor& predecessor) {
   asm volatile("" : "+l"(weight_out), "+l"(id_out));
   if (token < p.tokens) for_each_held([&](int i) { prefetch_to_l2(address(expert(i))); });
   predecessor.wait();
-  if (token >= p.tokens) return;
 
   float logits[count] = {};
   float biases[count] = {};
-  for_each_held([&](int i) {
+  const auto load = [&](int i) {
     logits[i] = to_float(*address(expert(i)));
     biases[i] = p.bias.get(expert(i));
-  });
+  };
+  if constexpr (count > most_scanned) {
+    // The barrier keeps so many loads together. To save registers, ptxas would move each down to
+    // its use, and wait for them in turn.
+    if (token < p.tokens) for_each_held(load);
+    __syncthreads();
+  }
+  if (token >= p.tokens) return;
+  if constexpr (count <= most_scanned) for_each_held(load);
+
   float peak = 0;
   float inverse_sum = 0;
   if constexpr (is_softmax) {

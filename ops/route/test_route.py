@@ -71,7 +71,7 @@ def check_every_kernel(logits, bias=None, layout=None, **settings):
         (60, 4),
         (128, 8),
         (33, 33),
-        (257, 3),
+        (513, 3),
         (512, 32),
         (896, 16),
         (1024, 32),
