@@ -88,6 +88,8 @@ TILE_PORTABLE constexpr float fixed_one_for(i64 vocabulary) {
 
 inline constexpr int bin_bits = 9;
 inline constexpr int bin_count = 1 << bin_bits;
+/// One that misses, and then enough for every bit of a float32.
+inline constexpr int most_radix_passes = 1 + tile::ceil_div(32, bin_bits);
 
 /// One pass of the radix search counts logits in bins of 2^shift ordinals, from `top` downward.
 struct RadixBins {

@@ -1,6 +1,8 @@
 """sample. Each test holds every kernel that supports its call."""
 
 import math
+import time
+from functools import partial
 
 import opkiln
 import pytest
@@ -194,7 +196,75 @@ def test_empty_calls():
 @pytest.mark.usefixtures("gpu")
 def test_it_waits_for_its_logits():
     seeds = torch.arange(4)
-    assert_waits_for_producer(lambda logits: sample(logits, seeds, seeds), 4, 32000)
+    for kernel in sample.kernels(normal(4, 32000), seeds, seeds):
+        assert_waits_for_producer(partial(kernel.run, seeds=seeds, offsets=seeds), 4, 32000)
+
+
+def spread_kernel(*args, **options):
+    kernels = sample.kernels(*args, **options)
+    return next(kernel for kernel in kernels if kernel.metadata.name == "cuda_spread")
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_89", "sm_90", "sm_100", "sm_120"])
+@pytest.mark.parametrize("vocab", [32000, 50257, 128256, 151936, 201088, 262144, 1000003])
+def test_no_call_ranks_the_general_kernel_first(target, vocab, dtype):
+    for batch in (1, 2, 8, 33, 64, 128, 300, 4096):
+        logits = opkiln.fake((batch, vocab), str(dtype).removeprefix("torch."))
+        for settings in ({}, {"top_p": 0.9}, {"temperature": 0.7, "top_k": 40, "min_p": 0.05}):
+            best = sample.kernels(logits, 1, 2, **settings, target=target)[0]
+            assert best.metadata.name != "cuda_general"
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_89", "sm_90", "sm_100", "sm_120"])
+def test_the_spread_kernel_compiles_without_spills(target):
+    call = sample._example("qwen3-all-filters", {}, None)
+    assert spread_kernel(**call, target=target).compile(**call, target=target).spill_bytes == 0
+
+
+@pytest.mark.usefixtures("gpu")
+@pytest.mark.parametrize("batch", [1, 3, 20, 50, 150])
+def test_every_way_to_share_the_gpu_draws_the_same(batch):
+    agreed(*arguments(logits_of(batch, 128256), MIXED[::-1]))
+
+
+@pytest.mark.usefixtures("gpu")
+def test_the_spread_kernel_takes_any_workspace_again_and_again():
+    calls = [arguments(logits_of(len(MIXED), 70000), MIXED) for _ in range(2)]
+    expected = [sample(*call) for call in calls]
+    kernel = spread_kernel(*calls[0])
+    workspace = torch.randint(256, (kernel.workspace_size(*calls[0]),), dtype=torch.uint8)
+    for turn, rows in enumerate([9, 9, 9, 1, 5, 9] * 5):
+        tokens = kernel.run(*(each[:rows] for each in calls[turn % 2]), workspace=workspace)
+        assert torch.equal(tokens, expected[turn % 2][:rows])
+
+
+@pytest.mark.usefixtures("gpu")
+def test_the_spread_kernel_finishes_when_its_blocks_cannot_run_together():
+    """Another stream holds the shared memory of every SM but one until after the draw."""
+    gpu = torch.cuda.get_device_properties()
+    occupy = opkiln.define(
+        "user_occupy_sms(mut x: float32[n], *, seconds: number)",
+        source=f"""
+            struct Shared {{ char bytes[{gpu.shared_memory_per_block_optin - 2048}]; }};
+            TILE_DEVICE void kernel(const Arguments& p, Shared& shared) {{
+              for (float slept = 0; slept < p.seconds; slept += 1e-4F) __nanosleep(100000);
+            }}""",
+        threads=32,
+        grid="n",
+    )
+    all_but_one, side = torch.zeros(gpu.multi_processor_count - 1), torch.cuda.Stream()
+    args = arguments(logits_of(len(MIXED), 128256), MIXED)
+    expected = sample(*args)
+    kernel = spread_kernel(*args)
+    tokens = kernel.run(*args).fill_(-1)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        occupy(all_but_one, seconds=0.3)
+    time.sleep(0.05)
+    kernel.run(*args, out=tokens)
+    torch.cuda.current_stream().synchronize()
+    assert not side.query()
+    assert torch.equal(tokens, expected)
 
 
 NUMBERS = {"seeds": 2**62 + 1, "offsets": -5, "temperature": 2, "top_k": 40, "top_p": 0.9}
