@@ -1,8 +1,9 @@
 """opkiln beside PyTorch on the CPU, with the same number of threads.
 
 Contenders take turns, and each call gets the next of enough input sets to outgrow the cache.
-The ratio is PyTorch's median time over opkiln's, with both allocating their results. The exit
-status is 1 if a result differs or a ratio is below its floor.
+The ratio is the peer's median time over opkiln's, with both allocating their results. The peer is
+PyTorch, except that a quantised weight runs beside opkiln's own bfloat16 op. The exit status is 1
+if a result differs or a ratio is below its floor.
 """
 
 from __future__ import annotations
@@ -31,8 +32,15 @@ TURN_SECONDS = 0.05
 # Lets one library's idle threads stop spinning before the other's are timed. LLVM's and Intel's
 # OpenMP spin for 0.2 s.
 PAUSE_SECONDS = 0.25
+# The group and the dtype of the scales.
+FOUR_BITS = {
+    "int4 g128": (128, torch.bfloat16),
+    "int4 g32": (32, torch.bfloat16),
+    "mxfp4": (32, torch.float8_e8m0fnu),
+    "nvfp4": (16, torch.float8_e4m3fn),
+}
 
-Contender = Callable[[Sequence[Tensor]], Any]
+Contender = Callable[[], Any]
 
 
 @dataclass(frozen=True)
@@ -47,6 +55,8 @@ class Case:
     settings: Mapping[str, Any] = field(default_factory=dict)
     recipe: Recipe | None = None  # Runs in place of the op.
     inputs: Callable[[], Sequence[Tensor]] | None = None  # In place of normal ones of `shapes`.
+    peer_inputs: Callable[[], Sequence[Tensor]] | None = None  # If they are not the op's.
+    names: Sequence[str] = ()  # Of the op's last inputs, which it takes by keyword.
 
 
 def norm_cases() -> Iterator[Case]:
@@ -77,6 +87,70 @@ def matmul_cases() -> Iterator[Case]:
             yield Case("linear", ((m, k), (n, k)), dtype, F.linear, floor, label, k**0.5)
             if n == k and floor:
                 yield Case("matmul", ((m, k), (k, n)), dtype, torch.matmul, floor, label, k**0.5)
+
+
+def quantised(kind: str, *shape: int) -> tuple[Tensor, dict[str, Tensor]]:
+    """A random weight in bfloat16, and its quantised tensors. Its products are near 1 in size."""
+    size = shape[-1] ** -0.5
+    if kind == "fp8":
+        codes = (100 * torch.randn(shape)).clamp(-448, 448).to(torch.float8_e4m3fn)
+        scale = torch.full((*shape[:-2], shape[-2] // 128, shape[-1] // 128), size / 100)
+        return (codes.float() * size / 100).bfloat16(), {"codes": codes, "scale": scale}
+    group, dtype = FOUR_BITS[kind]
+    codes = torch.randint(16, shape, dtype=torch.uint8)
+    packed = torch.stack([opkiln.pack_int4(each) for each in codes.view(-1, *shape[-2:])])
+    scale = ((1 + torch.rand(*shape[:-1], shape[-1] // group)) * size / 4).to(dtype)
+    stored = {"codes": packed.view(*shape[:-2], *packed.shape[1:]), "scale": scale}
+    if kind.startswith("int4"):
+        values, stored["zeros"] = codes - 7.5, torch.full_like(scale, 7.5)
+    else:
+        values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])[codes.long() % 8] * (
+            1 - codes // 8 * 2.0
+        )
+    return (values * scale.float().repeat_interleave(group, -1)).bfloat16(), stored
+
+
+def quantised_linear_case(kind: str, rows: int) -> Case:
+    x, (weight, stored) = torch.randn(rows, 4096).bfloat16(), quantised(kind, 4096, 4096)
+    op, floor, names = "int4_linear" if "zeros" in stored else "fp4_linear", 1.6, []
+    if kind == "fp8":
+        op, floor, names = "fp8_linear", 1.2, ["weight_scale"]
+    return Case(
+        op,
+        (),
+        x.dtype,
+        opkiln.linear,
+        floor if rows == 1 else 0.0,
+        f"{kind}, {rows}x4096x4096",
+        inputs=lambda: [x, *stored.values()],
+        peer_inputs=lambda: [x, weight],
+        names=names,
+    )
+
+
+def quantised_moe_case(kind: str) -> Case:
+    """One token, and the eight experts of Qwen3-30B-A3B that it picks."""
+    x, picks = torch.randn(1, 2048).bfloat16(), (torch.arange(8)[None], torch.rand(1, 8) / 4)
+    (gate_up, first), (down, second) = quantised(kind, 8, 1536, 2048), quantised(kind, 8, 2048, 768)
+    codes = first.pop("codes"), second.pop("codes")
+    rest = {f"gate_up_{name}": tensor for name, tensor in first.items()}
+    rest |= {f"down_{name}": tensor for name, tensor in second.items()}
+    return Case(
+        "moe",
+        (),
+        x.dtype,
+        opkiln.moe,
+        label=f"{kind}, 8 of 2048x768",
+        inputs=lambda: [x, *codes, *picks, *rest.values()],
+        peer_inputs=lambda: [x, gate_up, down, *picks],
+        names=list(rest),
+    )
+
+
+def quantised_cases() -> Iterator[Case]:
+    for kind in ("fp8", *FOUR_BITS):
+        yield from (quantised_linear_case(kind, rows) for rows in (1, 4, 8, 32, 256))
+        yield quantised_moe_case(kind)
 
 
 def attention_cases() -> Iterator[Case]:
@@ -211,34 +285,36 @@ def recurrent_cases() -> Iterator[Case]:
 FAMILIES: dict[str, Callable[[], Iterator[Case]]] = {
     "norm": norm_cases,
     "matmul": matmul_cases,
+    "quantised": quantised_cases,
     "attention": attention_cases,
     "formulas": formula_cases,
     "recurrent": recurrent_cases,
 }
 
 
-def input_sets(case: Case) -> list[list[Tensor]]:
+def first_inputs(case: Case) -> list[Tensor]:
     first = [torch.randn(shape).to(case.dtype) for shape in case.shapes]
     if case.inputs:
         first = list(case.inputs())
     if case.recipe:
         first = list(case.recipe.arrange(*first))
+    return first
+
+
+def rotation_of(first: Sequence[Tensor]) -> Iterator[list[Tensor]]:
     count = min(MAX_INPUT_SETS, 2 + ROTATED_BYTES // sum(tensor.nbytes for tensor in first))
-    return [[tensor.clone() for tensor in first] for _ in range(count)]
+    return itertools.cycle([[tensor.clone() for tensor in first] for _ in range(count)])
 
 
-def median_microseconds(
-    contenders: Sequence[Contender], sets: list[list[Tensor]], rounds: int
-) -> list[float]:
+def median_microseconds(contenders: Sequence[Contender], rounds: int) -> list[float]:
     samples: list[list[float]] = [[] for _ in contenders]
-    rotation = itertools.cycle(sets)
     for _ in range(rounds):
         for contender, seconds in zip(contenders, samples, strict=True):
             time.sleep(PAUSE_SECONDS)
-            contender(next(rotation))
+            contender()
             deadline = time.perf_counter() + TURN_SECONDS
             while (start := time.perf_counter()) < deadline:
-                contender(next(rotation))
+                contender()
                 seconds.append(time.perf_counter() - start)
     return [1e6 * statistics.median(seconds) for seconds in samples]
 
@@ -256,15 +332,22 @@ def agree(ours: Any, theirs: Any, case: Case) -> bool:
 def report(case: Case, rounds: int) -> bool:
     """Prints one row of the table and says whether it passed."""
     op: Callable[..., Any] = case.recipe.run if case.recipe else opkiln.ops()[case.op]
-    sets = input_sets(case)
-    out = op(*sets[0], **case.settings)
-    same = agree(out, case.peer(*sets[1]), case)  # The op may have changed its own inputs.
-    contenders: list[Contender] = [
-        lambda inputs: case.peer(*inputs),
-        lambda inputs: op(*inputs, **case.settings),
-        lambda inputs: op(*inputs, **case.settings, out=out),
-    ]
-    theirs, ours, with_out = median_microseconds(contenders, sets, rounds)
+    sets = rotation_of(first_inputs(case))
+    peer_sets = rotation_of(case.peer_inputs()) if case.peer_inputs else sets
+
+    def run(**more: Any) -> Any:
+        inputs = next(sets)
+        if case.names:
+            more.update(zip(case.names, inputs[-len(case.names) :], strict=True))
+            inputs = inputs[: -len(case.names)]
+        return op(*inputs, **case.settings, **more)
+
+    def run_peer() -> Any:
+        return case.peer(*next(peer_sets))
+
+    out = run()
+    same = agree(out, run_peer(), case)  # On the next set, as the op may have changed its own.
+    theirs, ours, with_out = median_microseconds([run_peer, run, lambda: run(out=out)], rounds)
     ratio = theirs / ours
     problem = "DIFFERS" if not same else f"BELOW {case.floor}" if ratio < case.floor else ""
     shape = case.label or "x".join(map(str, case.shapes[0]))
@@ -292,8 +375,8 @@ def main() -> int:
     os.environ["OPKILN_NUM_THREADS"] = str(arguments.threads)
     torch.set_num_threads(arguments.threads)
     print(f"PyTorch {torch.__version__}, {arguments.threads} threads, median microseconds")
-    print(f"{'op':<18}{'shape':<30}{'dtype':<10}{'PyTorch':>10}{'opkiln':>10}{'out=':>10}   ratio")
-    cases = [case for name in arguments.families or FAMILIES for case in FAMILIES[name]()]
+    print(f"{'op':<18}{'shape':<30}{'dtype':<10}{'peer':>10}{'opkiln':>10}{'out=':>10}   ratio")
+    cases = (case for name in arguments.families or FAMILIES for case in FAMILIES[name]())
     passed = [report(case, arguments.rounds) for case in cases]
     return 0 if all(passed) else 1
 

@@ -17,12 +17,18 @@ constexpr std::int64_t tile_rows = 256;
 constexpr std::int64_t tile_columns = matmul::max_packed_columns;
 /// Up to this many rows, reading b in place beats packing it.
 constexpr std::int64_t few_rows = 6;
+constexpr std::int64_t few_rows_of_codes = 16;
 
 /// Sums a tile with the method that best suits its row count and this processor.
 void sum_adaptively(const Tile& tile) {
-  if (tile.a.count <= few_rows && tile.parts[0].b.k_stride == 1) return sum_streaming_k(tile);
+  const matmul::Product& product = tile.product;
+  if (product.b.format == matmul::Format::dense) {
+    if (tile.place.rows <= few_rows && product.b.column_stride == 1) return sum_streaming_k(tile);
+  } else if (tile.place.rows <= few_rows_of_codes && can_stream_codes(product)) {
+    return sum_streaming_codes(tile);
+  }
   const matmul::MicroKernel* micro_kernel = nullptr;
-  if (tile.dtype == DType::bfloat16) {
+  if (may_sum_in_bfloat16(product)) {
     micro_kernel = matmul::amx_micro_kernel();
     if (micro_kernel == nullptr && matmul::bfloat16_dot_is_fast()) {
       micro_kernel = matmul::bfloat16_dot_micro_kernel();
@@ -32,7 +38,8 @@ void sum_adaptively(const Tile& tile) {
 }
 
 static_assert(matmul::packed_scratch_floats(tile_rows) >=
-              matmul::streaming_scratch_floats(few_rows));
+              std::max(matmul::streaming_scratch_floats(few_rows),
+                       matmul::streaming_codes_scratch_floats(few_rows_of_codes)));
 
 Integers integers(const Matrix& matrix, const Bindings& bindings) {
   return {{matrix.at(bindings), matrix.row_stride, matrix.column_stride},
@@ -81,8 +88,7 @@ class GroupedKernel final : public CpuKernel {
                    .op = op.name,
                    .batch_invariant = !adapts}),
         runner_({adapts ? sum_adaptively : +[](const Tile& tile) { sum_packed(tile, nullptr); },
-                 matmul::packed_scratch_floats, tile_rows, tile_columns, matmul::block_depth,
-                 tile_columns},
+                 matmul::packed_scratch_floats, tile_rows, tile_columns},
                 tile_rows, 2) {}
 
   [[nodiscard]] double estimate(const Problem& problem, const Target&) const override {
@@ -108,8 +114,8 @@ class GroupedKernel final : public CpuKernel {
     sort_picks(routing, steps.products[0], bindings);
     for_each_run(routing, width, bindings, [&](auto token, auto column, auto count, auto rows) {
       alignas(64) std::array<float, tile_columns> values;
-      decode(steps.products[0], bindings, routing.x, {0, token, column, 1, count}, values.data(),
-             0);
+      matmul::decode({steps.products[0], bindings, routing.x, {0, token, column, 1, count}},
+                     values.data(), 0);
       for (std::int64_t pick = 0; pick < routing.top_k; ++pick) {
         if (rows[pick] < 0) continue;
         write_row(values.data(), count, sorted, sorted.at(bindings, rows[pick], column));

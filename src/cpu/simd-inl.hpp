@@ -44,6 +44,15 @@ inline constexpr std::int64_t per_cache_line = 64 / sizeof(T);
 /// Into the second cache, which can wait for more lines at once than the first. It never faults.
 HWY_INLINE void prefetch_far(const void* address) { __builtin_prefetch(address, 0, 2); }
 
+/// Makes GCC hold a vector in a register at this point. It otherwise loads one again for each use,
+/// and delays a chain of sums until its inputs have spilled.
+HWY_INLINE Floats pinned(Floats value) {
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2 && !HWY_COMPILER_CLANG
+  asm volatile("" : "+v"(value.raw));
+#endif
+  return value;
+}
+
 /// Calls `body(std::type_identity<T>())` with the element type of a floating dtype.
 template <class Body>
 HWY_INLINE void with_element_type(DType dtype, const Body& body) {

@@ -11,7 +11,7 @@
 #define HWY_TARGET_INCLUDE "ops/matmul/cpu/epilogue.cpp"
 #include <hwy/foreach_target.h>
 
-#include "cpu/float8-inl.hpp"
+#include "cpu/simd-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace opkiln::matmul::HWY_NAMESPACE {
@@ -19,7 +19,7 @@ namespace opkiln::matmul::HWY_NAMESPACE {
 using namespace cpu::HWY_NAMESPACE;  // NOLINT(google-build-using-namespace)
 
 void widen_row(const Matrix& matrix, const void* from, std::int64_t count, float* to) {
-  with_scale_type(matrix.dtype, [&]<class T>(std::type_identity<T>) HWY_ATTR {
+  with_element_type(matrix.dtype, [&]<class T>(std::type_identity<T>) HWY_ATTR {
     widen(static_cast<const T*>(from), matrix.column_stride, count, to);
   });
 }
@@ -47,10 +47,12 @@ void write_row(const float* from, std::int64_t count, const Matrix& matrix, void
   HWY_DYNAMIC_DISPATCH(narrow_row)(from, count, matrix, to);
 }
 
-void finish_tile(const Product& product, const Bindings& bindings, const Place& place,
-                 const Tile& tile) {
+void finish_tile(const Tile& tile) {
   using expression::NodeIndex;
   using expression::Run;
+  const Product& product = tile.product;
+  const Bindings& bindings = tile.bindings;
+  const Place& place = tile.place;
   const expression::Expression& epilogue = product.epilogue.expression;
   struct Rows {
     NodeIndex node;

@@ -131,27 +131,32 @@ class TiledKernel final : public CpuKernel {
   Check check_;
 };
 
-constexpr Method packed{[](const Tile& tile) { sum_packed(tile, nullptr); },
-                        packed_scratch_floats,
-                        256,
-                        max_packed_columns,
-                        block_depth,
-                        max_packed_columns};
+template <const MicroKernel* (*micro_kernel)()>
+constexpr Method packed{[](const Tile& tile) { sum_packed(tile, micro_kernel()); },
+                        packed_scratch_floats, 256, max_packed_columns};
+const MicroKernel* vector_micro_kernel() { return nullptr; }
 // Narrow tiles balance the load: a thread that gets more bandwidth takes more of them.
-constexpr Method streaming_k{sum_streaming_k, streaming_scratch_floats, 12, 128, max_decoded_depth,
-                             tile_step};
+constexpr Method streaming_k{sum_streaming_k, streaming_scratch_floats, 12, 128};
+constexpr Method streaming_codes{sum_streaming_codes, streaming_codes_scratch_floats, 16, 256};
 // Wide tiles read b in long runs, which matters because each run starts on another page.
 constexpr Method streaming_n{sum_streaming_n, streaming_scratch_floats, 4, max_streaming_columns};
 
-/// `method` without its decode buffers, for dense inputs that are read in place.
-Method in_place(const Method& method, void (*sum)(const Tile&) = nullptr) {
-  return {sum != nullptr ? sum : method.sum, method.scratch_floats, method.max_rows,
-          method.max_columns};
+Status needs_bfloat16(const Problem& problem, const MicroKernel* micro_kernel,
+                      std::string_view instructions) {
+  if (!may_sum_in_bfloat16(Product(problem))) {
+    return decline("it would round the float8 weight to bfloat16, which a finer result would show");
+  }
+  if (micro_kernel != nullptr) return {};
+  return decline("it needs {}, which this machine does not offer", instructions);
 }
 
-Status needs_instructions(const MicroKernel* micro_kernel, std::string_view name) {
-  if (micro_kernel != nullptr) return {};
-  return decline("it needs {}, which this machine does not offer", name);
+Status needs_streamable_codes(const Problem& problem) {
+  const Product product(problem);
+  if (can_stream_codes(product)) return {};
+  return decline(
+      "{} has stride {} along k and a scale for each {}, expected 1 and a multiple of {}",
+      problem.call().slot_name(product.b.slot), product.b.column_stride, product.b.block_k,
+      fp8_step_columns);
 }
 
 template <bool along_k>
@@ -163,25 +168,12 @@ Status needs_contiguous_b(const Problem& problem) {
                  stride, along_k ? "k" : "n");
 }
 
-/// Every kernel is batch-invariant alone, but no two sum in the same order, so only one claims it.
-KernelMetadata general_metadata(const Op& op) {
-  return {.name = "cpu_general", .op = op.name, .batch_invariant = true};
-}
-
-}  // namespace
-
-void provide_decoding_cpu_kernels(const Op& op, const Target& target, KernelList& kernels) {
-  if (target.backend != Backend::cpu) return;
-  kernels.push_back(
-      std::make_unique<TiledKernel>(general_metadata(op), packed, Costs{tile_step, 22, 15, 1}));
-  kernels.push_back(std::make_unique<TiledKernel>(KernelMetadata{"cpu_stream_k", op.name},
-                                                  streaming_k, Costs{4, 12, 16, 1.3, 100}));
-}
-
-void provide_cpu_kernels(const Op& op, const Target& target, KernelList& kernels) {
-  if (target.backend != Backend::cpu) return;
-  const auto add = [&](KernelMetadata metadata, const Method& method, const Costs& costs,
+/// The kernels that pack their inputs. Decoding adds `per_element` to the cost of packing.
+void add_packed_kernels(const Op& op, double per_element, KernelList& kernels) {
+  const auto add = [&](KernelMetadata metadata, const Method& method, Costs costs,
                        TiledKernel::Check check) {
+    costs.per_a_element += per_element;
+    costs.per_b_element += per_element;
     kernels.push_back(std::make_unique<TiledKernel>(std::move(metadata), method, costs, check));
   };
   const auto for_bfloat16 = [&](const char* name) {
@@ -189,19 +181,39 @@ void provide_cpu_kernels(const Op& op, const Target& target, KernelList& kernels
                           .op = op.name,
                           .needs = {{.slot = CallView(op).a.slot, .dtypes = {DType::bfloat16}}}};
   };
-  add(general_metadata(op), in_place(packed), {tile_step, 14, 7, 1}, nullptr);
-  add(for_bfloat16("cpu_bf16_dot"),
-      in_place(packed, [](const Tile& tile) { sum_packed(tile, bfloat16_dot_micro_kernel()); }),
-      {tile_step, 10, 5, bfloat16_dot_is_fast() ? 0.5 : 2}, [](const Problem&) {
-        return needs_instructions(bfloat16_dot_micro_kernel(), "AVX512-BF16");
+  // Each of these is batch-invariant alone, but no two sum in the same order, so only one claims
+  // it.
+  add({.name = "cpu_general", .op = op.name, .batch_invariant = true}, packed<vector_micro_kernel>,
+      {tile_step, 14, 7, 1}, nullptr);
+  add(for_bfloat16("cpu_bf16_dot"), packed<bfloat16_dot_micro_kernel>,
+      {tile_step, 10, 5, bfloat16_dot_is_fast() ? 0.5 : 2}, [](const Problem& problem) {
+        return needs_bfloat16(problem, bfloat16_dot_micro_kernel(), "AVX512-BF16");
       });
-  add(for_bfloat16("cpu_amx"),
-      in_place(packed, [](const Tile& tile) { sum_packed(tile, amx_micro_kernel()); }),
-      {tile_step, 13, 6.5, 0.1},
-      [](const Problem&) { return needs_instructions(amx_micro_kernel(), "AMX-BF16"); });
-  add({"cpu_stream_k", op.name}, in_place(streaming_k), {4, 4, 2, 1.3, 100},
-      needs_contiguous_b<true>);
-  add({"cpu_stream_n", op.name}, streaming_n, {tile_step, 4, 100, 2.5}, needs_contiguous_b<false>);
+  add(for_bfloat16("cpu_amx"), packed<amx_micro_kernel>, {tile_step, 13, 6.5, 0.1},
+      [](const Problem& problem) {
+        return needs_bfloat16(problem, amx_micro_kernel(), "AMX-BF16");
+      });
+}
+
+}  // namespace
+
+void provide_decoding_cpu_kernels(const Op& op, const Target& target, KernelList& kernels) {
+  if (target.backend != Backend::cpu) return;
+  add_packed_kernels(op, 6, kernels);
+  kernels.push_back(std::make_unique<TiledKernel>(KernelMetadata{"cpu_stream_k", op.name},
+                                                  streaming_codes, Costs{16, 2, 8, 1.45, 100},
+                                                  needs_streamable_codes));
+}
+
+void provide_cpu_kernels(const Op& op, const Target& target, KernelList& kernels) {
+  if (target.backend != Backend::cpu) return;
+  add_packed_kernels(op, 0, kernels);
+  kernels.push_back(std::make_unique<TiledKernel>(KernelMetadata{"cpu_stream_k", op.name},
+                                                  streaming_k, Costs{4, 4, 2, 1.3, 100},
+                                                  needs_contiguous_b<true>));
+  kernels.push_back(std::make_unique<TiledKernel>(KernelMetadata{"cpu_stream_n", op.name},
+                                                  streaming_n, Costs{tile_step, 4, 100, 2.5},
+                                                  needs_contiguous_b<false>));
 }
 
 }  // namespace opkiln::matmul

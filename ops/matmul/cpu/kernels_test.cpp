@@ -8,14 +8,16 @@
 #include <cmath>
 #include <cstring>
 #include <deque>
+#include <limits>
 #include <string>
 #include <vector>
 
+#include "core/arithmetic.hpp"
 #include "opkiln/harness.hpp"
 #include "opkiln/plan.hpp"
 #include "opkiln/registry.hpp"
 #include "opkiln/selection.hpp"
-#include "ops/matmul/cpu/micro_kernel.hpp"
+#include "ops/matmul/cpu/tile.hpp"
 #include "tests/each_simd_target.hpp"
 #include "tests/support/allocations.hpp"
 
@@ -25,6 +27,8 @@ namespace {
 using namespace std::string_view_literals;
 
 constexpr DType bf16 = DType::bfloat16;
+constexpr DType fp8 = DType::float8_e4m3fn;
+constexpr DType e8m0 = DType::float8_e8m0fnu;
 constexpr DType dtypes[] = {bf16, DType::float16, DType::float32};
 
 Tensor fake(const Extents& shape, DType dtype, const Extents& strides = {}) {
@@ -37,6 +41,31 @@ Call matmul_of(const Tensor& a, const Tensor& b) {
 
 Call linear_of(const Tensor& x, const Tensor& weight) {
   return Call(registry().op("linear")).set("x", x).set("weight", weight);
+}
+
+Call fp8_linear_of(const Tensor& x, const Tensor& weight, const Tensor& scales) {
+  return Call(registry().op("fp8_linear"))
+      .set("x", x)
+      .set("weight", weight)
+      .set("weight_scale", scales);
+}
+
+/// An int4 product if it has zeros, and otherwise an fp4 one.
+Call packed_linear_of(const Tensor& x, const Tensor& scales, const Tensor* zeros = nullptr) {
+  Call call(registry().op(zeros != nullptr ? "int4_linear" : "fp4_linear"));
+  call.set("x", x).set("scales", scales);
+  call.set("codes", fake(matmul::packed_shape({scales.size(0), x.size(-1)}), DType::uint8));
+  if (zeros != nullptr) call.set("zeros", *zeros);
+  return call;
+}
+
+/// Products with an fp8, an int4 and an fp4 weight, that have a scale for each `group` of a row.
+std::vector<Call> quantised_linears(const Tensor& x, std::int64_t n, std::int64_t group) {
+  const Extents groups{n, x.size(-1) / group};
+  const Tensor zeros = fake(groups, DType::float16);
+  return {fp8_linear_of(x, fake({n, x.size(-1)}, fp8), fake(groups, DType::float32)),
+          packed_linear_of(x, fake(groups, bf16), &zeros),
+          packed_linear_of(x, fake(groups, group == 16 ? fp8 : e8m0))};
 }
 
 std::vector<const Kernel*> kernels_for(const Call& call) {
@@ -63,6 +92,47 @@ std::vector<std::byte> result_of(Call call, const Kernel& kernel) {
   return bytes;
 }
 
+/// The arithmetic of AMX and of the dot instruction, on any processor.
+void multiply_pairs(const matmul::MicroKernel::Step& step) {
+  const auto half = [](const float* cell, std::int64_t which) {
+    return load_element(reinterpret_cast<const std::byte*>(cell) + (2 * which), bf16);
+  };
+  for (std::int64_t row = 0; row < step.rows; ++row) {
+    for (std::int64_t column = 0; column < matmul::tile_step; ++column) {
+      float& sum = step.sums[(row * matmul::packed_sums_stride) + column];
+      double total = step.first ? 0 : sum;
+      for (std::int64_t k = 0; k < 2 * round_up(step.cells, matmul::depth_step); ++k) {
+        total += half(step.a + (row * matmul::packed_a_stride), k) *
+                 half(step.b + (k / 2 * matmul::tile_step) + column, k % 2);
+      }
+      sum = static_cast<float>(total);
+    }
+  }
+}
+
+/// Runs a small product as one tile, on multiply_pairs.
+class PairsKernel final : public CpuKernel {
+ public:
+  explicit PairsKernel(const Op& op) : CpuKernel({.name = "pairs", .op = op.name}) {}
+
+  [[nodiscard]] double estimate(const Problem&, const Target&) const override { return 1; }
+  [[nodiscard]] WorkspaceNeed workspace(const Problem&, const Target&) const override {
+    return {.bytes = runner_.workspace_bytes()};
+  }
+  void run(const Problem& problem, const Bindings& bindings) const override {
+    const matmul::Product product(problem);
+    runner_.run(product, bindings, {0, 0, 0, product.m, product.n}, bindings.workspace, 0);
+  }
+
+ private:
+  static constexpr std::int64_t step = matmul::tile_step;
+  static constexpr matmul::MicroKernel micro_kernel{step, step, step, true, multiply_pairs};
+  matmul::TileRunner runner_{{[](const matmul::Tile& tile) { sum_packed(tile, &micro_kernel); },
+                              matmul::packed_scratch_floats, 2 * step, matmul::max_packed_columns},
+                             2 * step,
+                             2};
+};
+
 class CpuMatmul : public EachSimdTarget {
  protected:
   Tensor filled(const Extents& shape, DType dtype, double (*value)(double index)) {
@@ -75,6 +145,12 @@ class CpuMatmul : public EachSimdTarget {
   }
   Tensor varied(const Extents& shape, DType dtype) {
     return filled(shape, dtype, [](double i) { return std::sin(i * i); });
+  }
+  /// Bytes that take all 256 values in turn.
+  Tensor every_byte(const Extents& shape, DType dtype) {
+    Tensor bytes = filled(shape, DType::uint8, [](double i) { return std::fmod(i, 256); });
+    bytes.dtype = dtype;
+    return bytes;
   }
 
  private:
@@ -195,6 +271,24 @@ TEST_P(CpuMatmul, ReadsNothingPastTheEndOfATensor) {
       }
     }
   }
+  // Each tensor of a quantised weight in turn, whose last slab and last step are short.
+  const Tensor scales = varied({35, 3}, bf16);
+  const Tensor codes = every_byte({3, 1, 512}, DType::uint8);
+  const Tensor x = varied({1, 48}, bf16);
+  for (const Call& call : {fp8_linear_of(x, varied({35, 48}, fp8), varied({35, 1}, bf16)),
+                           packed_linear_of(x, scales, &scales).set("codes", codes)}) {
+    for (Slot slot = 0; slot < call.inputs.size(); ++slot) {
+      if (call.find_tensor(slot) == nullptr) continue;
+      Tensor last = call.tensor(slot);
+      const auto size = static_cast<std::size_t>(last.numel() * size_of(last.dtype));
+      last.data = std::memcpy(pages + (2 * page) - size, last.data, size);
+      Call moved = call;
+      moved.inputs[slot] = last;
+      for (const Kernel* kernel : kernels_for(call)) {
+        EXPECT_EQ(result_of(moved, *kernel), result_of(call, *kernel));
+      }
+    }
+  }
   munmap(pages, 3 * page);
 }
 
@@ -212,6 +306,117 @@ TEST_P(CpuMatmul, ARunAllocatesNothing) {
   }
 }
 
+TEST_P(CpuMatmul, EveryRowCountOfAQuantisedWeight) {
+  for (std::int64_t m = 1; m <= 17; ++m) {
+    for (const Call& call : quantised_linears(fake({m, 608}, bf16), 19, 32)) {
+      expect_every_kernel_passes(call);
+    }
+  }
+}
+
+TEST_P(CpuMatmul, GroupsOfAnySizeAcrossTheEdgesOfBricksAndBlocks) {
+  const std::int64_t shapes[][2] = {{16, 16},   {4112, 16},  {4176, 48},  {4128, 96},
+                                    {704, 704}, {4224, 128}, {8640, 2880}};
+  for (const auto& [k, group] : shapes) {
+    for (const std::int64_t m : {1, 3}) {
+      // The second half of this weight starts inside a slab.
+      for (Call& call : quantised_linears(fake({m, k}, DType::float32), 42, group)) {
+        expect_every_kernel_passes(call.set("gated", true));
+      }
+    }
+  }
+}
+
+TEST_P(CpuMatmul, Float8ScalesOfEveryDtypeAndBlock) {
+  const Extents counts[] = {{1, 1}, {300, 1}, {3, 3}, {1, 330}, {300, 330}, {60, 10}, {2, 1}};
+  for (const DType dtype : {bf16, DType::float16, DType::float32, e8m0}) {
+    for (const Extents& count : counts) {
+      Call call = fp8_linear_of(fake({2, 330}, fp8), fake({300, 330}, fp8), fake(count, dtype));
+      expect_every_kernel_passes(call.set("x_scale", fake({2, count[1]}, dtype)));
+    }
+  }
+}
+
+TEST_P(CpuMatmul, QuantisedWeightsWithAnyStrides) {
+  const Tensor x = fake({2, 192}, DType::float16, {1, -3});
+  for (const Extents& strides : {Extents{1, 40}, {-7, 1}, {0, 1}, {1, 0}, {13, -2}}) {
+    const Tensor scales = fake({40, 6}, bf16, strides);
+    const Tensor zeros = fake({40, 6}, DType::float32);
+    for (const Extents& apart : {Extents{-1600, 513, 1}, {512, -1536, 1}, {1, 3, 9}}) {
+      const Tensor codes = fake({3, 3, 512}, DType::uint8, apart);
+      expect_every_kernel_passes(packed_linear_of(x, scales, &zeros).set("codes", codes));
+    }
+    for (const Extents& apart : {Extents{-193, 1}, {1, 40}}) {
+      expect_every_kernel_passes(fp8_linear_of(x, fake({40, 192}, fp8, apart), scales));
+    }
+  }
+}
+
+TEST_P(CpuMatmul, EveryFloat8CodeIsExactAtEveryPosition) {
+  const Tensor one = filled({1, 1}, DType::float32, [](double) { return 1.0; });
+  // Row i holds the codes from i on, so those near 127 and 255 hold a NaN.
+  const Tensor weight = Tensor::view(every_byte({288}, fp8).data, fp8, {256, 32}, {}, {1, 1});
+  const Tensor x =
+      filled({32, 32}, DType::float32, [](double i) { return std::fmod(i, 33) == 0 ? 1.0 : 0.0; });
+  for (const CheckReport& report : check_all(fp8_linear_of(x, weight, one))) {
+    EXPECT_TRUE(report.passed) << report.failure;
+    EXPECT_EQ(report.max_absolute_error, 0) << report.kernel->metadata().name;
+  }
+}
+
+TEST_P(CpuMatmul, EveryOneByteScaleNanIncluded) {
+  for (const std::int64_t m : {1, 2}) {
+    const Tensor x = filled({m, 32}, DType::float32, [](double i) { return i == 3 ? 0x1p-4 : 0; });
+    // The codes stand for 0.5, which not even the largest scale takes past float32.
+    const Tensor codes = filled({16, 1, 512}, DType::uint8, [](double) { return 17.0; });
+    for (const DType dtype : {fp8, e8m0}) {
+      const Call call = packed_linear_of(x, every_byte({256, 1}, dtype)).set("codes", codes);
+      for (const CheckReport& report : check_all(call)) {
+        EXPECT_TRUE(report.passed) << report.failure;
+        EXPECT_EQ(report.max_absolute_error, 0) << report.kernel->metadata().name;
+      }
+    }
+  }
+}
+
+TEST_P(CpuMatmul, ANanScaleReachesOnlyItsOwnRow) {
+  // The last brick is half padding, whose scale would be the next row's first.
+  const Tensor scales = filled({32, 3}, bf16, [](double i) {
+    return std::fmod(i, 7) == 0 ? std::numeric_limits<double>::quiet_NaN() : 0.5;
+  });
+  const Tensor zeros = varied({32, 3}, bf16);
+  for (const std::int64_t m : {1, 2}) {
+    for (const Tensor* given : {&zeros, static_cast<const Tensor*>(nullptr)}) {
+      Call call = packed_linear_of(varied({m, 96}, bf16), scales, given);
+      expect_every_kernel_passes(call.set("codes", every_byte({2, 2, 512}, DType::uint8)));
+    }
+  }
+}
+
+TEST_P(CpuMatmul, QuantisedWeightsPackAsBfloat16Pairs) {
+  for (Call& call : quantised_linears(fake({34, 560}, bf16), 70, 16)) {
+    const PairsKernel kernel(*call.op);
+    const CheckReport report =
+        check(call.set("gated", true), {.kernel = &kernel, .device = Device::cpu()});
+    EXPECT_TRUE(report.passed) << call.op->name << ": " << report.failure;
+  }
+}
+
+TEST_P(CpuMatmul, QuantisedBitsOfTheGeneralKernelDependOnNoOtherRow) {
+  const Tensor x = varied({37, 608}, bf16);
+  const Tensor last =
+      Tensor::view(static_cast<std::byte*>(x.data) + (36 * 608 * 2), bf16, {1, 608});
+  const Tensor scales = varied({48, 19}, bf16);
+  const Tensor codes = every_byte({3, 10, 512}, DType::uint8);
+  for (Call call : {fp8_linear_of(x, varied({48, 608}, fp8), scales),
+                    packed_linear_of(x, scales, &scales).set("codes", codes)}) {
+    const Kernel& general = find_kernel(*call.op, Target::cpu(), "cpu_general");
+    const std::vector<std::byte> all = result_of(call.set("out_dtype", DType::float32), general);
+    const std::vector<std::byte> alone = result_of(call.set("x", last), general);
+    EXPECT_EQ(std::memcmp(&all[36 * 48 * 4], alone.data(), alone.size()), 0) << call.op->name;
+  }
+}
+
 OPKILN_ON_EACH_SIMD_TARGET(CpuMatmul);
 
 TEST(CpuMatmulSelection, FewRowsStreamAndManyArePacked) {
@@ -222,6 +427,15 @@ TEST(CpuMatmulSelection, FewRowsStreamAndManyArePacked) {
   EXPECT_EQ(best(1, b.transposed()), "cpu_stream_k");
   EXPECT_EQ(best(1, b), "cpu_stream_n");
   EXPECT_EQ(best(512, b.transposed()), "cpu_general");
+}
+
+TEST(CpuMatmulSelection, FewRowsStreamAQuantisedWeight) {
+  for (const std::int64_t m : {1, 8, 512}) {
+    for (const Call& call : quantised_linears(fake({m, 4096}, DType::float16), 4096, 32)) {
+      EXPECT_EQ(kernels_for(call).front()->metadata().name,
+                m <= 8 ? "cpu_stream_k" : "cpu_general");
+    }
+  }
 }
 
 TEST(CpuMatmulSelection, Bfloat16KernelsAreOfferedExactlyWhereTheyCanRun) {

@@ -1,12 +1,14 @@
 // The product for many rows. For each block of k, the tile's rows of a are packed to stay in L2,
 // and b is packed a strip at a time. The micro-kernel keeps one panel of the strip in L1.
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <cstdlib>
 
 #include "core/arithmetic.hpp"
 #include "cpu/simd_targets.hpp"
 #include "ops/matmul/cpu/tile.hpp"
+#include "tile/product/int4_layout.cuh"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "ops/matmul/cpu/packed.cpp"
@@ -71,11 +73,35 @@ constexpr MicroKernel vector_micro_kernel{.rows = height,
 
 using Square = Floats[lanes];
 
+/// Equal runs of memory that are needed soon.
+struct Runs {
+  /// Prefetches part `share` of `shares` equal parts of them to L2.
+  void prefetch(std::int64_t share, std::int64_t shares) const {
+    if (count == 0) return;
+    const std::int64_t end = count * (share + 1) / shares;
+    for (std::int64_t run = count * share / shares; run < end; ++run) {
+      const std::byte* start = static_cast<const std::byte*>(data) + (run * stride_bytes);
+      for (std::int64_t i = 0; i < bytes; i += per_cache_line<std::byte>) prefetch_far(start + i);
+    }
+  }
+
+  const void* data = nullptr;
+  std::int64_t count = 0;
+  std::int64_t stride_bytes = 0;
+  std::int64_t bytes = 0;
+};
+
+/// The runs of a matrix with elements of `size` bytes, or none if neither axis is contiguous.
+Runs runs_of(const Rows& rows, std::int64_t depth, std::int64_t size) {
+  if (rows.k_stride == 1) return {rows.data, rows.count, rows.row_stride * size, depth * size};
+  if (rows.row_stride == 1) return {rows.data, depth, rows.k_stride * size, rows.count * size};
+  return {};
+}
+
 /// Part of a or b, seen as cells of `PerCell` elements, with zeros past its ends.
 template <class T, int PerCell>
 class Block {
  public:
-  Block() = default;
   /// Up to `count` rows from `row` on, and up to a block's depth from `k` on.
   Block(const Rows& rows, std::int64_t row, std::int64_t count, std::int64_t k, std::int64_t k_end)
       : data_(static_cast<const T*>(rows.data) + (row * rows.row_stride) + (k * rows.k_stride)),
@@ -100,17 +126,8 @@ class Block {
     });
   }
 
-  /// Prefetches part `share` of `shares` equal parts of the block to L2.
-  void prefetch(std::int64_t share, std::int64_t shares) const {
-    if (k_stride_ != 1 && row_stride_ != 1) return;
-    const bool along_k = k_stride_ == 1;
-    const std::int64_t runs = along_k ? rows_ : depth_;
-    const std::int64_t length = along_k ? depth_ : rows_;
-    const std::int64_t end = runs * (share + 1) / shares;
-    for (std::int64_t run = runs * share / shares; run < end; ++run) {
-      const T* start = data_ + (run * (along_k ? row_stride_ : k_stride_));
-      for (std::int64_t i = 0; i < length; i += per_cache_line<T>) prefetch_far(start + i);
-    }
+  [[nodiscard]] std::array<Runs, 1> memory() const {
+    return {runs_of({data_, rows_, row_stride_, k_stride_}, depth_, sizeof(T))};
   }
 
  private:
@@ -188,30 +205,110 @@ class Block {
   std::int64_t k_stride_ = 0;
 };
 
+/// As Block, for the inputs of a product with a quantised b. A few rows at a time are decoded to
+/// `spare`, and packed from there as `T`.
 template <class T, int PerCell>
-void sum_blocks(const Tile& tile, const MicroKernel& micro) {
-  using Source = Block<T, PerCell>;
-  constexpr std::int64_t depth = block_depth * PerCell;
-  float* const strip = tile.scratch;
+class DecodedBlock {
+ public:
+  DecodedBlock(const Region& region, float* spare) : region_(region), spare_(spare) {}
+
+  [[nodiscard]] std::int64_t rows() const { return region_.place.rows; }
+  [[nodiscard]] std::int64_t cells() const { return ceil_div(depth(), PerCell); }
+
+  void pack_rows(float* to, std::int64_t row_multiple) const {
+    if constexpr (PerCell == 1) {
+      decode_to_multiply(region_, to, packed_a_stride);
+      std::fill(to + (rows() * packed_a_stride),
+                to + (round_up(rows(), row_multiple) * packed_a_stride), 0.0F);
+    } else {
+      for (std::int64_t row = 0; row < rows(); row += tile_step) {
+        decoded(row, tile_step).pack_rows(to + (row * packed_a_stride), row_multiple);
+      }
+    }
+  }
+  void pack_panels(float* to, std::int64_t columns) const {
+    const std::int64_t step = std::max<std::int64_t>(columns, int4::slab_rows);
+    for (std::int64_t row = 0; row < rows(); row += step) {
+      decoded(row, step).pack_panels(to + (row * block_depth), columns);
+    }
+  }
+
+  /// The values, and the scales and zeros where each row has its own.
+  [[nodiscard]] std::array<Runs, 3> memory() const {
+    const Input& input = region_.input;
+    const Place& place = region_.place;
+    const auto of = [&](const Matrix& matrix, std::int64_t block_k) {
+      return runs_of({region_.at(matrix, place.row, place.column / block_k), place.rows,
+                      matrix.row_stride, matrix.column_stride},
+                     ceil_div(place.columns, block_k), size_of(matrix.dtype));
+    };
+    std::array<Runs, 3> all{};
+    if (is_packed(input.format)) {
+      all[0] = {region_.at(input, place.row / int4::slab_rows, place.column / int4::brick_columns),
+                ceil_div(place.rows, int4::slab_rows), input.row_stride,
+                depth() / int4::brick_columns * int4::brick_bytes};
+    } else {
+      all[0] = of(input, 1);
+    }
+    if (input.format != Format::dense && input.block_rows == 1)
+      all[1] = of(input.scales, input.block_k);
+    if (input.format == Format::int4) all[2] = of(input.zeros, input.block_k);
+    return all;
+  }
+
+ private:
+  /// A brick's columns are out of order, so all of them are multiplied.
+  [[nodiscard]] std::int64_t depth() const {
+    return round_up(region_.place.columns,
+                    is_packed(region_.product.b.format) ? int4::brick_columns : 1);
+  }
+
+  [[nodiscard]] Block<T, PerCell> decoded(std::int64_t row, std::int64_t count) const {
+    constexpr std::int64_t stride = (block_depth * PerCell) + floats_per_cache_line;
+    Region part = region_;
+    part.place.row += row;
+    part.place.rows = count = std::min(count, rows() - row);
+    decode_to_multiply(part, spare_, stride);
+    if constexpr (PerCell > 1) {
+      for (float* values = spare_; values < spare_ + (count * stride); values += stride) {
+        narrow(values, round_up(depth(), lanes), reinterpret_cast<T*>(values), 1);
+      }
+    }
+    return {{spare_, count, stride * PerCell, 1}, 0, count, 0, depth()};
+  }
+
+  Region region_;
+  float* spare_;
+};
+
+/// `a_at(k)` and `b_at(part, column, k)` give the blocks, which are `depth` deep.
+template <class A, class B>
+void sum_blocks(const Tile& tile, const MicroKernel& micro, std::int64_t depth, const A& a_at,
+                const B& b_at) {
+  float* const strip = tile.scratch + (tile_step * decoded_stride);
   float* const packed_a = strip + (strip_width * block_depth);
-  const std::int64_t rows = tile.a.count;
-  const std::int64_t strips_per_part = ceil_div(tile.parts[0].b.count, strip_width);
+  const std::int64_t rows = tile.place.rows;
+  const std::int64_t strips_per_part = ceil_div(tile.place.columns, strip_width);
   const std::int64_t strips = strips_per_part * std::ssize(tile.parts);
   const auto column_of = [&](std::int64_t index) { return index % strips_per_part * strip_width; };
-  const auto strip_at = [&](std::int64_t index, std::int64_t k) HWY_ATTR {
-    if (k >= tile.k) return Source();
-    return Source(tile.parts[index / strips_per_part].b, column_of(index), strip_width, k, tile.k);
-  };
+  const auto strip_at = [&](std::int64_t index, std::int64_t k)
+                            HWY_ATTR { return b_at(index / strips_per_part, column_of(index), k); };
 
-  for (std::int64_t k = 0; k < tile.k; k += depth) {
-    const Source a(tile.a, 0, rows, k, tile.k);
-    const Source next_a =
-        k + depth < tile.k ? Source(tile.a, 0, rows, k + depth, tile.k) : Source();
+  for (std::int64_t k = 0; k < tile.product.k; k += depth) {
+    const auto a = a_at(k);
+    using Memory = decltype(a.memory());
+    const bool goes_on = k + depth < tile.product.k;
     a.pack_rows(packed_a, micro.row_multiple);
     for (std::int64_t index = 0; index < strips; ++index) {
-      const Source b = strip_at(index, k);
-      const bool last = index + 1 == strips;
-      const Source next_b = last ? strip_at(0, k + depth) : strip_at(index + 1, k);
+      const auto b = strip_at(index, k);
+      Memory next_a{};
+      Memory next_b{};
+      if (index + 1 < strips) {
+        next_b = strip_at(index + 1, k).memory();
+      } else if (goes_on) {
+        next_a = a_at(k + depth).memory();
+        next_b = strip_at(0, k + depth).memory();
+      }
       b.pack_panels(strip, micro.columns);
 
       float* const sums = tile.parts[index / strips_per_part].sums + column_of(index);
@@ -220,18 +317,48 @@ void sum_blocks(const Tile& tile, const MicroKernel& micro) {
       for (std::int64_t column = 0; column < b.rows(); column += micro.columns) {
         for (std::int64_t row = 0; row < rows; row += micro.rows, ++step) {
           // Prefetch what is packed next, so that it arrives during the arithmetic.
-          next_b.prefetch(step, steps);
-          if (last) next_a.prefetch(step, steps);
+          for (const Runs& runs : next_b) runs.prefetch(step, steps);
+          for (const Runs& runs : next_a) runs.prefetch(step, steps);
           micro.multiply({.a = packed_a + (row * packed_a_stride),
                           .b = strip + (column * block_depth),
                           .sums = sums + (row * packed_sums_stride) + column,
                           .rows = std::min(micro.rows, rows - row),
                           .cells = a.cells(),
-                          .first = k == 0 && !tile.adds});
+                          .first = k == 0});
         }
       }
     }
   }
+}
+
+template <class T, int PerCell>
+void sum_dense(const Tile& tile, const MicroKernel& micro) {
+  using Source = Block<T, PerCell>;
+  const std::int64_t end = tile.product.k;
+  sum_blocks(
+      tile, micro, block_depth * PerCell,
+      [&](std::int64_t k) HWY_ATTR { return Source(tile.a, 0, tile.a.count, k, end); },
+      [&](std::int64_t part, std::int64_t column, std::int64_t k)
+          HWY_ATTR { return Source(tile.parts[part].b, column, strip_width, k, end); });
+}
+
+template <class T, int PerCell>
+void sum_decoded(const Tile& tile, const MicroKernel& micro) {
+  constexpr std::int64_t depth = block_depth * PerCell;
+  const Product& product = tile.product;
+  const Place& place = tile.place;
+  const auto block = [&](const Input& input, std::int64_t row, std::int64_t rows,
+                         std::int64_t k) HWY_ATTR {
+    return DecodedBlock<T, PerCell>(
+        tile.region(input, row, rows, k, std::min(depth, product.k - k)), tile.scratch);
+  };
+  sum_blocks(
+      tile, micro, depth,
+      [&](std::int64_t k) HWY_ATTR { return block(product.a, place.row, place.rows, k); },
+      [&](std::int64_t part, std::int64_t column, std::int64_t k) HWY_ATTR {
+        return block(product.b, (part * product.n) + place.column + column,
+                     std::min(strip_width, place.columns - column), k);
+      });
 }
 
 }  // namespace
@@ -239,11 +366,13 @@ void sum_blocks(const Tile& tile, const MicroKernel& micro) {
 void pack_and_sum(const Tile& tile, const MicroKernel* chosen) {
   const MicroKernel& micro = chosen != nullptr ? *chosen : vector_micro_kernel;
   if (micro.enter != nullptr) micro.enter();
-  if (micro.pairs) {
-    sum_blocks<BFloat16, 2>(tile, micro);
+  if (tile.product.b.format != Format::dense) {
+    micro.pairs ? sum_decoded<BFloat16, 2>(tile, micro) : sum_decoded<float, 1>(tile, micro);
+  } else if (micro.pairs) {
+    sum_dense<BFloat16, 2>(tile, micro);
   } else {
-    with_element_type(tile.dtype, [&]<class T>(std::type_identity<T>)
-                                      HWY_ATTR { sum_blocks<T, 1>(tile, micro); });
+    with_element_type(tile.product.a.dtype, [&]<class T>(std::type_identity<T>)
+                                                HWY_ATTR { sum_dense<T, 1>(tile, micro); });
   }
   if (micro.leave != nullptr) micro.leave();
 }
@@ -258,6 +387,12 @@ HWY_EXPORT(pack_and_sum);
 
 void sum_packed(const Tile& tile, const MicroKernel* micro_kernel) {
   HWY_DYNAMIC_DISPATCH(pack_and_sum)(tile, micro_kernel);
+}
+
+bool may_sum_in_bfloat16(const Product& product) {
+  // A finer result would show the rounding of a float8 weight, which only 4-bit products allow.
+  return product.a.dtype == DType::bfloat16 &&
+         (!product.is_fp8() || finest_dtype(product.results) == DType::bfloat16);
 }
 
 }  // namespace opkiln::matmul

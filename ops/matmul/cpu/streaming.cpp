@@ -39,11 +39,9 @@ void clear(const Tile& tile, float* sums) {
 template <class T, class Add>
 HWY_INLINE void for_each_block(const Tile& tile, const Add& add) {
   const Rows& a = tile.a;
-  for (const Tile::Part& part : tile.parts) {
-    if (!tile.adds) clear(tile, part.sums);
-  }
-  for (std::int64_t k = 0; k < tile.k; k += stream_depth) {
-    const std::int64_t depth = std::min(stream_depth, tile.k - k);
+  for (const Tile::Part& part : tile.parts) clear(tile, part.sums);
+  for (std::int64_t k = 0; k < tile.product.k; k += stream_depth) {
+    const std::int64_t depth = std::min(stream_depth, tile.product.k - k);
     for (std::int64_t row = 0; row < a.count; ++row) {
       widen(static_cast<const T*>(a.data) + (row * a.row_stride) + (k * a.k_stride), a.k_stride,
             depth, tile.scratch + (row * stream_stride));
@@ -177,12 +175,12 @@ void stream_along_n(const Tile& tile) {
 }  // namespace
 
 void stream_k(const Tile& tile) {
-  with_element_type(tile.dtype,
+  with_element_type(tile.product.a.dtype,
                     [&]<class T>(std::type_identity<T>) HWY_ATTR { stream_along_k<T>(tile); });
 }
 
 void stream_n(const Tile& tile) {
-  with_element_type(tile.dtype,
+  with_element_type(tile.product.a.dtype,
                     [&]<class T>(std::type_identity<T>) HWY_ATTR { stream_along_n<T>(tile); });
 }
 
