@@ -54,8 +54,7 @@ HWY_INLINE auto float8_as_float16(Halves halves, const Float8* from) {
   const hn::Rebind<std::int8_t, Halves> codes;
   const auto bits = hn::ShiftLeft<7>(
       hn::PromoteTo(halves, hn::LoadU(codes, reinterpret_cast<const std::int8_t*>(from))));
-  // The exponent's top bit is a copy of the sign. This clears it, or sets it if NaN carries into
-  // it.
+  // The exponent's top bit is a copy of the sign. This clears it, unless a NaN carries into it.
   const auto top = hn::And(hn::Add(bits, hn::Set(halves, 0x80)), hn::Set(halves, 0x4000));
   return hn::Xor(bits, top);
 }

@@ -1,5 +1,5 @@
-// Turns a weight's codes into float vectors, in registers. A slab of 16 rows is read in steps of 64
-// bytes, which hold some columns of two rows that are 8 apart.
+// Turns a weight's codes into float vectors, in registers. A slab of 16 rows is read in steps, each
+// of which holds some columns of a pair of rows that are 8 apart.
 //
 // Highway compiles this once for each target, as it does "cpu/simd-inl.hpp".
 #if defined(OPKILN_MATMUL_CPU_CODES_INL) == defined(HWY_TARGET_TOGGLE)
@@ -26,7 +26,7 @@ using namespace cpu::HWY_NAMESPACE;  // NOLINT(google-build-using-namespace)
 using namespace int4;                // NOLINT(google-build-using-namespace)
 
 inline constexpr int slab_pairs = slab_rows / 2;
-inline constexpr int step_bytes = 64;
+inline constexpr int step_bytes = brick_bytes / slab_pairs;  ///< Of 4-bit codes.
 
 /// The groups of a row, each with one scale, that some columns touch.
 struct Groups {
@@ -132,9 +132,10 @@ struct Piece {
 };
 
 /// float8_e4m3fn codes, whose groups are whole steps.
+template <int StepColumns>
 struct Fp8Codes {
-  static constexpr int step_columns = fp8_step_columns;
-  static_assert(step_columns == float8_run);
+  static constexpr int step_columns = StepColumns;
+  static_assert(step_columns % float8_run == 0);
   static constexpr bool has_zeros = false;
   /// What a decoded 1 stands for.
   static constexpr float unit = float8_run_unit;
@@ -167,12 +168,16 @@ struct Fp8Codes {
   /// Calls `body(position, upper, lower)` for each vector of the step's two rows.
   template <class Body>
   HWY_INLINE void decode(const Piece& piece, const std::uint8_t* step, const Body& body) const {
-    Floats upper[step_columns / lanes];
-    Floats lower[step_columns / lanes];
-    load_run(reinterpret_cast<const Float8*>(step), upper);
-    load_run(reinterpret_cast<const Float8*>(step + (slab_pairs * piece.pair_stride)), lower);
+#pragma GCC unroll 2
+    for (int run = 0; run < step_columns; run += float8_run) {
+      const auto* codes = reinterpret_cast<const Float8*>(step + run);
+      Floats upper[float8_run / lanes];
+      Floats lower[float8_run / lanes];
+      load_run(codes, upper);
+      load_run(codes + (slab_pairs * piece.pair_stride), lower);
 #pragma GCC unroll 8
-    for (int i = 0; i < step_columns / lanes; ++i) body(i * lanes, upper[i], lower[i]);
+      for (int i = 0; i < float8_run / lanes; ++i) body(run + (i * lanes), upper[i], lower[i]);
+    }
   }
 
   /// A row's scales for the vector at a position of a step.

@@ -308,8 +308,10 @@ TEST_P(CpuMatmul, ARunAllocatesNothing) {
 
 TEST_P(CpuMatmul, EveryRowCountOfAQuantisedWeight) {
   for (std::int64_t m = 1; m <= 17; ++m) {
-    for (const Call& call : quantised_linears(fake({m, 608}, bf16), 19, 32)) {
-      expect_every_kernel_passes(call);
+    for (const std::int64_t group : {32, 64}) {
+      for (const Call& call : quantised_linears(fake({m, 17 * group}, bf16), 19, group)) {
+        expect_every_kernel_passes(call);
+      }
     }
   }
 }

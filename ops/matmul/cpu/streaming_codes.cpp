@@ -180,12 +180,12 @@ void stream(const Tile& tile) {
   WideScales scales;
   WideScales zeros;
 
-  for (std::int64_t k = 0; k < tile.product.k; k += stream_depth) {
-    const std::int64_t depth = std::min(stream_depth, tile.product.k - k);
+  for (std::int64_t k = 0; k < product.k; k += stream_depth) {
+    const std::int64_t depth = std::min(stream_depth, product.k - k);
     const Region a_region = tile.region(product.a, tile.place.row, rows, k, depth);
     decode_to_multiply(a_region, a, stream_stride);
     if (Codes::has_zeros && rows == 1) negate_step_sums(a, depth, a_sums);
-    const Groups groups(b, tile.product.k, a_region.place);
+    const Groups groups(b, product.k, a_region.place);
     find_groups(groups, a_region.place, Codes::step_columns, steps.data());
 
     for (std::int64_t first = tile.place.column; const Tile::Part& part : tile.parts) {
@@ -231,9 +231,12 @@ void stream(const Tile& tile) {
 }  // namespace
 
 void stream_codes(const Tile& tile) {
-  const Format format = tile.product.b.format;
-  if (format == Format::fp8) return stream<Fp8Codes>(tile);
-  format == Format::int4 ? stream<PackedCodes<true>>(tile) : stream<PackedCodes<false>>(tile);
+  const Input& b = tile.product.b;
+  if (b.format == Format::int4) return stream<PackedCodes<true>>(tile);
+  if (b.format == Format::fp4) return stream<PackedCodes<false>>(tile);
+  constexpr int wide_step = 2 * fp8_step_columns;
+  const bool fits = b.block_k % wide_step == 0 && tile.product.k % wide_step == 0;
+  fits ? stream<Fp8Codes<wide_step>>(tile) : stream<Fp8Codes<fp8_step_columns>>(tile);
 }
 
 }  // namespace opkiln::matmul::HWY_NAMESPACE

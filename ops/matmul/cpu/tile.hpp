@@ -1,6 +1,6 @@
 // The unit of work of every CPU product: one thread sums a tile of the result in float32, then
-// applies the epilogue to it. The order of a sum follows from k alone, never from the tile, so the
-// number of threads cannot change a bit.
+// applies the epilogue to it. The order of a sum follows from k and, in the streaming kernels, from
+// the tile's rows, which are too few for threads to share. So their number cannot change a bit.
 #pragma once
 
 #include <cstddef>
@@ -66,8 +66,8 @@ struct Tile {
 /// The most of k that a 4-bit b is decoded for at a time, and the floats between decoded rows.
 inline constexpr std::int64_t max_decoded_depth = 2 * block_depth;
 inline constexpr std::int64_t decoded_stride = max_decoded_depth + floats_per_cache_line;
-/// Decodes a region of a to float32, with rows `stride` apart. It starts at a multiple of 64
-/// columns, and zeros fill each row to another.
+/// Decodes a region of a to float32, with rows `stride` apart. Its first column is a multiple of
+/// 64, and zeros pad each row to a multiple of 64.
 void decode(const Region& region, float* to, std::int64_t stride);
 /// The same for a or b. If b has 4 bits, each 64 columns of both come in the order of its codes.
 void decode_to_multiply(const Region& region, float* to, std::int64_t stride);
@@ -75,8 +75,7 @@ void decode_to_multiply(const Region& region, float* to, std::int64_t stride);
 /// Packs a and b, whatever their formats and strides, and runs `micro_kernel`, or the vector one if
 /// it is null. The sums must be packed_sums_stride apart.
 void sum_packed(const Tile& tile, const MicroKernel* micro_kernel);
-/// Whether a micro-kernel on bfloat16 may run the product, which rounds a quantised b to that
-/// dtype.
+/// Whether a micro-kernel on bfloat16 may run the product. A quantised b is then rounded to that.
 bool may_sum_in_bfloat16(const Product& product);
 /// The rows of b that are packed at a time.
 inline constexpr std::int64_t strip_width = 64;
