@@ -1,4 +1,4 @@
-"""The experts of Qwen3-30B-A3B, beside the same work built on torch._grouped_mm."""
+"""The experts of Qwen3-30B-A3B and gpt-oss-20b, beside the same work on torch._grouped_mm."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import opkiln
 import torch
 import torch.nn.functional as F
 from cases import Case, inductor
+from int4 import random_weight
 
 EXPERTS, TOP_K, HIDDEN, FFN = 128, 8, 2048, 768
 
@@ -43,9 +44,9 @@ def fusable_combine(results: Any, rows: Any, weights: Any) -> Any:
 def torch_layer(gating: Callable[..., Any], combining: Callable[..., Any], *tensors: Any) -> Any:
     x, gate_up, down, ids, weights = tensors
     sorted_ids, order = ids.flatten().sort(stable=True)
-    every = torch.arange(EXPERTS, dtype=ids.dtype)
+    every = torch.arange(len(down), dtype=ids.dtype)
     ends = torch.searchsorted(sorted_ids, every, right=True, out_int32=True)
-    hidden = gating(torch._grouped_mm(x.index_select(0, order // TOP_K), gate_up.mT, ends))
+    hidden = gating(torch._grouped_mm(x.index_select(0, order // ids.size(1)), gate_up.mT, ends))
     rows = torch.empty_like(order).scatter_(0, order, torch.arange(len(order)))
     return combining(torch._grouped_mm(hidden, down.mT, ends), rows, weights)
 
@@ -71,8 +72,33 @@ def layer_case(tokens: int) -> Case:
     )
 
 
+def mxfp4_case(tokens: int) -> Case:
+    """gpt-oss-20b's sizes. The peer has the same weights in bfloat16."""
+
+    def stacked(n: int) -> list[Any]:
+        each = [random_weight("MXFP4", n, 2880) for _ in range(32)]
+        return [torch.stack(tensors) for tensors in zip(*each, strict=True)]
+
+    values, codes, scales = zip(stacked(5760), stacked(2880), strict=True)
+
+    def arrange(x: Any) -> Sequence[Any]:
+        weights, ids = torch.rand(tokens, 32).topk(4)
+        return x, ids.int(), weights
+
+    def peer(x: Any, *picks: Any) -> Any:
+        return torch_layer(gate, combine, x, *values, *picks)
+
+    def ours(x: Any, *picks: Any) -> Any:
+        return opkiln.moe(x, *codes, *picks, *scales)
+
+    title = f"moe {tokens}x2880, MXFP4"
+    return Case(title, [(tokens, 2880)], ours, {"_grouped_mm, bfloat16": peer}, arrange=arrange)
+
+
 def experts() -> Iterator[Case]:
     for rows_each in (4, 256):
         yield grouped_case(rows_each)
     for tokens in (1, 32, 1024, 4096):
         yield layer_case(tokens)
+    for tokens in (1, 32, 4096):
+        yield mxfp4_case(tokens)

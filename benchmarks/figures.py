@@ -41,7 +41,7 @@ FAMILIES = [
     Family("Latent attention", "eager PyTorch", r"\| Latent"),
     Family("Linear attention", "flash-linear-attention, vLLM", r"^Recurrences"),
     Family("fp8 matmul", "torch._scaled_mm", r"\| `(scaled_matmul|fp8_linear)`"),
-    Family("int4 linear", "bfloat16 cuBLAS", r"\| `int4_linear`"),
+    Family("4-bit linear", "bfloat16 cuBLAS", r"\| `(int4|fp4)_linear`"),
     Family("Experts", "torch._grouped_mm", r"^Experts"),
     Family("Quantising and routing", "Inductor", r"^fp8 and int4"),
     Family("Row formulas", "eager or Inductor", r"^Formulas \| Formula"),

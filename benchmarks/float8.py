@@ -30,8 +30,27 @@ def product_case(m: int, n: int, k: int, by_blocks: bool) -> Case:
     )
 
 
+def linear_case(m: int, n: int, k: int) -> Case:
+    """Rows in bfloat16, beside a launch that quantises them first."""
+
+    def arrange(x: Any, weight: Any) -> Sequence[Any]:
+        return x, *opkiln.quantize_fp8(weight, block=(128, 128))
+
+    def ours(x: Any, weight: Any, scales: Any) -> Any:
+        return opkiln.fp8_linear(x, weight, None, scales, constant_weight=True)
+
+    def in_two_calls(x: Any, weight: Any, scales: Any) -> Any:
+        codes, x_scale = opkiln.quantize_fp8(x)
+        return opkiln.fp8_linear(codes, weight, x_scale, scales, constant_weight=True)
+
+    title, peers = f"fp8_linear {m}x{n}x{k}, bfloat16 rows", {"our two calls": in_two_calls}
+    return Case(title, [(m, k), (n, k)], ours, peers, arrange=arrange, tolerance=0.05)
+
+
 def float8() -> Iterator[Case]:
     for m in (16, 128, 512, 4096):
         yield product_case(m, 7168, 16384, by_blocks=True)
     for m in (16, 128, 512, 4096):
         yield product_case(m, 4096, 7168, by_blocks=False)
+    for m in (1, 8, 32):
+        yield linear_case(m, 6144, 4096)

@@ -20,6 +20,7 @@ from experts import experts
 from float8 import float8
 from formulas import formulas, top_k
 from int4 import int4
+from portable import portable
 from quantizing import quantizing
 from stopwatch import Contender, device_microseconds, rotating
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -285,6 +286,7 @@ FAMILIES: dict[str, Callable[[], Iterator[Case]]] = {
         float8,
         experts,
         int4,
+        portable,
         quantizing,
         formulas,
         top_k,

@@ -1,4 +1,4 @@
-"""Products with int4 weights, beside cuBLAS on the same weights in bfloat16."""
+"""Products with 4-bit weights, beside cuBLAS on the same weights in bfloat16."""
 
 from __future__ import annotations
 
@@ -10,24 +10,48 @@ import torch
 import torch.nn.functional as F
 from cases import Case
 
-GROUP = 128
+E2M1 = [sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
+# The columns that share a scale, and its dtype.
+FORMATS = {
+    "int4": (128, torch.bfloat16),
+    "MXFP4": (32, torch.float8_e8m0fnu),
+    "NVFP4": (16, torch.float8_e4m3fn),
+}
 
 
-def product_case(m: int, n: int, k: int) -> Case:
-    def arrange(x: Any, scales: Any) -> Sequence[Any]:
-        codes = torch.randint(16, (n, k), dtype=torch.uint8)
-        weight = (codes.to(x.dtype) - 8) * scales.repeat_interleave(GROUP, 1)
-        return x, weight, opkiln.pack_int4(codes), scales, torch.full_like(scales, 8)
+def random_weight(kind: str, n: int, k: int) -> tuple[Any, ...]:
+    """Its values in bfloat16, then its op's tensors."""
+    group, dtype = FORMATS[kind]
+    codes = torch.randint(16, (n, k), dtype=torch.uint8)
+    scales = ((0.5 + torch.rand(n, k // group)) / 128).to(dtype)
+    table = torch.arange(-8, 8) if kind == "int4" else torch.tensor(E2M1)
+    values = table.bfloat16()[codes.int()] * scales.bfloat16().repeat_interleave(group, 1)
+    zeros = [torch.full_like(scales, 8)] if kind == "int4" else []
+    return values, opkiln.pack_int4(codes), scales, *zeros
+
+
+def product_case(kind: str, m: int, n: int, k: int, batch_invariant: bool = False) -> Case:
+    op = opkiln.int4_linear if kind == "int4" else opkiln.fp4_linear
+
+    def arrange(x: Any) -> Sequence[Any]:
+        return x, *random_weight(kind, n, k)
 
     def ours(x: Any, _weight: Any, *quantized: Any) -> Any:
-        return opkiln.int4_linear(x, *quantized, constant_weight=True)
+        with opkiln.options(batch_invariant=batch_invariant):
+            return op(x, *quantized, constant_weight=True)
 
+    title = f"{op.name} {m}x{n}x{k}, {kind}" + ", batch-invariant" * batch_invariant
     peers = {"cuBLAS, bfloat16": lambda x, weight, *_: F.linear(x, weight)}
-    return Case(f"int4_linear {m}x{n}x{k}", [(m, k), (n, k // GROUP)], ours, peers, arrange=arrange)
+    return Case(title, [(m, k)], ours, peers, arrange=arrange)
 
 
 def int4() -> Iterator[Case]:
-    for m in (1, 16, 64, 256, 4096):
-        yield product_case(m, 28672, 4096)
-    for m in (1, 16, 64):
-        yield product_case(m, 4096, 14336)
+    for m in (1, 16, 64, 512, 4096):
+        yield product_case("int4", m, 28672, 4096)
+    for m in (1, 16, 512):
+        yield product_case("int4", m, 4096, 14336)
+    for kind in ("MXFP4", "NVFP4"):
+        for m in (1, 16, 512):
+            yield product_case(kind, m, 28672, 4096)
+    for m, n, k in ((1, 28672, 4096), (1, 4096, 14336), (512, 4096, 14336)):
+        yield product_case("int4", m, n, k, batch_invariant=True)

@@ -5,10 +5,20 @@
 #pragma once
 
 #include "tile/fp8_scale.cuh"
-#include "tile/functions.cuh"
-#include "tile/grid.cuh"
+#include "tile/mma.cuh"
+#include "tile/scalar.cuh"
 
 namespace tile::fp8 {
+
+/// Brings a stored scale to shared memory as a float. Only a float itself comes by cp.async.
+template <class S>
+TILE_DEVICE void copy_scale(float* to, const S* from) {
+  if constexpr (is_same<S, float>) {
+    copy_word_async(to, from);
+  } else {
+    *to = load_scalar(from).real;
+  }
+}
 
 /// Folds |value| into `peak`, the block's running amax. Infinities and NaN are skipped.
 TILE_DEVICE float fold_peak(float peak, float value) {

@@ -5,13 +5,6 @@
 
 namespace tile {
 
-/// Whether copies use TMA and products wgmma, rather than cp.async and mma.sync.
-#if __CUDA_ARCH__ == 900 && !defined(TILE_PORTABLE_FORM)
-inline constexpr bool is_hopper = true;
-#else
-inline constexpr bool is_hopper = false;
-#endif
-
 /// The PDL wait: returns once the previous kernel has finished and its writes are visible. Every
 /// kernel calls it, even with no work, or the next kernel could overtake the previous one.
 TILE_DEVICE void wait_for_predecessor() {
@@ -68,6 +61,18 @@ TILE_DEVICE u32 cluster_rank() {
   u32 rank;
   asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
   return rank;
+}
+
+/// Along x, for a cluster size that is set at launch. Without clusters, each block is one.
+TILE_DEVICE u32 cluster_id() {
+  u32 index;
+  asm("mov.u32 %0, %%clusterid.x;" : "=r"(index));
+  return index;
+}
+TILE_DEVICE u32 launched_clusters() {
+  u32 count;
+  asm("mov.u32 %0, %%nclusterid.x;" : "=r"(count));
+  return count;
 }
 
 /// Says only that this thread has got here; it publishes no writes.

@@ -5,6 +5,13 @@
 
 namespace tile {
 
+/// Whether copies use TMA and products wgmma, rather than cp.async and mma.sync.
+#if __CUDA_ARCH__ == 900 && !defined(TILE_PORTABLE_FORM)
+inline constexpr bool is_hopper = true;
+#else
+inline constexpr bool is_hopper = false;
+#endif
+
 struct bfloat16 {
   u16 bits;
 };
@@ -71,10 +78,16 @@ TILE_DEVICE float to_float(float16 value) {
 }
 
 TILE_DEVICE float to_float(float8_e4m3fn value) {
+#if __CUDA_ARCH__ >= 890
+  u32 halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(u16{value.bits}));
+  return to_float(float16{static_cast<u16>(halves)});
+#else
   const u32 magnitude = value.bits & 0x7fU;
   const u32 bits =
       (u32{value.bits} >> 7 << 31) | (magnitude == 0x7f ? 0x7fffffffU : magnitude << 20);
   return __uint_as_float(bits) * 0x1P120F;
+#endif
 }
 
 TILE_DEVICE float to_float(float8_e5m2 value) {

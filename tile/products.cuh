@@ -29,6 +29,17 @@ struct RowsFrom {
   int first;
 };
 
+/// Calls `issue(part, first_column)` for parts of the sums, as one wgmma is at most 256 wide.
+template <int count, class Issue>
+TILE_DEVICE void in_instruction_widths(float (&sums)[count], Issue issue) {
+  if constexpr (count <= 128) {
+    issue(sums, 0);
+  } else {
+    issue(reinterpret_cast<float(&)[64]>(sums[0]), 0);
+    issue(reinterpret_cast<float(&)[count - 64]>(sums[64]), 128);
+  }
+}
+
 /// Issues the wgmma for 64 rows of `left`, from `row`, between wgmma_begin() and wgmma_commit().
 /// Without `adds`, the product replaces the sums.
 template <class Left, class Right, int count>
@@ -36,28 +47,24 @@ TILE_DEVICE void multiply_by_warpgroup(float (&sums)[count], const Left& left, i
                                        const Right& right, bool adds) {
 #pragma unroll
   for (int k = 0; k < Right::columns; k += instruction_depth<typename Right::Element>) {
-    const auto issue = [&](auto& part, int column) {
+    in_instruction_widths(sums, [&](auto& part, int column) {
       wgmma<typename Right::Element, Left::k_major, Right::k_major>(
           part, left.descriptor(row, k), right.descriptor(column, k), k > 0 || adds);
-    };
-    if constexpr (count <= 128) {
-      issue(sums, 0);
-    } else {
-      // One instruction is at most 256 wide.
-      issue(reinterpret_cast<float(&)[64]>(sums[0]), 0);
-      issue(reinterpret_cast<float(&)[count - 64]>(sums[64]), 128);
-    }
+    });
   }
 }
 
+/// The Fragments stand for the columns from `first_k` on.
 template <class Right, int count, int steps>
 TILE_DEVICE void multiply_by_warpgroup(float (&sums)[count], const Fragment (&left)[steps],
-                                       const Right& right, bool adds) {
+                                       const Right& right, bool adds, int first_k = 0) {
 #pragma unroll
   for (int step = 0; step < steps; ++step) {
-    wgmma<typename Right::Element, Right::k_major>(
-        sums, left[step], right.descriptor(0, step * instruction_depth<typename Right::Element>),
-        step > 0 || adds);
+    const int k = first_k + step * instruction_depth<typename Right::Element>;
+    in_instruction_widths(sums, [&](auto& part, int column) {
+      wgmma<typename Right::Element, Right::k_major>(part, left[step], right.descriptor(column, k),
+                                                     step > 0 || adds);
+    });
   }
 }
 

@@ -109,6 +109,24 @@ TILE_DEVICE Scalar load_scalar(const T* address) {
   return element[0];
 }
 
+/// Loads a vector, and prefetches its neighbours, which are needed next, to L2.
+template <int count, class S>
+TILE_DEVICE ScalarVector<S, count> load_with_neighbours(const S* address) {
+  ScalarVector<S, count> vector;
+  u32* const w = vector.packed.words;
+#define TILE_LOAD(text, ...) \
+  asm volatile("ld.global.L2::256B." text : __VA_ARGS__ : "l"(address) : "memory")
+  if constexpr (vector.bytes == 1) TILE_LOAD("u8 %0, [%1];", "=r"(w[0]));
+  if constexpr (vector.bytes == 2) TILE_LOAD("u16 %0, [%1];", "=r"(w[0]));
+  if constexpr (vector.bytes == 4) TILE_LOAD("b32 %0, [%1];", "=r"(w[0]));
+  if constexpr (vector.bytes == 8) TILE_LOAD("v2.b32 {%0, %1}, [%2];", "=r"(w[0]), "=r"(w[1]));
+  if constexpr (vector.bytes == 16) {
+    TILE_LOAD("v4.b32 {%0, %1, %2, %3}, [%4];", "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]));
+  }
+#undef TILE_LOAD
+  return vector;
+}
+
 /// Converting a pair is four times as fast as converting one value.
 template <class T>
 TILE_DEVICE float round_to(float value) {

@@ -145,6 +145,19 @@ Product::Product(const Problem& problem) : epilogue(problem.details<Settings>().
           .input(k, batch.size());
 }
 
+std::int64_t Product::quantize_a(std::int64_t offset) {
+  const std::int64_t code_bytes = round_up(m * k, 256);
+  const Extents shared = broadcast_strides({}, {}, batch.size());
+  source_of_a = a;
+  // The scales are contiguous along the rows, as a tile reads them.
+  a = {{0, true, DType::float8_e4m3fn, offset, k, 1, shared},
+       Format::fp8,
+       {0, true, DType::float32, (offset + code_bytes) / 4, 1, m, shared},
+       1,
+       scale_block};
+  return code_bytes + round_up(m * ceil_div(k, scale_block) * 4, 256);
+}
+
 std::int64_t Product::batch_count() const noexcept {
   std::int64_t count = 1;
   for (const std::int64_t extent : batch) count *= extent;

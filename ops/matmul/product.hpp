@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "expression/expression.hpp"
@@ -127,12 +128,16 @@ struct Product {
   [[nodiscard]] std::byte* at(const Bindings& bindings, const Matrix& matrix, std::int64_t entry,
                               std::int64_t row, std::int64_t column) const;
 
+  /// Has a first launch quantise a to the workspace, from byte `offset`. Gives the bytes it takes.
+  std::int64_t quantize_a(std::int64_t offset = 0);
+
   const Epilogue& epilogue;
   std::int64_t m = 0;
   std::int64_t n = 0;
   std::int64_t k = 0;
   Extents batch;  ///< Empty for a single product.
   Input a;
+  std::optional<Input> source_of_a;  ///< What a was before quantize_a.
   Input b;
   bool constant_b = false;  ///< b may be read before the PDL wait.
   InlineVector<Matrix, expression::max_results> results;

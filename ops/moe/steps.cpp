@@ -64,6 +64,16 @@ std::array<Layer, 2> Layer::both_of(const CallView& call) {
        {{format, call.w_down, call.down_scale, call.down_zeros}, call.down_gain, call.down_bias}}};
 }
 
+double Steps::mean_rows() const {
+  return static_cast<double>(products[0].m) /
+         static_cast<double>(std::max<i64>(products[0].groups(), 1));
+}
+
+double Steps::rereading() const {
+  const auto tokens = static_cast<double>(routing.value().tokens);
+  return 1 + (mean_rows() * (tokens - 1) / std::max(2 * tokens, 1.0));
+}
+
 Matrix Steps::allocate(DType dtype, std::int64_t rows, std::int64_t columns) {
   const std::int64_t offset = workspace_bytes / size_of(dtype);
   workspace_bytes += round_up(rows * columns * size_of(dtype), 256);
@@ -125,15 +135,10 @@ Steps::Steps(const Problem& problem, bool may_quantize) {
   gate_up.constant_b = quantizes;
   down.constant_b = true;
   if (!quantizes) return;
-  const std::int64_t widest = std::max(gate_up.k, down.k);
-  Input codes{allocate(DType::float8_e4m3fn, picks, widest), Format::fp8,
-              allocate(DType::float32, picks, ceil_div(widest, scale_block)), 1, scale_block};
-  codes.scales.row_stride = 1;
-  codes.scales.column_stride = picks;
-  for (GroupedProduct& product : products) {
-    product.a = codes;
-    product.a.row_stride = product.k;
-  }
+  std::int64_t bytes = 0;
+  for (GroupedProduct& product : products)
+    bytes = std::max(bytes, product.quantize_a(workspace_bytes));
+  workspace_bytes += bytes;
 }
 
 }  // namespace opkiln::moe

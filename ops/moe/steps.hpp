@@ -64,6 +64,12 @@ struct Steps {
   /// buffer that they use in turn.
   explicit Steps(const Problem& problem, bool may_quantize = false);
 
+  /// Of a group, for estimates.
+  [[nodiscard]] double mean_rows() const;
+  /// Unsorted, an expert's weights are read again for each later token that picks it. This is the
+  /// factor by which that is likely to lengthen the call.
+  [[nodiscard]] double rereading() const;
+
   /// A contiguous matrix at the end of the workspace.
   Matrix allocate(DType dtype, std::int64_t rows, std::int64_t columns);
 

@@ -1,4 +1,4 @@
-// Turns packed 4-bit codes into mma operands, and loads their scales and zero points.
+// Turns packed 4-bit codes into mma operands.
 #pragma once
 
 #include "tile/mma.cuh"
@@ -94,8 +94,14 @@ struct Dequantizer<T, NoZeros> {
   u32 scales;
 
   static TILE_DEVICE Dequantizer of(const float (&scale)[2], const float (& /*zero*/)[2]) {
-    constexpr float share = is_same<T, bfloat16> ? 0x1P64F : 1;
-    return {pack_pair<T>(scale[0] * share, scale[1] * share)};
+    const u32 scales = pack_pair<T>(scale[0], scale[1]);
+    return {is_same<T, bfloat16> ? multiply_pairs<T>(scales, 0x5f805f80U) : scales};
+  }
+  /// From two e8m0 codes, each in the low byte of a half. One that is too large becomes NaN.
+  static TILE_DEVICE Dequantizer of_exponents(u32 codes)
+    requires is_same<T, bfloat16>
+  {
+    return {__vminu2((codes + 0x00400040U) * 128, 0x7fc07fc0U)};
   }
 
   TILE_DEVICE Dequantizer from_lane(int lane) const {
@@ -103,18 +109,26 @@ struct Dequantizer<T, NoZeros> {
   }
 
   TILE_DEVICE Fragment operator()(u32 word) const {
+    constexpr int mantissa_bit = is_same<T, bfloat16> ? 6 : 9;
+    constexpr u32 magnitudes = 0x00070007U << mantissa_bit;
+    constexpr u32 signs = 0x80008000U;
     Fragment fragment;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const int shift = i % 2 * 4;
-      const u32 codes = (i < 2 ? word : word >> 8) & (0x000f000fU << shift);
+      // The shifts serve a byte's two codes: its high one lands in place, and its low one just
+      // below.
+      const int up = mantissa_bit - 4 - i / 2 * 8;
+      const u32 for_magnitudes = up >= 0 ? word << up : word >> -up;
+      const u32 for_signs = word << (8 - i / 2 * 8);
       u32 pair;
       if constexpr (is_same<T, bfloat16>) {
-        // One multiply makes two copies: the first gives the magnitude, and the second the sign.
-        asm("mul.lo.u32 %0, %1, %2;" : "=r"(pair) : "r"(codes), "r"(0x1040U >> shift));
-        pair &= 0x81c081c0U;
+        asm("lop3.b32 %0, %1, %2, %3, 0xe4;"  // Selects bits, where the compiler would use two.
+            : "=r"(pair)
+            : "r"(for_magnitudes), "r"(for_signs), "r"(magnitudes | magnitudes >> 4));
+        pair = pair << (4 - i % 2 * 4) & (magnitudes | signs);
       } else {
-        pair = (codes << (9 - shift) & 0x0e000e00U) | (codes << (12 - shift) & 0x80008000U);
+        const int low = 4 - i % 2 * 4;
+        pair = (for_magnitudes << low & magnitudes) | (for_signs << low & signs);
         pair = multiply_pairs<T>(pair, 0x74007400U);  // By 2^14.
       }
       fragment.blocks[i] = multiply_pairs<T>(pair, half_twice(scales, i % 2));
@@ -122,21 +136,5 @@ struct Dequantizer<T, NoZeros> {
     return fragment;
   }
 };
-
-/// Loads a scale or a zero point, and prefetches its neighbours, which are needed next, to L2.
-template <class S>
-TILE_DEVICE S load_group_value(const S* address) {
-  S value;
-  if constexpr (sizeof(S) == 4) {
-    asm volatile("ld.global.L2::128B.f32 %0, [%1];" : "=f"(value) : "l"(address) : "memory");
-  } else if constexpr (sizeof(S) == 1) {
-    u32 word;
-    asm volatile("ld.global.L2::128B.u8 %0, [%1];" : "=r"(word) : "l"(address) : "memory");
-    value.bits = word;
-  } else {
-    asm volatile("ld.global.L2::128B.b16 %0, [%1];" : "=h"(value.bits) : "l"(address) : "memory");
-  }
-  return value;
-}
 
 }  // namespace tile::gemm::int4

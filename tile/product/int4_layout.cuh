@@ -29,6 +29,12 @@ TILE_PORTABLE constexpr int column_of(int byte) {
 /// The code of a slab's row, from the byte that holds it.
 TILE_PORTABLE constexpr int code_in(int byte, int row) { return (byte >> (row / 8 * 4)) & 15; }
 
+/// The largest power of two that divides both: for a scale's `block` and a step's `depth`, the run
+/// of columns that always lies within one of each.
+TILE_PORTABLE constexpr int group_within(i64 block, int depth) {
+  return static_cast<int>((block | depth) & -(block | depth));
+}
+
 /// Stands for the type of the zero points where there are none, as the codes are e2m1.
 struct NoZeros {};
 

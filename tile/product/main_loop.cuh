@@ -18,6 +18,14 @@ TILE_DEVICE auto& either(A& a, B& b) {
   }
 }
 
+/// Where a tile starts: its matrix, its first row and column in the result, and its first k.
+struct TileOrigin {
+  Batch batch;
+  int row;
+  int column;
+  int k;
+};
+
 /// The decoder of a 16-bit weight, which wgmma reads from shared memory as it is. The decoder of
 /// another format derives from it, and replaces the members that differ.
 template <class T, TileConfig config_>
@@ -32,12 +40,12 @@ struct DenseDecoder {
   using Loader = TileLoader<BTile, config_.b.box_rows, config_.parts, loaders, may_multicast>;
   using Pipeline = StageBarriers<config_.stages>;
 
+  static constexpr int unrolled_steps = 1;
   /// Whether `multiply` itself waits for the next stage, given this many sums in each thread.
   static TILE_DEVICE constexpr bool waits_ahead(int /*count*/) { return false; }
 
   /// Each consumer warp makes one for each tile, perhaps before the previous kernel has finished.
-  TILE_DEVICE DenseDecoder(const LoopInputs&, const Batch&, int /*first_column*/, int /*first_k*/,
-                           int /*warp*/) {}
+  TILE_DEVICE DenseDecoder(const LoopInputs&, const TileOrigin&, int /*warp*/) {}
 
   /// Called before the first step.
   template <int count, class Step>
@@ -103,13 +111,14 @@ struct MainLoop {
   };
   /// The range of k for split `part` of split-k.
   static TILE_DEVICE KRange k_range(const LoopInputs& in, u32 part) {
-    const u32 steps = ceil_div(in.grid.k, step_depth);
-    const int first = steps * part / in.cluster_k;
-    return {first * step_depth, static_cast<int>(steps * (part + 1) / in.cluster_k) - first};
+    const u32 steps = ceil_div<u32>(in.grid.k, step_depth);
+    const int first = in.cluster_k.quotient(steps * part);
+    return {first * step_depth,
+            static_cast<int>(in.cluster_k.quotient(steps * (part + 1))) - first};
   }
 
   // ---- Producers --------------------------------------------------------------------------------
-  // One thread in each of `loaders` warps loads b, and as many load a. If the ring holds scales,
+  // `loaders` warps load b, and as many load a, each through one lane. If the ring holds scales,
   // there is one such warp for each input, and two whole warps copy the scales.
 
   static constexpr bool has_scale_warps = config.has_scale_warps();
@@ -118,22 +127,24 @@ struct MainLoop {
   static TILE_DEVICE constexpr int arrivals(int loaders) {
     return has_scale_warps ? 2 + 2 * warp_size : 2 * loaders;
   }
-  /// Whether this lane of producer warp `warp` takes part in `produce`.
-  static TILE_DEVICE bool produces(int warp) {
-    return (has_scale_warps && warp >= 2) || elect_lane();
-  }
 
   /// Loads `steps` stages of one input, from depth `k`, into the member `tiles` of each.
   template <class Loader, class Tiles>
   static TILE_DEVICE void fill(const Loader& loader, Tiles tiles, int k, int steps, Stage* ring,
                                Pipeline& pipeline, PipelineState& at) {
+    loader.with_mode([&](auto mode) {
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step, at.advance(), k += step_depth) {
-      pipeline.acquire(at, config.stage_lines * loader.bytes());
-      loader.load(ring[at.stage].*tiles, k, pipeline.full(at.stage));
-    }
+      for (const int end = k + steps * step_depth; k < end; at.advance(), k += step_depth) {
+        pipeline.wait_until_free(at);
+        if (elect_lane()) {
+          pipeline.full(at.stage).arrive_expecting(config.stage_lines * loader.bytes());
+          loader.load(mode, ring[at.stage].*tiles, k, pipeline.full(at.stage));
+        }
+      }
+    });
   }
-  /// Loads `steps` stages of the scales of one input or both, by a whole warp.
+  /// Loads `steps` stages of the scales of one input or both, by a whole warp. Each lane arrives
+  /// once for the loaders that are asynchronous, and once for the others.
   template <class... Loaders>
   static TILE_DEVICE void fill_scales(int k, int steps, Pipeline& pipeline, PipelineState& at,
                                       const Loaders&... loaders) {
@@ -141,27 +152,39 @@ struct MainLoop {
     for (int left = steps; left > 0; --left, at.advance(), k += step_depth) {
       pipeline.wait_until_free(at);
       (loaders.load(at.stage, k, left == 1), ...);
-      pipeline.full(at.stage).arrive_after_copies();
+      if constexpr ((Loaders::is_async || ...)) pipeline.full(at.stage).arrive_after_copies();
+      if constexpr ((!Loaders::is_async || ...)) pipeline.full(at.stage).arrive();
     }
   }
 
-  /// Loads the tile at `place`. For the kernel's first tile, it also does the PDL wait if needed.
+  /// Loads the tile at `place`. For the kernel's first tile, it calls `await_barriers()` once it is
+  /// ready to load, and does the PDL wait if needed.
   template <int loaders>
-  static TILE_DEVICE void produce(const LoopInputs& in, int warp, const TileGrid::Place& place,
+  static TILE_DEVICE void produce(const LoopInputs& in, int warp, TileGrid::Place place,
                                   KRange range, bool is_first_tile, Stage* ring, Pipeline& pipeline,
-                                  PipelineState& at) {
+                                  PipelineState& at, auto await_barriers) {
     constexpr int warps = has_scale_warps ? 1 : loaders;
-    constexpr bool may_multicast = loaders == 2;
-    const auto [first_k, steps] = range;
+    constexpr bool may_multicast = loaders == 2 || (X & 1);
+    const int first_k = uniform(range.first_k);
+    const int steps = uniform(range.steps);
+    place = {uniform(place.tile_m),
+             uniform(place.tile_n),
+             {uniform(place.batch[0]), uniform(place.batch[1])}};
     if (!has_scale_warps || warp < 2) {
       if (warp < warps) {
         const typename Decoder::template Loader<warps, may_multicast> b(
             in.b, place.batch, place.tile_n * config.columns(), in.grid.n, warp);
+        if (is_first_tile) {
+          if (elect_lane()) prefetch_descriptor(in.b.whole);
+          await_barriers();
+        }
         // A constant b loads before the PDL wait. Any other b can only be prefetched to L2.
         if (is_first_tile && !in.constant_b) {
           const int early = min(steps, config.stages) * step_depth;
 #pragma unroll 1
-          for (int k = 0; k < early; k += ATile::columns) b.prefetch(first_k + k);
+          for (int k = 0; k < early; k += ATile::columns) {
+            if (elect_lane()) b.prefetch(first_k + k);
+          }
           wait_for_predecessor();
         }
         fill(b, &Stage::b, first_k, steps, ring, pipeline, at);
@@ -169,23 +192,28 @@ struct MainLoop {
         const ALoader<warps, may_multicast> a(in.a, place.batch, place.tile_m * config.tile_m,
                                               in.grid.m, warp - warps);
         if (is_first_tile) {
-          prefetch_descriptor(in.a.whole);
-          prefetch_descriptor(in.a.edge);
+          if (elect_lane()) {
+            prefetch_descriptor(in.a.whole);
+            prefetch_descriptor(in.a.edge);
+          }
+          await_barriers();
           wait_for_predecessor();
         }
         fill(a, &Stage::a, first_k, steps, ring, pipeline, at);
       }
     } else if constexpr (has_scale_warps) {
       if (warp == 2) {
-        const typename Decoder::BScaleLoader b(in.b.scales, place.batch,
-                                               place.tile_n * config.columns(), in.grid.n,
-                                               in.grid.k, pipeline.b);
+        const typename Decoder::Scales::BScaleLoader b(in.b.scales, place.batch,
+                                                       place.tile_n * config.columns(), in.grid.n,
+                                                       in.grid.k, pipeline.b);
+        if (is_first_tile) await_barriers();
         if (is_first_tile && !in.constant_b) wait_for_predecessor();
         fill_scales(first_k, steps, pipeline, at, b);
       } else {
-        const typename Decoder::AScaleLoader a(in.a.scales, place.batch,
-                                               place.tile_m * config.tile_m, in.grid.m, in.grid.k,
-                                               pipeline.a);
+        const typename Decoder::Scales::AScaleLoader a(in.a.scales, place.batch,
+                                                       place.tile_m * config.tile_m, in.grid.m,
+                                                       in.grid.k, pipeline.a);
+        if (is_first_tile) await_barriers();
         if (is_first_tile) wait_for_predecessor();
         fill_scales(first_k, steps, pipeline, at, a);
       }
@@ -195,9 +223,10 @@ struct MainLoop {
   // ---- Consumers --------------------------------------------------------------------------------
 
   /// What a decoder sees of the loop.
-  template <bool swapped_, class Barriers, class Release>
+  template <bool swapped_, bool keeps_last_, class Barriers, class Release>
   struct Step {
     static constexpr bool swapped = swapped_;
+    static constexpr bool keeps_last = keeps_last_;  ///< The caller releases the last stage.
 
     int row;  ///< The warpgroup's first row in wgmma's left operand.
     Barriers& pipeline;
@@ -206,26 +235,41 @@ struct MainLoop {
     int left;          ///< The steps that remain, with this one.
     int index = 0;     ///< The steps that are done.
     u32 previous = 0;  ///< The previous step's stage.
+
+    TILE_DEVICE void advance() {
+      previous = at.stage;
+      at.advance();
+      ++index;
+      --left;
+    }
   };
+
+  /// By a warpgroup that has no rows in a tile. It still has to free the stages.
+  template <class Barriers, class Release>
+  static TILE_DEVICE void skip(int steps, Barriers& pipeline, PipelineState& at, Release release) {
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step, at.advance()) {
+      pipeline.wait(at);
+      release(at.stage);
+    }
+  }
 
   /// By one warpgroup: sums = its 64 rows of a, from `row`, times all of b; or, `swapped`, its 64
   /// rows of b times all of a. `steps` is at least 1, and `release(stage)` frees a stage.
-  template <bool swapped, int count, class Barriers, class Release>
+  template <bool swapped, bool keeps_last = false, int count, class Barriers, class Release>
   static TILE_DEVICE void consume(Decoder& decoder, float (&sums)[count], int row, int steps,
                                   const Stage* ring, Barriers& pipeline, PipelineState& at,
                                   Release release) {
     constexpr bool waits_ahead = Decoder::waits_ahead(count);
-    Step<swapped, Barriers, Release> step{row, pipeline, at, release, steps};
+    Step<swapped, keeps_last, Barriers, Release> step{row, pipeline, at, release, steps};
     decoder.start(sums, step);
     if (waits_ahead) pipeline.wait(at);
     // Tests the counter that the decoder uses, so that only one of the two takes a register.
-#pragma unroll 1
-    for (; has_scale_warps ? step.left > 0 : step.index < steps;
-         ++step.index, --step.left, at.advance()) {
+#pragma unroll(Decoder::unrolled_steps)
+    for (; has_scale_warps ? step.left > 0 : step.index < steps; step.advance()) {
       decoder.prepare(step.index);
       if (!waits_ahead) pipeline.wait(at);
       decoder.multiply(sums, ring[at.stage], step);
-      step.previous = at.stage;
     }
     decoder.finish(sums, step);
   }

@@ -51,6 +51,10 @@ struct View : MatrixView {
   [[nodiscard]] TILE_PORTABLE T* row_at(const Index (&batch)[axes], i64 row) const {
     return static_cast<T*>(data) + offset_of(batch, row);
   }
+  template <class T, class Index, int axes>
+  [[nodiscard]] TILE_PORTABLE MatrixView matrix(const Index (&batch)[axes]) const {
+    return {row_at<T>(batch, 0), row_stride, column_stride};
+  }
 };
 
 /// The elements, along either axis, that a float8 block scale covers.
@@ -116,18 +120,18 @@ struct TileGrid {
   int n;
   int k;
   u32 tiles_m;
-  u32 tiles_n;
-  u32 group_m;
-  u32 inner_batch;
   u32 count;
+  GroupedOrder order;
+  Divisor matrix_tiles;
+  Divisor inner_batch;
 
   [[nodiscard]] TILE_PORTABLE Place locate(u32 index) const {
-    const u32 batch = index / (tiles_m * tiles_n);
-    index -= batch * tiles_m * tiles_n;
-    const auto [row, column] = grouped_place(index, tiles_m, tiles_n, group_m);
+    const u32 batch = matrix_tiles.quotient(index);
+    const u32 outer = inner_batch.quotient(batch);
+    const auto [row, column] = order.place(index - (batch * matrix_tiles.value));
     return {static_cast<int>(row),
             static_cast<int>(column),
-            {static_cast<int>(batch % inner_batch), static_cast<int>(batch / inner_batch)}};
+            {static_cast<int>(batch - (outer * inner_batch.value)), static_cast<int>(outer)}};
   }
 };
 
@@ -150,16 +154,16 @@ struct TmaInput {
 
 /// All that the main loop reads.
 struct LoopInputs {
-  TmaInput a;
-  TmaInput b;
   TileGrid grid;
   bool constant_b;  ///< b may be read before the PDL wait.
 
   /// The blocks of a cluster: side by side along m or n, or each with a share of k.
   u32 cluster_m;
   u32 cluster_n;
-  u32 cluster_k;
+  Divisor cluster_k;
 
+  TmaInput a;
+  TmaInput b;
   View b_zeros;
 };
 
@@ -173,12 +177,12 @@ struct StreamParameters {
 struct InputLayout {
   bool k_major = true;
   int box_rows = 0;            ///< The rows of one TMA box.
-  int row_bytes = line_bytes;  ///< A row's bytes for each line of k. Fewer for int4.
-  /// Rows that are known to share a scale: 1, or a multiple of 16. With 0, the ring holds no
-  /// scales.
+  int row_bytes = line_bytes;  ///< A row's bytes for each line of k. Fewer for 4 bits.
+  /// Rows that are known to share a float8 scale: 1, or a multiple of 16.
   int rows_per_scale = 0;
-  /// If false, the scales are loaded once, with a tile's last stage, into a single buffer. Each
-  /// later tile of the block then needs at least `stages` steps, or it would overwrite them early.
+  /// If false, the scales are applied once, to the finished sums. In the ring they then come with a
+  /// tile's last stage, into a single buffer. Each later tile of the block needs at least `stages`
+  /// steps, or it would overwrite them early.
   bool scales_each_step = true;
 };
 
@@ -191,10 +195,12 @@ struct TileConfig {
   int tile_n;  ///< Rows of b.
   int stages;
   int stage_lines = 1;  ///< The depth of a stage, in 128-byte lines of a.
+  int waves = 1;        ///< The runs of 64 rows of a that each warpgroup takes.
   int parts = 1;        ///< 2 if gated: half of the tile's rows come from each half of b.
   bool is_batched = true;
   InputLayout a;
   InputLayout b;
+  bool scales_in_ring = false;  ///< For float8. Otherwise the consumers load them.
 
   /// The tile's width in the result.
   [[nodiscard]] TILE_PORTABLE constexpr int columns() const { return tile_n / parts; }
@@ -206,9 +212,9 @@ struct TileConfig {
     return max(stages * stage_bytes(), ceil_div(tile_m * sums_pitch(tile_n) * 4, 1024) * 1024);
   }
 
-  [[nodiscard]] TILE_PORTABLE constexpr bool has_scale_warps() const {
-    return b.rows_per_scale > 0;
-  }
+  /// Such a weight is decoded in registers, so it must be on wgmma's 64-row side.
+  [[nodiscard]] TILE_PORTABLE constexpr bool is_packed() const { return b.row_bytes < line_bytes; }
+  [[nodiscard]] TILE_PORTABLE constexpr bool has_scale_warps() const { return scales_in_ring; }
   [[nodiscard]] TILE_PORTABLE constexpr int scale_floats(InputLayout input, int rows) const {
     if (!has_scale_warps()) return 0;
     const int lines = input.scales_each_step ? stages * stage_lines : 1;
@@ -220,10 +226,8 @@ struct TileConfig {
     return ceil_div((16 * stages) + (4 * floats) + extra, 1024) * 1024;
   }
 
-  /// Whether the streaming kernel's consumers take registers from the producers (setmaxnreg).
-  [[nodiscard]] TILE_PORTABLE constexpr bool stream_moves_registers() const { return tile_m > 128; }
   [[nodiscard]] TILE_PORTABLE constexpr int stream_threads() const {
-    return ((tile_n / 16) + (has_scale_warps() || stream_moves_registers() ? 4 : 2)) * warp_size;
+    return ((tile_n / 16) + (has_scale_warps() ? 4 : 2)) * warp_size;
   }
   [[nodiscard]] TILE_PORTABLE constexpr int stream_bytes() const {
     return ring_or_sums_bytes() + pipeline_bytes();
@@ -233,5 +237,54 @@ struct TileConfig {
     return stream_bytes() <= 113 * 1024 ? 2 : 1;
   }
 };
+
+/// The launch that quantises a product's rows. A warp takes `passes` vectors a lane of one row.
+struct QuantizedRows {
+  static constexpr int threads = 128;
+  static constexpr int vector_width = 8;
+  static constexpr int passes = 4;
+
+  MatrixView from;
+  Scales from_scales;  ///< Set only if `from` is float8 already.
+  MatrixView codes;
+  MatrixView scales;
+  int m;
+  int k;
+};
+
+inline constexpr int max_result_maps = 4;
+
+template <int view_count>
+struct PersistentParameters {
+  LoopInputs inputs;
+  /// For a packed weight. Each tile after these is shared by two clusters, a warpgroup's rows to
+  /// each, so that a last round of few tiles takes half as long.
+  u32 whole_tiles;
+  TensorMap results[max_result_maps];
+  View views[view_count];
+};
+
+/// The persistent kernel's threads and shared memory. A warp stores results in 16-row TMA boxes.
+struct PersistentBlock {
+  TILE_PORTABLE constexpr explicit PersistentBlock(const TileConfig& config)
+      : consumer_warps((config.is_packed() ? config.tile_n : config.tile_m / config.waves) / 16),
+        threads((consumer_warps * warp_size) + warpgroup_size) {
+    const int ring = (config.stages * config.stage_bytes()) + config.pipeline_bytes();
+    const int box_for_each_warp = consumer_warps * 16 * line_bytes;
+    boxes_per_warp =
+        config.is_packed() ? 0 : min((hopper_shared_bytes - ring) / box_for_each_warp, 4);
+    shared_bytes = ring + (boxes_per_warp * box_for_each_warp);
+  }
+
+  int consumer_warps;
+  int threads;
+  int boxes_per_warp = 0;
+  int shared_bytes = 0;
+};
+
+/// Whether the persistent kernel's results leave through TMA.
+TILE_PORTABLE constexpr bool stores_by_boxes(bool packed, bool are_halves, int width) {
+  return packed && are_halves && width >= tile_depth;
+}
 
 }  // namespace tile::gemm

@@ -17,7 +17,6 @@ TILE_DEVICE void multiply_streaming(const StreamParameters<E::view_count>& p) {
   constexpr TileConfig config = Loop::config;
   constexpr int consumer_warps = config.tile_n / 16;
   constexpr int consumers = consumer_warps * warp_size;
-  constexpr bool moves_registers = config.stream_moves_registers();
   struct Shared {
     union {
       typename Loop::Stage ring[Loop::config.stages];
@@ -32,38 +31,32 @@ TILE_DEVICE void multiply_streaming(const StreamParameters<E::view_count>& p) {
 
   // Release early, so that the next kernel's loads use DRAM during this one's epilogue.
   release_successor();
-  if (warp == consumer_warps && elect_lane()) {
-    prefetch_descriptor(in.b.whole);
-    shared.pipeline.initialize(Loop::arrivals(1), consumer_warps);
-  }
+  if (warp == 0) shared.pipeline.initialize_by_warp(Loop::arrivals(1), consumer_warps);
+  const auto await_barriers = [] { named_barrier_sync<Loop::config.stream_threads()>(2); };
 
   // Find the tile, and this block's share of k.
   const int rank = cluster_rank();
-  TileGrid::Place place = in.grid.locate(blockIdx.x / in.cluster_k);
+  TileGrid::Place place = in.grid.locate(cluster_id());
   if constexpr (!config.is_batched) place.batch[0] = place.batch[1] = 0;
   const TiledResult matrix{{place.batch[0], place.batch[1]}, in.grid.m, in.grid.n};
   const int first_row = place.tile_m * config.tile_m;
   const int first_column = place.tile_n * config.columns();
   const auto range = Loop::k_range(in, rank);
-  __syncthreads();
 
   typename Loop::PipelineState at;
   if (warp >= consumer_warps) {
-    if constexpr (moves_registers) shrink_registers_to<32>();
-    // The warps that are there only to give up their registers load nothing.
-    if ((!moves_registers || warp < consumer_warps + 2) && Loop::produces(warp - consumer_warps)) {
-      Loop::template produce<1>(in, warp - consumer_warps, place, range, true, shared.ring,
-                                shared.pipeline, at);
-    }
+    Loop::template produce<1>(in, warp - consumer_warps, place, range, true, shared.ring,
+                              shared.pipeline, at, await_barriers);
     __syncwarp();
-    if (in.cluster_k > 1) cluster_sync_shared();
+    if (in.cluster_k.value > 1) cluster_sync_shared();
   } else {
-    if constexpr (moves_registers) grow_registers_to<232>();
+    await_barriers();
     if (rank == 0) {
       E::template prefetch<config.tile_m, config.columns(), consumers>(p.views, matrix, first_row,
                                                                        first_column, threadIdx.x);
     }
-    Decoder decoder(in, place.batch, first_column, range.first_k, warp);
+    Decoder decoder(in, {{place.batch[0], place.batch[1]}, first_row, first_column, range.first_k},
+                    warp);
     wait_for_predecessor();
     float sums[config.tile_m / 2];
     Loop::template consume<true>(decoder, sums, warp / 4 * wgmma_rows, range.steps, shared.ring,
@@ -78,13 +71,13 @@ TILE_DEVICE void multiply_streaming(const StreamParameters<E::view_count>& p) {
       shared.sums[i / 4 * 8 + lane % 4 * 2 + i % 2][warp * 16 + lane / 4 + i / 2 % 2 * 8] = sums[i];
     }
     // In a cluster of one, the cluster barrier is a block barrier that all must reach at one PC.
-    in.cluster_k > 1 ? cluster_sync_shared() : sync_threads<consumers>();
+    in.cluster_k.value > 1 ? cluster_sync_shared() : sync_threads<consumers>();
     finish_sums<E, config.tile_m, config.tile_n, consumers, true>(
         shared.sums[0], p.views, matrix, first_row, first_column, rank * consumers + threadIdx.x,
-        in.cluster_k);
+        in.cluster_k.value);
   }
   // No block may leave while another reads its sums.
-  if (in.cluster_k > 1) {
+  if (in.cluster_k.value > 1) {
     cluster_arrive_relaxed();
     cluster_wait();
   }

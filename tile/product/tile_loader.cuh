@@ -1,4 +1,4 @@
-// One thread's TMA loads of an input's tiles.
+// One warp's TMA loads of an input's tiles.
 #pragma once
 
 #include "tile/product/parameters.cuh"
@@ -8,8 +8,31 @@ namespace tile::gemm {
 
 using Batch = int[tiled_batch_axes];
 
-/// Loads box `loader` of each tile, and every `loaders`-th after it. Several threads share the
-/// boxes, because one could not issue them as fast as the tensor cores consume them.
+template <LoadMode mode>
+struct ModeTag {};
+
+template <LoadMode mode>
+TILE_DEVICE void load_box_in(ModeTag<mode>, void* to, const TensorMap& map, Coordinates at,
+                             Barrier& barrier) {
+  if constexpr (mode == LoadMode::plain) load_box(to, map, at, barrier);
+  if constexpr (mode == LoadMode::once) load_box_once(to, map, at, barrier);
+  if constexpr (mode == LoadMode::multicast) multicast_box(to, map, at, barrier, 0b11);
+}
+
+/// Calls `body(tag)`, so that a loop of loads inside it tests the mode only once.
+template <bool may_multicast, class Body>
+TILE_DEVICE void with_mode(LoadMode mode, Body body) {
+  if (mode == LoadMode::once) {
+    body(ModeTag<LoadMode::once>{});
+  } else if (!may_multicast || mode == LoadMode::plain) {
+    body(ModeTag<LoadMode::plain>{});
+  } else if constexpr (may_multicast) {
+    body(ModeTag<LoadMode::multicast>{});
+  }
+}
+
+/// Loads box `loader` of each tile, and every `loaders`-th after it. A whole warp makes it, from
+/// uniform values, so that the loads need no moves to uniform registers.
 ///
 /// The tile has `parts` runs of rows, each from its own `part_rows` of the input. Rows past the
 /// edge keep what the stage held, and their sums are dropped.
@@ -45,11 +68,20 @@ class TileLoader {
   /// Switches to evict-first loads, for a tile that turns out at run time to have no other reader.
   TILE_DEVICE void read_once() { mode_ = LoadMode::once; }
 
-  /// Starts loading one stage, from depth `k` on.
+  TILE_DEVICE void with_mode(auto body) const { gemm::with_mode<may_multicast>(mode_, body); }
+
+  /// By one lane: starts loading a stage, from depth `k` on.
   template <int lines>
-  TILE_DEVICE void load(Tile (&tiles)[lines], int k, Barrier& barrier) const {
+  TILE_DEVICE void load(auto mode, Tile (&tiles)[lines], int k, Barrier& barrier) const {
 #pragma unroll
-    for (int line = 0; line < lines; ++line) load(tiles[line], k + line * Tile::columns, barrier);
+    for (int i = 0; i < count; ++i) {
+      if (!issues_ || !boxes_[i].is_live) continue;
+#pragma unroll
+      for (int line = 0; line < lines; ++line) {
+        load_box_in(mode, tiles[line].from_row(first_box_row_ + i * loaders * box_rows),
+                    *boxes_[i].map, coordinates(i, k + line * Tile::columns), barrier);
+      }
+    }
   }
   /// Prefetches one line of k to L2.
   TILE_DEVICE void prefetch(int k) const {
@@ -67,20 +99,6 @@ class TileLoader {
   };
   static constexpr int count = ceil_div(Tile::rows / box_rows, loaders);
 
-  TILE_DEVICE void load(Tile& tile, int k, Barrier& barrier) const {
-#pragma unroll
-    for (int i = 0; i < count; ++i) {
-      if (!issues_ || !boxes_[i].is_live) continue;
-      void* to = tile.from_row(first_box_row_ + i * loaders * box_rows);
-      if (mode_ == LoadMode::once) {
-        load_box_once(to, *boxes_[i].map, coordinates(i, k), barrier);
-      } else if (may_multicast && mode_ == LoadMode::multicast) {
-        multicast_box(to, *boxes_[i].map, coordinates(i, k), barrier, 0b11);
-      } else {
-        load_box(to, *boxes_[i].map, coordinates(i, k), barrier);
-      }
-    }
-  }
   TILE_DEVICE Coordinates coordinates(int box, int k) const {
     const int row = boxes_[box].row;
     return {Tile::k_major ? k : row, Tile::k_major ? row : k, batch_[0], batch_[1]};

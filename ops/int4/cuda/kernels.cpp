@@ -4,14 +4,18 @@
 #include "core/arithmetic.hpp"
 #include "core/fail.hpp"
 #include "cuda/general.hpp"
-#include "ops/int4/cuda/parameters.cuh"
+#include "opkiln/options.hpp"
 #include "ops/int4/declared.hpp"
-#include "ops/matmul/cuda/support.hpp"
+#include "ops/matmul/cuda/few_rows.hpp"
 
 namespace opkiln::int4 {
 namespace {
 
+using namespace tile::gemm;        // NOLINT(google-build-using-namespace)
+using namespace tile::gemm::int4;  // NOLINT(google-build-using-namespace)
+using matmul::Cluster;
 using matmul::Product;
+using tile::i64;
 
 // The numbers in the estimates are fitted to Llama 3.1 8B's products on an H100 SXM.
 
@@ -25,35 +29,25 @@ class TensorCoreKernel : public CudaKernel {
  public:
   TensorCoreKernel(const Op& op, std::string name, TargetRange targets,
                    std::vector<std::pair<std::string, std::int64_t>> design, bool batch_invariant)
-      : CudaKernel(
-            {.name = std::move(name),
-             .op = op.name,
-             .targets = targets,
-             .design = std::move(design),
-             .needs = {{.slot = CallView(op).a.slot,
-                        .dtypes = half_dtypes,
-                        .contiguous_rows = true,
-                        .row_alignment = 16},
-                       {.slot = CallView(op).b.slot, .contiguous_rows = true, .row_alignment = 16}},
-             .batch_invariant = batch_invariant}) {}
+      : CudaKernel({.name = std::move(name),
+                    .op = op.name,
+                    .targets = targets,
+                    .design = std::move(design),
+                    .needs = {{.slot = CallView(op).a.slot,
+                               .dtypes = half_dtypes,
+                               .contiguous_rows = true,
+                               .row_alignment = 16}},
+                    .batch_invariant = batch_invariant}) {}
 
  protected:
   Status accepts(const Problem& problem, const Target& /*target*/) const override {
     const Product product(problem);
     if (product.k == 0) return decline("k is 0, needs at least one group");
     if (!product.batch.empty()) return decline("the leading axes need to merge into one");
-    if (product.k > brick_columns && product.b.column_stride != brick_bytes) {
-      return decline("codes has strides {}, needs each slab to be contiguous",
-                     to_string(problem.tensor(product.b.slot).strides));
-    }
-    if (product.epilogue.accumulators > 1 && product.n % slab_rows != 0) {
-      return decline("the halves of a gated weight have {} rows, need a multiple of {}", product.n,
-                     slab_rows);
-    }
     if (std::max({product.m, product.b_rows(), product.k}) > std::int64_t{1} << 22) {
       return decline("the product needs sizes of at most 2^22");
     }
-    return {};
+    return accepts_packed(problem, product);
   }
 };
 
@@ -67,7 +61,8 @@ class FewRowsKernel final : public TensorCoreKernel {
   [[nodiscard]] double estimate(const Problem& problem, const Target& target) const override {
     const Product product(problem);
     const int rows = config_.rows;
-    const std::int64_t slabs = block_slabs(product, target) * product.epilogue.accumulators;
+    const std::int64_t slabs =
+        block_slabs(product, config_, target) * product.epilogue.accumulators;
     const std::int64_t passes = ceil_div(slabs, config_for(product, target).pass_slabs);
     const std::int64_t rounds = ceil_div(ceil_div(product.m, rows), target.sm_count);
     const double per_slab = rows > 8 ? 3.35e-4 : 2.25e-4;
@@ -75,70 +70,41 @@ class FewRowsKernel final : public TensorCoreKernel {
     const double busiest_sm =
         static_cast<double>(rounds * product.k) *
         ((per_slab * static_cast<double>(slabs)) + (per_pass * static_cast<double>(passes)));
+    // e2m1 codes take twice the instructions of int4's.
+    const double decoding = product.b.format == matmul::Format::fp4 ? 1.12 : 1;
     const double rereading = product.m > rows ? 1.3 : 1;
-    return 2.4 + (0.07 * rows) + (rereading * std::max(busiest_sm, reading_microseconds(product)));
+    return 2.4 + (0.07 * rows) +
+           (rereading * decoding * std::max(busiest_sm, reading_microseconds(product)));
   }
 
   [[nodiscard]] KernelSource source(const Problem& problem, const Target& target) const override {
     const Product product(problem);
     const FewRowsConfig config = config_for(product, target);
-    const auto [rows, warps, span, pass_slabs, k, group, budget] = config;
-    const std::string fields = fmt::format("FewRowsConfig{{{}, {}, {}, {}, {}, {}, {}}}", rows,
-                                           warps, span, pass_slabs, k, group, budget);
-    return instantiate(
-        problem, product, "int4", {"ops/int4/cuda/few_rows.cuh"},
-        {metadata().name,
-         cuda::templated("FewRows", "T", product.b.scales.dtype, fields, "E") + "::run",
-         "FewRowsParameters", config.threads(), 1},
-        k);
+    return instantiate(problem, product, "int4", {"tile/product/few_rows.cuh"},
+                       {metadata().name, few_rows_source(problem, product, config, "E") + "::run",
+                        "tile::gemm::int4::FewRowsParameters", config.threads(), 1},
+                       config.k);
   }
 
   void describe(const Problem& problem, const Target& target, LaunchList& launches) const override {
     const Product product(problem);
     const FewRowsConfig config = config_for(product, target);
-    const std::int64_t slabs = block_slabs(product, target);
-    Launch& launch = matmul::add_launch(launches, ceil_div(product.n, slabs * slab_rows),
-                                        config.threads(), config.shared_bytes());
-    launch.grid.y = static_cast<u32>(ceil_div(product.m, config.rows));
-    auto& p = launch.parameters<FewRowsParameters<max_views>>();
-    p.x_row_stride = product.a.row_stride;
-    p.m = static_cast<int>(product.m);
-    p.n = static_cast<int>(product.n);
-    p.block_slabs = static_cast<int>(slabs);
-    p.codes = {nullptr, product.b.row_stride, brick_bytes, 1};
-    p.constant_weight = product.constant_b;
-    bind(launch, p.x, product.a);
-    bind(launch, p.codes.data, product.b);
-    bind(launch, p.scales, product.b.scales);
-    bind(launch, p.zeros, product.b.zeros);
-    bind_epilogue(launch, p.views, product);
+    Launch& launch = add_few_rows_launch(launches, product, config, target);
+    bind(launch, launch.parameters<FewRowsParameters<max_views>>(), product, config, target);
   }
 
  private:
-  /// How many slabs (16 result columns each) one block computes.
-  [[nodiscard]] std::int64_t block_slabs(const Product& product, const Target& target) const {
-    const auto blocks_across =
-        std::max<i64>(target.sm_count / ceil_div(product.m, config_.rows), 1);
-    return std::max<i64>(ceil_div(product.n, slab_rows * blocks_across), 1);
-  }
-
-  /// A block fills an SM's shared memory, or two would land on the first SMs to come free.
   [[nodiscard]] FewRowsConfig config_for(const Product& product, const Target& target) const {
     FewRowsConfig config = config_;
-    config.k = static_cast<int>(product.k);
-    config.group = static_cast<int>(product.b.block_k);
-    config.budget = target.shared_memory_per_block;
+    int budget = target.shared_memory_per_block;
     // A long x is streamed too. A deep ring would delay its loads, and it needs shared memory.
-    const bool is_long = config.k > 8192;
-    if (config.rows == 1) config.budget = std::min(config.budget, (is_long ? 160 : 195) << 10);
+    const bool is_long = product.k > 8192;
+    if (config.rows == 1) budget = std::min(budget, (is_long ? 160 : 195) << 10);
     if (config.rows > 8 && is_long && target.architecture == 90 &&
         product.b_rows() <= std::int64_t{4} * slab_rows * target.sm_count) {
       config.pass_slabs = 4;
     }
-    // Halve the span if k is short, or if groups are small: each group takes registers.
-    if (config.k <= config.chunk() / 2 || config.group == 32) config.span = 128;
-    while (config.stages() < 5 && config.pass_slabs > 2) config.pass_slabs -= 2;
-    return config;
+    return specialized(config, product, budget);
   }
 
   Status accepts(const Problem& problem, const Target& target) const override {
@@ -157,84 +123,135 @@ class FewRowsKernel final : public TensorCoreKernel {
   FewRowsConfig config_;
 };
 
-/// The streaming kernel of tile/product/, with the int4 decoder.
-class TileKernel final : public TensorCoreKernel {
+/// What the two Hopper kernels of tile/product/ share, with the 4-bit decoder.
+class HopperKernel : public TensorCoreKernel {
  public:
-  TileKernel(const Op& op, int tile_m, int tile_n, int stages, int split)
+  HopperKernel(const Op& op, std::string_view kind, const TileConfig& config, Cluster cluster)
       : TensorCoreKernel(op,
-                         fmt::format("tiles_{}x{}{}", tile_m, tile_n,
-                                     split > 1 ? fmt::format("_k{}", split) : ""),
+                         fmt::format("{}_{}x{}{}{}", kind, config.tile_m, config.tile_n,
+                                     cluster.n > 1 ? "_n2" : "",
+                                     cluster.k > 1 ? fmt::format("_k{}", cluster.k) : ""),
                          matmul::hopper,
-                         {{"tile_m", tile_m},
-                          {"tile_n", tile_n},
-                          {"tile_k", depth},
-                          {"stages", stages},
-                          {"cluster_k", split}},
-                         split == 1),
-        config_{.tile_m = tile_m,
-                .tile_n = tile_n,
-                .stages = stages,
-                .stage_lines = depth / brick_columns,
-                .is_batched = false,
-                .b = {.row_bytes = brick_bytes / slab_rows}},
-        split_(split) {}
+                         {{"tile_m", config.tile_m},
+                          {"tile_n", config.tile_n},
+                          {"tile_k", config.stage_lines * brick_columns},
+                          {"stages", config.stages},
+                          {"cluster_n", cluster.n},
+                          {"cluster_k", cluster.k}},
+                         cluster.k <= 2),
+        config_(config),
+        cluster_(cluster) {
+    config_.is_batched = false;
+    config_.b.row_bytes = brick_bytes / slab_rows;
+  }
 
-  [[nodiscard]] double estimate(const Problem& problem, const Target& target) const override {
-    const Product product(problem);
-    const int rows = config_.tile_m;
-    const int blocks_per_sm = config_.stream_blocks_per_sm();
-    const std::int64_t row_tiles = std::max<i64>(ceil_div(product.m, rows), 1);
-    const std::int64_t rounds = ceil_div(row_tiles * ceil_div(product.b_rows(), config_.tile_n),
-                                         matmul::resident_clusters(target, split_) * blocks_per_sm);
-    // Two small blocks land on one SM even while others are idle.
-    const double step =
-        config_.tile_n * blocks_per_sm > 128
-            ? 0.6 + (0.0045 * rows)
-            : std::max(0.41 + (0.0013 * rows), 0.0047 * rows) + (rows == 128 ? 0.07 : 0);
-    const auto steps = static_cast<double>(ceil_div(product.k, std::int64_t{depth} * split_));
-    const auto sums = static_cast<double>(ceil_div(product.m, row_tiles) * config_.tile_n);
-    const double ends = 2 + (1.2e-4 * sums) + (0.9 * (split_ - 1));
-    return ends + std::max(reading_microseconds(product),
-                           (static_cast<double>(rounds) * (ends + (steps * step))) - ends);
+ protected:
+  [[nodiscard]] std::int64_t steps(const Product& product) const {
+    return ceil_div(product.k, std::int64_t{config_.stage_lines} * brick_columns);
   }
-  [[nodiscard]] KernelSource source(const Problem& problem, const Target&) const override {
-    return matmul::stream_source(problem, config_, "int4", "tiles");
-  }
-  void describe(const Problem& problem, const Target&, LaunchList& launches) const override {
-    matmul::describe_stream(problem, config_, split_, launches);
-  }
+
+  TileConfig config_;
+  Cluster cluster_;
 
  private:
-  static constexpr int depth = 2 * brick_columns;  ///< The k of one stage.
+  /// Kernels that split k alike give the same bits. A narrow weight needs the split for few rows,
+  /// so it is split for any number of them.
+  [[nodiscard]] int invariant_split(const Product& product) const {
+    return product.b_rows() <= 8192 && steps(product) >= 8 ? 2 : 1;
+  }
 
   Status accepts(const Problem& problem, const Target& target) const override {
     if (Status status = TensorCoreKernel::accepts(problem, target); !status) return status;
     const Product product(problem);
-    if (ceil_div(product.k, depth) < split_) {
-      return decline("k is {}, too short to split {} ways", product.k, split_);
+    if (steps(product) < cluster_.k) {
+      return decline("k is {}, too short to split {} ways", product.k, cluster_.k);
     }
-    const auto steps_forward = [](bool has_steps, std::int64_t stride) {
-      return !has_steps || (stride > 0 && stride < cuda::map_stride_limit);
-    };
-    if (!steps_forward(product.m > 1, product.a.row_stride) ||
-        !steps_forward(product.b_rows() > slab_rows, product.b.row_stride)) {
-      return decline("x and codes need positive strides between their rows");
+    if (current_options().batch_invariant && cluster_.k != invariant_split(product)) {
+      return decline("under batch_invariant, this weight's k is summed in {} part(s)",
+                     invariant_split(product));
+    }
+    if (target.sm_count < cluster_.n) {
+      return decline("its cluster needs {} SMs, and sm_limit is {}", cluster_.n, target.sm_count);
     }
     if (ceil_div(product.m, config_.tile_m) * ceil_div(product.b_rows(), config_.tile_n) >
         std::int64_t{1} << 26) {
       return decline("the product needs at most 2^26 tiles");
     }
-    return {};
+    return accepts_input(problem, product, product.a, product.m, config_.tile_m);
+  }
+};
+
+class StreamKernel final : public HopperKernel {
+ public:
+  StreamKernel(const Op& op, const TileConfig& config, int split)
+      : HopperKernel(op, "tiles", config, {.k = split}) {}
+
+  [[nodiscard]] double estimate(const Problem& problem, const Target& target) const override {
+    const Product product(problem);
+    const int rows = config_.tile_m;
+    const std::int64_t tiles = tile_grid(product, config_).count;
+    const int blocks_per_sm = spreads(tiles, target) ? 1 : config_.stream_blocks_per_sm();
+    const std::int64_t rounds =
+        ceil_div(tiles, matmul::resident_clusters(target, cluster_.k) * blocks_per_sm);
+    // Decoding is bound by its instructions' latency, until an SM has more than two warpgroups.
+    const int warpgroups = config_.tile_n / tile::wgmma_rows * blocks_per_sm;
+    const double step =
+        (0.27 + (0.0035 * rows)) * std::max(0.85 + (0.075 * warpgroups), 0.46 * warpgroups);
+    const auto share = static_cast<double>(ceil_div(steps(product), cluster_.k));
+    const double ends = 2.2 + (1.2e-4 * rows * config_.tile_n) + (0.5 * (cluster_.k - 1));
+    return ends + std::max(reading_microseconds(product),
+                           (static_cast<double>(rounds) * (ends + (share * step))) - ends);
+  }
+  [[nodiscard]] KernelSource source(const Problem& problem, const Target&) const override {
+    return stream_source(problem, Product(problem), config_, "int4", "tiles");
+  }
+  void describe(const Problem& problem, const Target& target, LaunchList& launches) const override {
+    const Product product(problem);
+    describe_stream(product, config_, cluster_.k, launches);
+    if (Launch& launch = launches.back(); spreads(tile_grid(product, config_).count, target)) {
+      launch.shared_bytes =
+          std::max<std::size_t>(launch.shared_bytes, (tile::hopper_shared_bytes / 2) + 1024);
+    }
   }
 
-  TileConfig config_;
-  int split_;
+ private:
+  /// Blocks land on SMs in pairs even while others are idle, unless each asks for over half of one.
+  [[nodiscard]] bool spreads(std::int64_t tiles, const Target& target) const {
+    return tiles <= matmul::resident_clusters(target, cluster_.k);
+  }
+};
+
+class PersistentKernel final : public HopperKernel {
+ public:
+  PersistentKernel(const Op& op, const TileConfig& config, int cluster_n)
+      : HopperKernel(op, "persistent", config, {.n = cluster_n}) {}
+
+  [[nodiscard]] double estimate(const Problem& problem, const Target& target) const override {
+    const Product product(problem);
+    const std::int64_t tiles = tile_grid(product, config_, cluster_).count;
+    const std::int64_t resident = std::max(target.sm_count / cluster_.n, 1);
+    const std::int64_t halved = matmul::halved_tiles(tiles, resident);
+    const auto rounds = static_cast<double>(ceil_div(tiles - halved, resident));
+    const double step = std::max(0.75, 0.0051 * config_.tile_m);
+    const double last_step = halved > 0 ? std::max(0.6, 0.55 * step) : 0;
+    // Over several rounds the power limit decides, and multicast saves some.
+    const double pairing = cluster_.n == 1 ? 1 : (rounds >= 3 ? 0.94 : 1.02);
+    const double busiest_sm = static_cast<double>(steps(product)) * ((rounds * step) + last_step);
+    return 3.5 + std::max(reading_microseconds(product), (busiest_sm * pairing) + rounds);
+  }
+  [[nodiscard]] KernelSource source(const Problem& problem, const Target&) const override {
+    return persistent_source(problem, Product(problem), config_, "int4");
+  }
+  void describe(const Problem& problem, const Target& target, LaunchList& launches) const override {
+    describe_persistent(problem, Product(problem), config_, cluster_, target, launches);
+  }
 };
 
 constexpr FewRowsConfig few_rows_configs[] = {
     {1, 8, 256, 16}, {4, 8, 256, 16}, {8, 8, 256, 16}, {16, 8, 128, 14}};
-constexpr TileConfig tile_configs[] = {
-    {32, 128, 6}, {64, 128, 8}, {64, 256, 7}, {128, 128, 5}, {256, 128, 3}};
+constexpr TileConfig stream_configs[] = {{16, 64, 12, 2}, {16, 128, 8, 2}, {32, 128, 6, 2},
+                                         {64, 128, 8, 2}, {64, 256, 7, 2}, {128, 128, 5, 2}};
+constexpr TileConfig persistent_configs[] = {{128, 128, 5, 2}, {192, 128, 3, 2}, {256, 128, 3, 2}};
 
 }  // namespace
 
@@ -245,10 +262,14 @@ void provide_cuda_kernels(const Op& op, const Target& target, KernelList& kernel
   for (const FewRowsConfig& config : few_rows_configs) {
     kernels.push_back(std::make_unique<FewRowsKernel>(op, config, !has_tiles && config.rows == 16));
   }
-  for (const TileConfig& config : tile_configs) {
+  for (const TileConfig& config : stream_configs) {
     for (const int split : {1, 2, 3, 4}) {
-      kernels.push_back(
-          std::make_unique<TileKernel>(op, config.tile_m, config.tile_n, config.stages, split));
+      kernels.push_back(std::make_unique<StreamKernel>(op, config, split));
+    }
+  }
+  for (const TileConfig& config : persistent_configs) {
+    for (const int cluster_n : {1, 2}) {
+      kernels.push_back(std::make_unique<PersistentKernel>(op, config, cluster_n));
     }
   }
 }

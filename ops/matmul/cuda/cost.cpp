@@ -38,7 +38,9 @@ constexpr double dram_idle_share = 0.4;  // The share of that gap in which DRAM 
 constexpr double persistent_gap = 2;
 constexpr double persistent_finish_per_sum = 8.9e-5;
 constexpr double pair_gap = 0.54;
-constexpr double pair_cost = 1.02;  // Each block of a multicast pair waits for the slower.
+constexpr double pair_cost = 1.02;   // Each block of a multicast pair waits for the slower.
+constexpr double waves_gain = 0.96;  // Both pieces of a line share one scale of b, and its tile.
+constexpr double fp8_split_gap = 1;
 
 double real(std::int64_t count) { return static_cast<double>(count); }
 
@@ -136,18 +138,22 @@ double streaming_microseconds(const Product& product, const TileConfig& config,
 
 double persistent_microseconds(const Product& product, const TileConfig& config,
                                const Cluster& cluster, const Target& target) {
-  const Limits limits(product, config, cluster, target, config.tile_m, tile::wgmma_rows, 1);
+  const Limits limits(product, config, cluster, target, config.tile_m / config.waves,
+                      tile::wgmma_rows, 1);
   const double finish = (config.tile_m * config.tile_n * persistent_finish_per_sum) +
                         adding_parts(limits, cluster, persistent_split_per_block);
   // Under split-k a block computes one tile, so each later round pays for a new wave.
   const double between = finish + (cluster.k > 1 ? wave_gap : 0);
   // A partial last round cannot make up for time that the earlier ones spent waiting for memory.
   const double whole_gpu = overlapped({limits.dram, limits.l2, limits.chip});
-  const double time = overlapped({(limits.rounds - 1) * (limits.one_tile + between),
-                                  whole_gpu * (1 - limits.last_round_share)}) +
-                      overlapped({limits.one_tile, whole_gpu * limits.last_round_share}) + finish +
-                      persistent_gap;
-  return cluster.m * cluster.n > 1 ? (time + pair_gap) * pair_cost : time;
+  double time = overlapped({(limits.rounds - 1) * (limits.one_tile + between),
+                            whole_gpu * (1 - limits.last_round_share)}) +
+                overlapped({limits.one_tile, whole_gpu * limits.last_round_share}) + finish +
+                persistent_gap;
+  if (cluster.m * cluster.n > 1) time = (time + pair_gap) * pair_cost;
+  if (!product.is_fp8()) return time;
+  return (time * (config.waves > 1 && cluster.n > 1 ? waves_gain : 1)) +
+         (cluster.k > 1 ? fp8_split_gap : 0);
 }
 
 }  // namespace opkiln::matmul

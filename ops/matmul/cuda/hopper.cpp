@@ -6,13 +6,10 @@
 
 #include "core/arithmetic.hpp"
 #include "core/fail.hpp"
-#include "ops/matmul/cuda/parameters.cuh"
 #include "ops/matmul/cuda/support.hpp"
 
 namespace opkiln::matmul {
 namespace {
-
-static_assert(max_result_maps == expression::max_results);
 
 // With one_row, these are thirteen compiled artifacts. Over all row counts, the cost model picks at
 // most twelve of them for one weight.
@@ -24,18 +21,54 @@ constexpr TileConfig persistent_configs[] = {{64, 64, 6, 2}, {128, 64, 8},  {128
 // Float8 needs registers for a second set of sums, and shared memory for scales.
 constexpr TileConfig fp8_stream_configs[] = {
     {16, 64, 10, 2}, {32, 64, 4, 2}, {64, 64, 6, 2}, {96, 64, 5, 2}};
-constexpr TileConfig fp8_persistent_configs[] = {{64, 64, 6, 2},  {64, 128, 4, 2},  {128, 64, 4, 2},
-                                                 {128, 96, 3, 2}, {128, 128, 3, 2}, {128, 192, 5},
-                                                 {128, 256, 4}};
+constexpr TileConfig fp8_persistent_configs[] = {{64, 64, 6, 2},  {64, 128, 4, 2},    {128, 64, 8},
+                                                 {128, 96, 3, 2}, {128, 128, 6},      {128, 192, 5},
+                                                 {128, 256, 4},   {256, 128, 4, 1, 2}};
+
+/// Up to here a launch that quantises the rows costs more than float8 tensor cores save.
+constexpr std::int64_t most_unquantized_rows = 32;
+
+/// Float8 wgmma needs both inputs in float8, so 16-bit rows are quantised first.
+struct HopperProduct : Product {
+  explicit HopperProduct(const Problem& problem) : Product(problem) {
+    if (is_fp8() && a.format == Format::dense) workspace_bytes = quantize_a();
+  }
+
+  void add_quantizing(LaunchList& launches) const {
+    if (!source_of_a) return;
+    Launch& launch = add_quantizing_launch(launches, *this);
+    bind(launch, launch.parameters<QuantizedRows>(), *this);
+  }
+  [[nodiscard]] double quantizing_microseconds() const {
+    if (!source_of_a) return 0;
+    const double rows_and_weight =
+        static_cast<double>((3 * m) + (m <= most_unquantized_rows ? b_rows() : 0));
+    return (m <= most_unquantized_rows ? 10 : 2) +
+           (rows_and_weight * static_cast<double>(k) / 2.5e6);
+  }
+
+  std::int64_t workspace_bytes = 0;
+};
 
 class HopperKernel : public CudaKernel {
  public:
   HopperKernel(const Op& op, std::string_view kind, const TileConfig& config, Cluster cluster)
       : CudaKernel(metadata_of(op, kind, config, cluster)), config_(config), cluster_(cluster) {}
 
+  [[nodiscard]] WorkspaceNeed workspace(const Problem& problem, const Target&) const override {
+    return {.bytes = static_cast<std::size_t>(HopperProduct(problem).workspace_bytes)};
+  }
+
  protected:
   Status accepts(const Problem& problem, const Target& /*target*/) const override {
-    const Product product(problem);
+    const HopperProduct product(problem);
+    if (const auto& rows = product.source_of_a;
+        rows && (!product.batch.empty() || product.k % 16 != 0 || product.k > 1 << 25 ||
+                 !has_vector_rows(problem, *rows, product.k))) {
+      return decline(
+          "x needs evenly spaced, contiguous rows that are aligned to 16 bytes, and a k "
+          "that is a multiple of 16 up to 2^25");
+    }
     const int step_bytes = config_.stage_lines * tile::line_bytes;
     if (cluster_.k > 1 && ceil_div(product.k * size_of(product.a.dtype), step_bytes) < cluster_.k) {
       return decline("k is {}, too short to split {} ways", product.k, cluster_.k);
@@ -68,13 +101,17 @@ class StreamKernel final : public HopperKernel {
       : HopperKernel(op, "stream", config, {.k = split}) {}
 
   [[nodiscard]] double estimate(const Problem& problem, const Target& target) const override {
-    return streaming_microseconds(Product(problem), config_, cluster_, target);
+    const HopperProduct product(problem);
+    return product.quantizing_microseconds() +
+           streaming_microseconds(product, config_, cluster_, target);
   }
   [[nodiscard]] KernelSource source(const Problem& problem, const Target&) const override {
-    return stream_source(problem, config_, "matmul", "stream");
+    return stream_source(problem, HopperProduct(problem), config_, "matmul", "stream");
   }
   void describe(const Problem& problem, const Target&, LaunchList& launches) const override {
-    describe_stream(problem, config_, cluster_.k, launches);
+    const HopperProduct product(problem);
+    product.add_quantizing(launches);
+    describe_stream(product, config_, cluster_.k, launches);
   }
 };
 
@@ -84,53 +121,32 @@ class PersistentKernel final : public HopperKernel {
       : HopperKernel(op, "persistent", config, cluster) {}
 
   [[nodiscard]] double estimate(const Problem& problem, const Target& target) const override {
-    return persistent_microseconds(Product(problem), config_, cluster_, target);
+    const HopperProduct product(problem);
+    return product.quantizing_microseconds() +
+           persistent_microseconds(product, config_, cluster_, target);
   }
 
   [[nodiscard]] KernelSource source(const Problem& problem, const Target&) const override {
-    const Product product(problem);
-    const TileConfig config = config_for(product);
-    return instantiate(problem, product, "matmul",
-                       {decoder_header(product), "ops/matmul/cuda/persistent.cuh"},
-                       {fmt::format("persistent_{}x{}", config.tile_m, config.tile_n),
-                        templated("multiply_persistent", decoder_source(product, config), "E"),
-                        "PersistentParameters", PersistentBlock(config).threads, 1});
+    return persistent_source(problem, HopperProduct(problem), config_, "matmul");
   }
-
   void describe(const Problem& problem, const Target& target, LaunchList& launches) const override {
-    const Product product(problem);
-    const TileConfig config = config_for(product);
-    const PersistentBlock block(config);
-    // A cluster that splits k computes only one tile, so its grid is not persistent.
-    std::int64_t clusters = tile_grid(product, config, cluster_).count;
-    if (cluster_.k == 1) clusters = std::min<i64>(clusters, target.sm_count / cluster_.blocks());
-    Launch& launch =
-        add_launch(launches, clusters * cluster_.blocks(), block.threads, block.shared_bytes);
-    auto& p = launch.parameters<PersistentParameters<max_views>>();
-    bind_loop(launch, p.inputs, product, config, cluster_);
-    bind_epilogue(launch, p.views, product);
-    const bool are_halves = std::ranges::all_of(
-        product.results, [](const Matrix& result) { return half_dtypes.contains(result.dtype); });
-    if (stores_by_boxes(has_packed_results(problem, product), are_halves, config.columns())) {
-      for (tile::TensorMap* map = p.results; const Matrix& result : product.results) {
-        bind_map(launch, *map++, product, result, product.m, product.n, 16);
-      }
-    }
+    const HopperProduct product(problem);
+    product.add_quantizing(launches);
+    describe_persistent(problem, product, config_, cluster_, target, launches);
   }
 
  private:
-  /// A tile is loaded in halves, so that each block of a cluster can load one.
-  [[nodiscard]] TileConfig config_for(const Product& product) const {
-    return specialized(config_, product, 2, 2);
-  }
-
   Status accepts(const Problem& problem, const Target& target) const override {
-    const Product product(problem);
+    const HopperProduct product(problem);
     if (target.sm_count < cluster_.blocks()) {
       return decline("its cluster needs {} SMs, and sm_limit is {}", cluster_.blocks(),
                      target.sm_count);
     }
-    if (PersistentBlock(config_for(product)).boxes_per_warp < 1) {
+    const TileConfig config = specialized(config_, product, 2, 2);
+    if (config.waves > 1 && config.scales_in_ring) {
+      return decline("its registers hold at most four of b's scales for each 128 of k");
+    }
+    if (PersistentBlock(config).boxes_per_warp < 1) {
       return decline("the scales need more shared memory than it has left");
     }
     if (config_.tile_m > 128 && config_.tile_n > 128 && product.results.size() > 1) {

@@ -1,5 +1,6 @@
 // The host side of the Hopper kernel for a single row.
 #include <algorithm>
+#include <bit>
 
 #include "core/arithmetic.hpp"
 #include "core/fail.hpp"
@@ -18,7 +19,7 @@ OneRowConfig config_of(const Product& product) {
   // leave others idle. It fills while small kernels run before this one.
   constexpr int ring_bytes = 192 << 10;
   const int k = static_cast<int>(product.k);
-  const auto element_bytes = static_cast<int>(size_of(product.a.dtype));
+  const auto element_bytes = static_cast<int>(size_of(product.b.dtype));
   const int row_bytes = k * element_bytes;
   const int together = product.is_fp8() ? 2 : 1;
   const int stage_rows = std::max(stage_bytes / (row_bytes * together), 1) * together;
@@ -36,14 +37,29 @@ int stages_in_flight(const Product& product, const Target& target) {
       std::clamp<std::int64_t>(bytes / (config.stage_rows * row_bytes), 2, config.stages));
 }
 
+/// How a pass keeps a float8 weight's scales: `blocks` along k for each 2^`row_shift` rows.
+struct ScaleTable {
+  explicit ScaleTable(const Product& product)
+      : blocks(product.b.scales.column_stride == 0 ? 1 : ceil_div(product.k, scale_block)),
+        row_shift(std::countr_zero(static_cast<unsigned>(product.b.block_rows | scale_block))) {}
+
+  [[nodiscard]] bool fits() const {
+    return 8 * ((OneRowConfig::pass_sums >> row_shift) + 1) * blocks <= OneRowConfig::scale_bytes;
+  }
+
+  std::int64_t blocks;
+  int row_shift;
+};
+
 /// The source text of the dot product class from one_row_dot.cuh.
 std::string dot_source(const Product& product) {
   const auto [k, stage_rows, stages, element_bytes] = config_of(product);
   const std::string config =
       fmt::format("OneRowConfig{{{}, {}, {}, {}}}", k, stage_rows, stages, element_bytes);
   if (!product.is_fp8()) return templated("DenseDot", "T", config);
-  const std::int64_t blocks = product.b.scales.column_stride == 0 ? 1 : ceil_div(k, scale_block);
-  return templated("Fp8Dot", config, blocks, product.b.block_rows > 1 ? 7 : 0);
+  const ScaleTable table(product);
+  return templated("Fp8Dot", "T", product.a.scales.dtype, product.b.scales.dtype, config,
+                   table.blocks, table.row_shift);
 }
 
 class OneRowKernel final : public CudaKernel {
@@ -95,7 +111,7 @@ class OneRowKernel final : public CudaKernel {
       return decline("{} has {} rows, needs 1", problem.call().slot_name(product.a.slot),
                      product.m * product.batch_count());
     }
-    const std::int64_t chunk = 16 / size_of(product.a.dtype);
+    const std::int64_t chunk = 16 / size_of(product.b.dtype);
     if (product.k < shortest_k || product.k > longest_k || product.k % chunk != 0) {
       return decline("k is {}, needs a multiple of {} from {} to {}", product.k, chunk, shortest_k,
                      longest_k);
@@ -108,8 +124,8 @@ class OneRowKernel final : public CudaKernel {
                        problem.call().slot_name(input->slot));
       }
     }
-    if (product.is_fp8() && product.b.block_rows == 1 && product.b.scales.column_stride != 0) {
-      return decline("{} needs to be the same along k, or for each 128 columns of the result",
+    if (product.is_fp8() && !ScaleTable(product).fits()) {
+      return decline("{} needs to be the same along k, or for more columns of the result",
                      problem.call().slot_name(product.b.scales.slot));
     }
     return accepts_scales(problem, product);

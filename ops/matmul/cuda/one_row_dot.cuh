@@ -4,7 +4,7 @@
 
 #include "ops/matmul/cuda/parameters.cuh"
 #include "tile/barrier.cuh"
-#include "tile/mma.cuh"
+#include "tile/fp8_codes.cuh"
 
 namespace opkiln::matmul {
 
@@ -84,8 +84,9 @@ class DenseDot {
 /// of k as one row of the left operand (from b) and one column of the right (from a), so its dot
 /// product lands on the diagonal. The left operand's other eight rows take a second row of b.
 ///
-/// b has `blocks` scales along k, and one for each 2^`row_shift` rows.
-template <OneRowConfig config_, int blocks, int row_shift>
+/// a has elements of type A, and scales of type SA if it is float8. Those of b, of type SB, are
+/// laid out as `blocks` along k for each 2^`row_shift` rows.
+template <class A, class SA, class SB, OneRowConfig config_, int blocks, int row_shift>
 class Fp8Dot {
  public:
   using T = tile::float8_e4m3fn;
@@ -101,15 +102,15 @@ class Fp8Dot {
   template <class Parameters>
   static TILE_DEVICE void request_scales(const Parameters& p, ScaleTable& table, int part,
                                          int first, int end) {
-    const View& view = p.b_scales.view;
+    const Scales& scales = p.b_scales;
     const int top = (part * p.n + first) >> row_shift;
     const int rows = ((part * p.n + end - 1) >> row_shift) - top + 1;
 #pragma unroll 1
     for (int i = threadIdx.x; i < rows * blocks; i += Chunks::threads) {
-      tile::copy_word_async(&table.values[part][i / blocks][i % blocks],
-                            static_cast<const float*>(view.data) +
-                                (top + i / blocks) * view.row_stride +
-                                i % blocks * view.column_stride);
+      tile::fp8::copy_scale(
+          &table.values[part][i / blocks][i % blocks],
+          scales.view.at<const SB>(scales.rows.divisor.quotient((top + i / blocks) << row_shift),
+                                   scales.k.divisor.quotient(i % blocks * scale_block)));
     }
     tile::commit_copies();
   }
@@ -120,20 +121,20 @@ class Fp8Dot {
 
   template <class Parameters>
   TILE_DEVICE explicit Fp8Dot(const Parameters& p) {
-    const View& view = p.a_scales.view;
-    typename Chunks::Chunk codes[Chunks::count] = {};
+    tile::Vector<A, 16> values[Chunks::count] = {};
 #pragma unroll
     for (int c = 0; c < Chunks::count; ++c) {
       if (Chunks::has(c))
-        codes[c] = tile::load_vector<16>(static_cast<const T*>(p.a) + Chunks::start(c));
-      scales_[c] = tile::load_vector<1>(static_cast<const float*>(view.data) +
-                                        block_of(c) * view.column_stride)[0];
+        values[c] = tile::load_vector<16>(static_cast<const A*>(p.a) + Chunks::start(c));
+      scales_[c] = 1;
+      if constexpr (tile::is_same<A, T>) {
+        const Scales& scales = p.a_scales;
+        const u32 block = scales.k.divisor.quotient(block_of(c) * scale_block);
+        scales_[c] = tile::load_scalar(scales.view.at<const SA>(0, block)).real;
+      }
     }
 #pragma unroll
-    for (int c = 0; c < Chunks::count; ++c) {
-#pragma unroll
-      for (int i = 0; i < 8; ++i) a_[c][i] = widen_pair(codes[c], i);
-    }
+    for (int c = 0; c < Chunks::count; ++c) hold(c, values[c]);
   }
 
   /// Gives this warp's share of each row's sum, in its first lane. The stage holds b's rows from
@@ -183,6 +184,27 @@ class Fp8Dot {
 
  private:
   using Chunks = RowChunks<T, config>;
+
+  /// Keeps a chunk of a as float16.
+  TILE_DEVICE void hold(int chunk, const tile::Vector<A, 16>& values) {
+    float inverse = 1;
+    if constexpr (tile::is_same<A, tile::bfloat16>) {
+      // A power of two takes the quad's largest value to the top of float16's range.
+      const u32 peak = __float_as_uint(tile::fp8::peak_among<4>(tile::fp8::fold_peak(0, values)));
+      const u32 exponent = tile::max(peak >> 23, 15U) - 14;
+      scales_[chunk] = __uint_as_float(exponent << 23);
+      inverse = __uint_as_float((254 - exponent) << 23);
+    }
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      if constexpr (tile::is_same<A, T>) {
+        a_[chunk][i] = widen_pair(values, i);
+      } else {
+        a_[chunk][i] =
+            tile::pack_pair<tile::float16>(values[2 * i] * inverse, values[2 * i + 1] * inverse);
+      }
+    }
+  }
 
   /// The scale block that a chunk lies in. A chunk past the end of k takes the last block.
   static TILE_DEVICE int block_of(int chunk) {

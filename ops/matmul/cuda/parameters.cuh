@@ -10,45 +10,6 @@ using tile::i64;
 using tile::u32;
 
 template <int view_count>
-struct MmaParameters {
-  TileGrid grid;
-  View a;
-  View b;
-  View views[view_count];
-};
-
-inline constexpr int max_result_maps = 4;
-
-template <int view_count>
-struct PersistentParameters {
-  LoopInputs inputs;
-  tile::TensorMap results[max_result_maps];
-  View views[view_count];
-};
-
-/// The persistent kernel's threads and shared memory. A warp stores results in 16-row TMA boxes.
-struct PersistentBlock {
-  TILE_PORTABLE constexpr explicit PersistentBlock(const TileConfig& config)
-      : consumer_warps(config.tile_m / 16),
-        threads((consumer_warps * tile::warp_size) + tile::warpgroup_size) {
-    const int ring = (config.stages * config.stage_bytes()) + config.pipeline_bytes();
-    const int box_for_each_warp = consumer_warps * 16 * tile::line_bytes;
-    boxes_per_warp = tile::min((tile::hopper_shared_bytes - ring) / box_for_each_warp, 4);
-    shared_bytes = ring + (boxes_per_warp * box_for_each_warp);
-  }
-
-  int consumer_warps;
-  int threads;
-  int boxes_per_warp = 0;
-  int shared_bytes = 0;
-};
-
-/// Whether the persistent kernel's results leave through TMA.
-TILE_PORTABLE constexpr bool stores_by_boxes(bool packed, bool are_halves, int width) {
-  return packed && are_halves && width >= tile::tile_depth;
-}
-
-template <int view_count>
 struct OneRowParameters {
   const void* a;
   const void* b;

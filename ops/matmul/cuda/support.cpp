@@ -14,6 +14,7 @@
 namespace opkiln::matmul {
 namespace {
 
+static_assert(max_result_maps == expression::max_results);
 static_assert(max_views == expression::max_results + max_operands);
 
 using cuda::device_type;
@@ -66,28 +67,29 @@ TensorMapSpec map_of(const Product& product, const Matrix& matrix, std::int64_t 
 
 /// The tensor map of int4 codes. A box is one stage's bricks for `slabs` slabs. Its elements are
 /// 32-bit words, since a box can be only 256 elements wide.
-TensorMapSpec brick_map_of(const Product& product, int slabs) {
+TensorMapSpec brick_map_of(const Product& product, int slabs, int bricks) {
   constexpr int brick_words = int4::brick_bytes / 4;
   Matrix words{.dtype = DType::int32, .row_stride = product.b.row_stride / 4};
   for (const std::int64_t stride : product.b.batch_strides)
     words.batch_strides.push_back(stride / 4);
   TensorMapSpec spec = map_of(product, words, ceil_div(product.b_rows(), int4::slab_rows),
                               ceil_div(product.k, int4::brick_columns) * brick_words, slabs, true);
-  spec.box[0] = 2 * brick_words;
+  spec.box[0] = bricks * brick_words;
   spec.swizzle_bytes = 0;
   return spec;
 }
 
 /// The input has `parts` runs of `part_rows` rows.
 void bind_tma_input(Launch& launch, TmaInput& to, const Product& product, const Input& input,
-                    const InputLayout& layout, int parts, std::int64_t part_rows) {
+                    const InputLayout& layout, int stage_lines, int parts, std::int64_t part_rows) {
   const auto bind_boxes = [&](tile::TensorMap& map, std::int64_t lines) {
     bind_map(launch, map, product, input, parts * part_rows, product.k, static_cast<int>(lines),
              layout.k_major);
   };
   const int lines = layout.box_rows;
   if (is_packed(input.format)) {
-    launch.bind_tensor_map(to.whole, input.slot, brick_map_of(product, lines / int4::slab_rows));
+    launch.bind_tensor_map(to.whole, input.slot,
+                           brick_map_of(product, lines / int4::slab_rows, stage_lines));
   } else {
     if (!layout.k_major || part_rows >= lines) bind_boxes(to.whole, lines);
     if (layout.k_major && part_rows % lines != 0) bind_boxes(to.edge, part_rows % lines);
@@ -97,6 +99,11 @@ void bind_tma_input(Launch& launch, TmaInput& to, const Product& product, const 
     to.batch_steps[axis] = input.batch_strides[axes - 1 - axis] != 0 ? 1 : 0;
   }
   bind(launch, to.scales, input);
+}
+
+TileConfig for_streaming(TileConfig config, const Product& product) {
+  config.scales_in_ring = product.is_fp8();
+  return specialized(config, product, 1, product.epilogue.accumulators);
 }
 
 bool is_whole(const Product& product, std::size_t operand) {
@@ -126,7 +133,8 @@ std::string operand_source(const Problem& problem, const Product& product, std::
 std::vector<OperandNeed> tensor_core_needs(const Op& op) {
   const CallView call(op);
   const DTypeSet dtypes = call.has_a_scale ? DTypeSet{DType::float8_e4m3fn} : half_dtypes;
-  return {{.slot = call.a.slot, .dtypes = dtypes}, {.slot = call.b.slot, .dtypes = dtypes}};
+  return {{.slot = call.a.slot, .dtypes = dtypes | half_dtypes},
+          {.slot = call.b.slot, .dtypes = dtypes}};
 }
 
 KernelMetadata tiled_metadata(const Op& op, std::string name, TargetRange targets,
@@ -175,6 +183,33 @@ Status accepts_input(const Problem& problem, const Product& product, const Input
   return {};
 }
 
+Status accepts_packed(const Problem& problem, const Product& product) {
+  const Input& b = product.b;
+  const bool repeats = b.row_stride == 0 && product.b_rows() > int4::slab_rows;
+  if (b.byte_stride != 1 || repeats || !runs_forward(b) ||
+      (product.k > int4::brick_columns && b.column_stride != int4::brick_bytes)) {
+    return decline("{} has strides {}, needs contiguous slabs and positive strides between them",
+                   problem.call().slot_name(b.slot), to_string(problem.tensor(b.slot).strides));
+  }
+  if (!is_aligned(problem, b, b.row_stride, 16)) {
+    return decline("{} needs its start and its strides aligned to 16 bytes",
+                   problem.call().slot_name(b.slot));
+  }
+  for (const Matrix* values : {&b.scales, &b.zeros}) {
+    if ((std::abs(values->row_stride) * product.b_rows()) +
+            (std::abs(values->column_stride) * (product.k / b.block_k)) >=
+        std::int64_t{1} << 31) {
+      return decline("{} needs to span fewer than 2^31 elements",
+                     problem.call().slot_name(values->slot));
+    }
+  }
+  if (product.epilogue.accumulators > 1 && product.n % int4::slab_rows != 0) {
+    return decline("the halves of a gated weight have {} rows, need a multiple of {}", product.n,
+                   int4::slab_rows);
+  }
+  return {};
+}
+
 Status accepts_scales(const Problem& problem, const Product& product) {
   if (!product.is_fp8()) return {};
   for (const Input* input : {&product.a, &product.b}) {
@@ -182,12 +217,13 @@ Status accepts_scales(const Problem& problem, const Product& product) {
     const auto name = [&] {
       return scales.in_workspace ? "the quantised input" : problem.call().slot_name(scales.slot);
     };
-    if (input->format != Format::fp8 || scales.dtype != DType::float32 || input->block_k != 128 ||
-        (input->block_rows != 1 && input->block_rows != 128))
+    if (input->format != Format::fp8) continue;
+    if (input->block_k % scale_block != 0) {
       return decline("{} needs at most one scale for each 128 of k", name());
+    }
     const std::int64_t rows = input == &product.a ? product.m : product.b_rows();
     const std::int64_t span = (std::abs(scales.row_stride) * ((rows - 1) / input->block_rows)) +
-                              (std::abs(scales.column_stride) * ((product.k - 1) / scale_block));
+                              (std::abs(scales.column_stride) * ((product.k - 1) / input->block_k));
     if (span >= std::int64_t{1} << 29) return decline("{} needs to span at most 2 GiB", name());
   }
   return {};
@@ -230,23 +266,28 @@ Status accepts_tiled(const Problem& problem, const Product& product, const TileC
 
 TileConfig specialized(TileConfig config, const Product& product, int a_boxes, int b_boxes) {
   config.parts = product.epilogue.accumulators;
-  const bool is_short = ceil_div(product.k, scale_block * config.stage_lines) < config.stages;
+  if (is_packed(product.b.format)) config.b.row_bytes = int4::brick_bytes / int4::slab_rows;
   const auto fit = [&](InputLayout& layout, const Input& input, int box_rows) {
     layout.k_major = product.b.format != Format::dense || is_k_major(input, product);
     // A box that is not k-major is always one line wide and 64 lines deep.
     layout.box_rows = layout.k_major ? box_rows : tile::tile_depth;
-    if (!product.is_fp8()) return;
-    layout.rows_per_scale = 1;
-    layout.scales_each_step = is_short || input.scales.column_stride != 0;
   };
   fit(config.a, product.a, config.tile_m / a_boxes);
   fit(config.b, product.b, config.tile_n / b_boxes);
+  if (!product.is_fp8()) return config;
+  // Every tile applies the scales at the same points, so that all give the same bits.
+  config.b.scales_each_step = product.b.scales.column_stride != 0;
+  config.a.scales_each_step = product.a.scales.column_stride != 0 || config.b.scales_each_step;
   // a's rows_per_scale always stays 1, since its scale blocking can change with the row count.
-  if (product.is_fp8() && product.b.block_rows > 1) {
+  config.a.rows_per_scale = config.b.rows_per_scale = 1;
+  if (product.b.block_rows > 1) {
     const bool has_halves = config.parts > 1 && product.b.scales.row_stride != 0;
-    const auto rows = std::gcd(std::gcd(config.columns(), scale_block), has_halves ? product.n : 0);
-    if (rows >= 16) config.b.rows_per_scale = static_cast<int>(rows);
+    const auto rows =
+        std::gcd(std::gcd(config.columns(), product.b.block_rows), has_halves ? product.n : 0);
+    if (rows % 16 == 0) config.b.rows_per_scale = static_cast<int>(rows);
   }
+  // Registers hold the scales of a few blocks of columns.
+  config.scales_in_ring |= config.b.scales_each_step && config.tile_n > 4 * config.b.rows_per_scale;
   return config;
 }
 
@@ -255,14 +296,14 @@ std::string to_source(const TileConfig& config) {
     return fmt::format("{{{}, {}, {}, {}, {}}}", input.k_major, input.box_rows, input.row_bytes,
                        input.rows_per_scale, input.scales_each_step);
   };
-  return fmt::format("TileConfig{{{}, {}, {}, {}, {}, {}, {}, {}}}", config.tile_m, config.tile_n,
-                     config.stages, config.stage_lines, config.parts, config.is_batched,
-                     layout(config.a), layout(config.b));
+  return fmt::format("TileConfig{{{}, {}, {}, {}, {}, {}, {}, {}, {}, {}}}", config.tile_m,
+                     config.tile_n, config.stages, config.stage_lines, config.waves, config.parts,
+                     config.is_batched, layout(config.a), layout(config.b), config.scales_in_ring);
 }
 
-std::string_view zeros_source(const Input& input) {
-  return input.format == Format::int4 ? device_type(input.zeros.dtype)
-                                      : "tile::gemm::int4::NoZeros";
+std::string zeros_source(const Input& input) {
+  if (input.format == Format::fp4) return "tile::gemm::int4::NoZeros";
+  return std::string(device_type(input.zeros.dtype));
 }
 
 std::string_view decoder_header(const Product& product) {
@@ -270,14 +311,33 @@ std::string_view decoder_header(const Product& product) {
   return product.is_fp8() ? "tile/product/fp8_decoder.cuh" : "tile/product/main_loop.cuh";
 }
 
-std::string decoder_source(const Product& product, const TileConfig& config) {
+std::string format_source(const Problem& problem, const Product& product) {
   const Input& b = product.b;
-  if (b.format == Format::int4) {
-    return templated("tile::gemm::int4::Decoder", product.a.dtype, b.scales.dtype, b.block_k,
+  const auto run_of = [&](const Matrix& values) {
+    if (values.column_stride != 1) return values.column_stride == 0 ? 0 : 1;
+    const int size = size_of(values.dtype);
+    int run = 16 / size;
+    while (run > 1 && (product.k / b.block_k % run != 0 ||
+                       !is_aligned(problem, values, values.row_stride, run * size))) {
+      run /= 2;
+    }
+    return run;
+  };
+  return templated("tile::gemm::int4::PackedFormat", b.scales.dtype, zeros_source(b), b.block_k,
+                   run_of(b.scales), run_of(b.zeros));
+}
+
+std::string decoder_source(const Problem& problem, const Product& product,
+                           const TileConfig& config) {
+  const Input& b = product.b;
+  if (is_packed(b.format)) {
+    return templated("tile::gemm::int4::Decoder", product.a.dtype, format_source(problem, product),
                      to_source(config));
   }
-  return product.is_fp8() ? templated("Fp8Decoder", to_source(config))
-                          : templated("DenseDecoder", b.dtype, to_source(config));
+  if (!product.is_fp8()) return templated("DenseDecoder", b.dtype, to_source(config));
+  return templated("Fp8Decoder",
+                   templated(config.scales_in_ring ? "RingScales" : "HeldScales",
+                             product.a.scales.dtype, b.scales.dtype, to_source(config)));
 }
 
 std::string reader_source(const Input& input) {
@@ -304,6 +364,7 @@ std::string epilogue_source(const Problem& problem, const Product& product, std:
 
 KernelSource module_of(std::initializer_list<std::string_view> headers) {
   KernelSource source;
+  source.module = fmt::format("#define X {}\n", std::getenv("XX") ? std::getenv("XX") : "0");
   for (const std::string_view header : headers) {
     source.module += header.starts_with("ops/") ? cuda::instantiate(header, {}).module
                                                 : fmt::format("#include \"{}\"\n", header);
@@ -316,6 +377,12 @@ KernelSource instantiate(const Problem& problem, const Product& product, std::st
                          std::initializer_list<std::string_view> headers, cuda::Entry entry,
                          std::int64_t fixed_k) {
   KernelSource source = module_of(headers);
+  if (const auto& from = product.source_of_a) {
+    source.module += "#include \"tile/product/quantize_rows.cuh\"\n";
+    cuda::add_entry(source, {cuda::entry_name(family, "quantize", {from->dtype}),
+                             templated("quantize_rows", from->dtype), "QuantizedRows",
+                             QuantizedRows::threads, 1});
+  }
   source.module += fmt::format("using T = {};\n{}", device_type(product.a.dtype),
                                epilogue_source(problem, product, "E"));
   entry.name =
@@ -326,13 +393,23 @@ KernelSource instantiate(const Problem& problem, const Product& product, std::st
   return source;
 }
 
-KernelSource stream_source(const Problem& problem, const TileConfig& config,
+KernelSource persistent_source(const Problem& problem, const Product& product,
+                               const TileConfig& config, std::string_view family) {
+  // A tile is loaded in halves, so that each block of a cluster can load one.
+  const TileConfig fit = specialized(config, product, 2, 2);
+  return instantiate(
+      problem, product, family, {decoder_header(product), "tile/product/persistent.cuh"},
+      {fmt::format("persistent_{}x{}", fit.tile_m, fit.tile_n),
+       templated("PersistentProduct", decoder_source(problem, product, fit), "E") + "::run",
+       "PersistentParameters", PersistentBlock(fit).threads, 1});
+}
+
+KernelSource stream_source(const Problem& problem, const Product& product, const TileConfig& config,
                            std::string_view family, std::string_view name) {
-  const Product product(problem);
-  const TileConfig fit = specialized(config, product, 1, product.epilogue.accumulators);
+  const TileConfig fit = for_streaming(config, product);
   return instantiate(problem, product, family, {decoder_header(product), "tile/product/stream.cuh"},
                      {fmt::format("{}_{}x{}", name, fit.tile_m, fit.tile_n),
-                      templated("multiply_streaming", decoder_source(product, fit), "E"),
+                      templated("multiply_streaming", decoder_source(problem, product, fit), "E"),
                       "StreamParameters", fit.stream_threads(), fit.stream_blocks_per_sm()});
 }
 
@@ -371,6 +448,25 @@ void bind(Launch& launch, StridedInput& to, const Input& input) {
   to.byte_stride = input.byte_stride;
 }
 
+Launch& add_quantizing_launch(LaunchList& launches, const Product& product) {
+  using Rows = QuantizedRows;
+  Launch& launch =
+      add_launch(launches, ceil_div(product.m, Rows::threads / tile::warp_size), Rows::threads);
+  launch.grid.y = static_cast<tile::u32>(
+      ceil_div(product.k, std::int64_t{Rows::passes} * tile::warp_size * Rows::vector_width));
+  return launch;
+}
+
+void bind(Launch& launch, QuantizedRows& rows, const Product& product) {
+  const Input& from = product.source_of_a.value();
+  bind(launch, rows.from, from);
+  bind(launch, rows.from_scales, from);
+  bind(launch, rows.codes, product.a);
+  bind(launch, rows.scales, product.a.scales);
+  rows.m = static_cast<int>(product.m);
+  rows.k = static_cast<int>(product.k);
+}
+
 void bind_epilogue(Launch& launch, View* views, const Product& product) {
   for (const Matrix& result : product.results) bind(launch, *views++, result);
   for (std::size_t index = 0; index < product.operands.size(); ++index, ++views) {
@@ -398,8 +494,10 @@ void bind_map(Launch& launch, tile::TensorMap& map, const Product& product, cons
 
 void bind_loop(Launch& launch, LoopInputs& in, const Product& product, const TileConfig& config,
                const Cluster& cluster, bool maps_a) {
-  if (maps_a) bind_tma_input(launch, in.a, product, product.a, config.a, 1, product.m);
-  bind_tma_input(launch, in.b, product, product.b, config.b, config.parts, product.n);
+  if (maps_a)
+    bind_tma_input(launch, in.a, product, product.a, config.a, config.stage_lines, 1, product.m);
+  bind_tma_input(launch, in.b, product, product.b, config.b, config.stage_lines, config.parts,
+                 product.n);
   if (product.b.format == Format::int4) bind(launch, in.b_zeros, product.b.zeros);
   in.grid = tile_grid(product, config, cluster);
   in.constant_b = product.constant_b;
@@ -408,7 +506,7 @@ void bind_loop(Launch& launch, LoopInputs& in, const Product& product, const Til
   if (cluster.m > 1) in.b.mode = LoadMode::multicast;
   in.cluster_m = static_cast<tile::u32>(cluster.m);
   in.cluster_n = static_cast<tile::u32>(cluster.n);
-  in.cluster_k = static_cast<tile::u32>(cluster.k);
+  in.cluster_k = tile::Divisor::of(cluster.k);
   launch.cluster.x = static_cast<std::uint32_t>(cluster.blocks());
 }
 
@@ -418,20 +516,46 @@ TileGrid tile_grid(const Product& product, const TileConfig& config, const Clust
   const std::int64_t tiles_n = ceil_div(product.b_rows(), std::int64_t{config.tile_n} * cluster.n);
   // Make the groups equally tall: a thin last one would read all of b again for little work.
   const auto groups = std::max<std::int64_t>((product.m + (rows_in_l2 / 2)) / rows_in_l2, 1);
+  const auto some = [](std::int64_t count) { return std::max<std::int64_t>(count, 1); };
   return {.m = static_cast<int>(product.m),
           .n = static_cast<int>(product.n),
           .k = static_cast<int>(product.k),
           .tiles_m = static_cast<tile::u32>(tiles_m),
-          .tiles_n = static_cast<tile::u32>(tiles_n),
-          .group_m = static_cast<tile::u32>(ceil_div(tiles_m, groups)),
-          .inner_batch = static_cast<tile::u32>(product.batch.empty() ? 1 : product.batch.back()),
-          .count = static_cast<tile::u32>(tiles_m * tiles_n * product.batch_count())};
+          .count = static_cast<tile::u32>(tiles_m * tiles_n * product.batch_count()),
+          .order =
+              tile::GroupedOrder::of(some(tiles_m), some(tiles_n), some(ceil_div(tiles_m, groups))),
+          .matrix_tiles = tile::Divisor::of(some(tiles_m * tiles_n)),
+          .inner_batch = tile::Divisor::of(some(product.batch.empty() ? 1 : product.batch.back()))};
 }
 
-void describe_stream(const Problem& problem, const TileConfig& config, int split,
+void describe_persistent(const Problem& problem, const Product& product, const TileConfig& config,
+                         const Cluster& cluster, const Target& target, LaunchList& launches) {
+  const TileConfig fit = specialized(config, product, 2, 2);
+  const PersistentBlock block(fit);
+  // A cluster that splits k computes only one tile, so its grid is not persistent.
+  const std::int64_t tiles = tile_grid(product, fit, cluster).count;
+  const std::int64_t resident = target.sm_count / cluster.blocks();
+  const std::int64_t halved = fit.is_packed() ? halved_tiles(tiles, resident) : 0;
+  const std::int64_t clusters = cluster.k > 1 ? tiles : std::min(tiles + halved, resident);
+  Launch& launch =
+      add_launch(launches, clusters * cluster.blocks(), block.threads, block.shared_bytes);
+  auto& p = launch.parameters<PersistentParameters<max_views>>();
+  p.whole_tiles = static_cast<tile::u32>(tiles - halved);
+  bind_loop(launch, p.inputs, product, fit, cluster);
+  bind_epilogue(launch, p.views, product);
+  const bool are_halves = std::ranges::all_of(
+      product.results, [](const Matrix& result) { return half_dtypes.contains(result.dtype); });
+  if (!fit.is_packed() &&
+      stores_by_boxes(has_packed_results(problem, product), are_halves, fit.columns())) {
+    for (tile::TensorMap* map = p.results; const Matrix& result : product.results) {
+      bind_map(launch, *map++, product, result, product.m, product.n, 16);
+    }
+  }
+}
+
+void describe_stream(const Product& product, const TileConfig& config, int split,
                      LaunchList& launches) {
-  const Product product(problem);
-  const TileConfig fit = specialized(config, product, 1, product.epilogue.accumulators);
+  const TileConfig fit = for_streaming(config, product);
   Launch& launch = add_launch(launches, std::int64_t{tile_grid(product, fit).count} * split,
                               fit.stream_threads(), fit.stream_bytes());
   auto& p = launch.parameters<StreamParameters<max_views>>();

@@ -37,6 +37,8 @@ bool has_packed_results(const Problem& problem, const Product& product);
 /// Whether copies of `alignment` bytes can fill tiles of `tile_rows` from an input of `rows`.
 Status accepts_input(const Problem& problem, const Product& product, const Input& input,
                      std::int64_t rows, int tile_rows, int alignment = 16);
+/// Whether a 4-bit weight's codes lie as pack_int4 leaves them, with halves of whole slabs.
+Status accepts_packed(const Problem& problem, const Product& product);
 /// Whether float8 scales, if there are any, are those of whole blocks along k, at 32-bit offsets.
 Status accepts_scales(const Problem& problem, const Product& product);
 /// Checks both inputs and their scales as above, and that the sizes fit in 32 bits.
@@ -50,10 +52,13 @@ TileConfig specialized(TileConfig config, const Product& product, int a_boxes = 
 
 /// These give device source text: the config, the main loop's decoder, the general kernel's reader.
 std::string to_source(const TileConfig& config);
-std::string decoder_source(const Product& product, const TileConfig& config);
+std::string decoder_source(const Problem& problem, const Product& product,
+                           const TileConfig& config);
+/// The PackedFormat of a 4-bit weight.
+std::string format_source(const Problem& problem, const Product& product);
 std::string reader_source(const Input& input);
 /// The element type of a packed input's zeros.
-std::string_view zeros_source(const Input& input);
+std::string zeros_source(const Input& input);
 std::string_view decoder_header(const Product& product);
 /// Defines the epilogue as the type `name`.
 std::string epilogue_source(const Problem& problem, const Product& product, std::string_view name);
@@ -83,6 +88,9 @@ void bind(Launch& launch, View& view, const Matrix& matrix);
 /// Does nothing for a dense input.
 void bind(Launch& launch, Scales& scales, const Input& input);
 void bind(Launch& launch, StridedInput& to, const Input& input);
+/// For a product after quantize_a.
+Launch& add_quantizing_launch(LaunchList& launches, const Product& product);
+void bind(Launch& launch, QuantizedRows& rows, const Product& product);
 void bind_epilogue(Launch& launch, View* views, const Product& product);
 template <int view_count>
 void bind_general(Launch& launch, GeneralParameters<view_count>& p, const Product& product) {
@@ -102,11 +110,19 @@ void bind_loop(Launch& launch, LoopInputs& in, const Product& product, const Til
 
 TileGrid tile_grid(const Product& product, const TileConfig& config, const Cluster& cluster = {});
 
-/// The streaming kernel, for a weight of any format.
-KernelSource stream_source(const Problem& problem, const TileConfig& config,
+/// The streaming kernel and the persistent one, for a weight of any format.
+KernelSource stream_source(const Problem& problem, const Product& product, const TileConfig& config,
                            std::string_view family, std::string_view name);
-void describe_stream(const Problem& problem, const TileConfig& config, int split,
+void describe_stream(const Product& product, const TileConfig& config, int split,
                      LaunchList& launches);
+/// The tiles of a packed weight's last round that two clusters share, if `resident` run at once.
+constexpr std::int64_t halved_tiles(std::int64_t tiles, std::int64_t resident) {
+  return 2 * (tiles % resident) <= resident ? tiles % resident : 0;
+}
+KernelSource persistent_source(const Problem& problem, const Product& product,
+                               const TileConfig& config, std::string_view family);
+void describe_persistent(const Problem& problem, const Product& product, const TileConfig& config,
+                         const Cluster& cluster, const Target& target, LaunchList& launches);
 
 // ---- Its time on Hopper, so that selection needs no tuning --------------------------------------
 

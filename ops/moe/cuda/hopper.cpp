@@ -1,33 +1,37 @@
 // The host side of the grouped product on Hopper: what it takes, its source and its launch.
 #include <algorithm>
+#include <span>
 
 #include "core/arithmetic.hpp"
 #include "core/fail.hpp"
+#include "expression/emit.hpp"
 #include "ops/moe/cuda/kernel.hpp"
 
 namespace opkiln::moe {
 namespace {
 
-/// Float8 needs registers for a second set of sums, so its tallest tile is shorter.
-constexpr TileConfig tall_fp8_config{192, 128, 5};
-constexpr TileConfig tall_config{288, 128, 4};
-constexpr TileConfig middle_config{128, 128, 6};
-// More stages than these only make DRAM slower.
-constexpr TileConfig short_config{32, 128, 3, 2};
-constexpr TileConfig unsorted_config{16, 128, 3, 2};
+// The tiles for each kind of weight. More stages than the short ones have only make DRAM slower.
+constexpr TileConfig dense_configs[] = {
+    {16, 128, 3, 2}, {32, 128, 3, 2}, {128, 128, 6}, {288, 128, 4}};
+// The others need registers for a second set of sums or for decoding, so theirs are shorter.
+constexpr TileConfig fp8_configs[] = {{16, 128, 3, 2}, {32, 128, 3, 2}, {128, 128, 6},
+                                      {192, 128, 5},   {128, 256, 4},   {256, 128, 4, 1, 2}};
+constexpr TileConfig packed_configs[] = {
+    {16, 128, 8, 2}, {32, 128, 6, 2}, {128, 128, 9}, {192, 128, 7}};
+
+/// Whether a is on wgmma's 64-row side, as in float8's two largest tiles.
+constexpr bool is_unswapped(const TileConfig& config) {
+  return config.waves > 1 || config.tile_n > 128;
+}
+
+std::span<const TileConfig> configs_for(const GroupedProduct& product) {
+  if (is_packed(product.b.format)) return packed_configs;
+  if (product.is_fp8()) return fp8_configs;
+  return dense_configs;
+}
+
 /// The most lines of k that the ring of any config above holds.
 constexpr int longest_ring = 6;
-
-Status accepts_rows(const Problem& problem, const Matrix& matrix, std::int64_t width,
-                    bool may_repeat = true) {
-  // A gathered row's offset is a product of two 32-bit numbers.
-  if (has_vector_rows(problem, matrix, width) && (may_repeat || matrix.row_stride != 0) &&
-      matrix.row_stride * size_of(matrix.dtype) < std::int64_t{1} << 32) {
-    return {};
-  }
-  return decline("{} needs contiguous rows that are aligned to 16 bytes and a multiple of 8 long",
-                 matrix.in_workspace ? "each expert" : problem.call().slot_name(matrix.slot));
-}
 
 class HopperKernel final : public GroupedKernel {
  public:
@@ -44,7 +48,7 @@ class HopperKernel final : public GroupedKernel {
                         {"cluster_n", cluster_n}},
              .needs = {{.slot = CallView(op).a.slot,
                         .dtypes = {DType::bfloat16, DType::float16, DType::float8_e4m3fn}}},
-             .batch_invariant = true},
+             .batch_invariant = !is_unswapped(config)},
             sorts),
         config_(config),
         cluster_n_(cluster_n) {}
@@ -53,35 +57,50 @@ class HopperKernel final : public GroupedKernel {
   [[nodiscard]] double estimate(const Problem& problem, const Target&) const override {
     const Steps steps(problem);
     const GroupedProduct& product = steps.products[0];
-    const double mean =
-        static_cast<double>(product.m) / static_cast<double>(std::max<i64>(product.groups(), 1));
+    const double mean = steps.mean_rows();
+    constexpr double sorting = 3;
     const double rows = config_.tile_m;
     const Cost cost = roofline(problem);
-    const double least = std::max(cost.bytes / 3e6, cost.flops / 7e8);
-    if (!sorts_) {
-      // Unsorted, an expert's weights are read again for each later token that picks it.
-      const auto tokens = static_cast<double>(steps.routing.value().tokens);
-      return least * (1 + (mean * (tokens - 1) / std::max(2 * tokens, 1.0)));
+    const double reading = cost.bytes / 3e6;
+    double least = std::max(reading, cost.flops / 7e8);
+    if (product.is_fp8() && sorts_) {
+      // A group's last tile wastes rows, and the more so the faster its kernel.
+      const double wasted = is_unswapped(config_) ? (config_.waves > 1 ? 128 : 48) : 8;
+      const double rate = is_unswapped(config_) ? (config_.waves > 1 ? 1.3e9 : 1.2e9) : 8e8;
+      const double summing = cost.flops / rate * (1 + (wasted / std::max(mean, 1.0)));
+      least = std::max(reading, summing) + (std::min(reading, summing) / 4);
+      if (is_unswapped(config_)) return sorting + (least * (1.03 - (cluster_n_ / 1e3)));
     }
-    constexpr double sorting = 3;
+    if (!sorts_) return least * steps.rereading();
     return sorting + (least * (1 + (rows / 8000) - (cluster_n_ / 1e3)) *
                       (1 + (std::max((1.5 * mean / rows) - 1, 0.0) / 4)));
   }
 
  private:
+  /// This kernel's tile among those for the product's format, or null.
+  [[nodiscard]] const TileConfig* own_config(const GroupedProduct& product) const {
+    for (const TileConfig& config : configs_for(product)) {
+      if (config.tile_m == config_.tile_m && config.tile_n == config_.tile_n) return &config;
+    }
+    return nullptr;
+  }
+
   [[nodiscard]] GroupedConfig config_for(const GroupedProduct& product) const {
-    TileConfig config = specialized(config_, product, 1, 2);
+    TileConfig config = *own_config(product);
+    config.scales_in_ring = product.is_fp8() && !is_unswapped(config);
+    config = specialized(config, product, 1, 2);
     config.a.k_major = true;
     // A tile loads only the boxes that cover its group's rows, so short boxes waste less.
     config.a.box_rows = std::clamp(config.tile_m / 64 * 16, 16, 48);
-    if (product.is_fp8()) {
+    if (is_unswapped(config)) config.a.box_rows = 64;
+    if (config.scales_in_ring && !is_unswapped(config)) {
       // Scales that do not vary along k are applied once, at a tile's end, if k is at least a ring
       // deep. Every config uses the same threshold, so that all give the same bits.
       const bool is_short = ceil_div(product.k, scale_block) < longest_ring;
       config.a.scales_each_step = is_short || product.a.scales.column_stride != 0;
       config.b.scales_each_step = is_short || product.b.scales.column_stride != 0;
-      const bool has_blocks =
-          product.b.block_rows > 1 && (config.parts == 1 || product.n % tile::wgmma_rows == 0);
+      const bool has_blocks = product.b.block_rows % tile::wgmma_rows == 0 &&
+                              (config.parts == 1 || product.n % tile::wgmma_rows == 0);
       config.b.rows_per_scale = has_blocks ? tile::wgmma_rows : 1;
     }
     const auto groups = sorts_ ? round_up(product.groups(), tile::warp_size) : Picks::most_unsorted;
@@ -98,46 +117,30 @@ class HopperKernel final : public GroupedKernel {
     if (target.sm_count < cluster_n_) {
       return decline("its cluster needs {} SMs, and sm_limit is {}", cluster_n_, target.sm_count);
     }
-    if (steps.routing) {
-      const GroupedProduct& down = steps.products[1];
-      if (!sorts_ && down.m > Picks::most_unsorted) {
-        return decline("there are {} picks, needs at most {}", down.m, Picks::most_unsorted);
-      }
-      for (const Matrix& rows : {Matrix(steps.routing->x), steps.routing->y}) {
-        if (Status status = accepts_rows(problem, rows, down.n); !status) return status;
-      }
-    }
+    if (Status status = accepts_steps(problem, steps); !status) return status;
     for (const GroupedProduct& product : steps.products) {
-      if (Status status = accepts_product(problem, product); !status) return status;
+      Status status =
+          is_packed(product.b.format)
+              ? accepts_packed(problem, product)
+              : accepts_input(problem, product, product.b, product.b_rows(), tile::wgmma_rows);
+      if (!status) return status;
     }
     return {};
   }
 
   Status accepts_format(const Problem& problem, const GroupedProduct& product) const {
-    constexpr int most = tall_fp8_config.tile_m;
-    if (!product.is_fp8()) {
-      return config_.tile_m == most ? decline("its tile is for float8") : Status{};
+    // For a few picks, 4-bit weights have a kernel of their own.
+    const bool suits_shortest = config_.tile_m > 16 || sorts_ == is_packed(product.b.format);
+    if (own_config(product) == nullptr || !suits_shortest)
+      return decline("its tile is for weights of another format");
+    if (is_unswapped(config_) && config_for(product).loop.scales_in_ring) {
+      return decline("its registers hold at most four of a weight's scales for each 128 of k");
     }
-    if (config_.tile_m > most) return decline("float8 needs a tile of at most {} rows", most);
+    if (product.source_of_a && product.source_of_a->format == matmul::Format::fp8 &&
+        product.source_of_a->block_k % scale_block != 0) {
+      return decline("x_scale needs at most one scale for each 128 of k");
+    }
     return accepts_scales(problem, product);
-  }
-
-  static Status accepts_product(const Problem& problem, const GroupedProduct& product) {
-    constexpr std::int64_t limit = std::int64_t{1} << 29;
-    const auto [least, most] = std::minmax({product.m, product.n, product.k, product.groups()});
-    if (least == 0 || most > limit || product.k > limit / 16 ||
-        (ceil_div(product.m, 16) + product.groups()) * ceil_div(product.n, 64) > limit) {
-      return decline(
-          "the product needs sizes from 1 to 2^29, no more tiles than that, and k up to 2^25");
-    }
-    if (product.groups() > GroupedConfig::max_groups) {
-      return decline("there are {} groups, needs at most {}", product.groups(),
-                     GroupedConfig::max_groups);
-    }
-    Status status = accepts_rows(problem, product.a, product.k, product.gathers || product.m == 1);
-    if (status) status = accepts_rows(problem, product.results[0], product.n);
-    return status ? accepts_input(problem, product, product.b, product.b_rows(), tile::wgmma_rows)
-                  : status;
   }
 
   [[nodiscard]] KernelSource empty_module(const GroupedProduct& product) const override {
@@ -145,15 +148,35 @@ class HopperKernel final : public GroupedKernel {
         {decoder_header(product), "ops/moe/cuda/hopper.cuh", "ops/moe/cuda/picks.cuh"});
   }
 
+  [[nodiscard]] std::string product_types(const Problem& problem, const GroupedProduct& product,
+                                          const Target& /*target*/,
+                                          std::string_view epilogue) const override {
+    const GroupedConfig config = config_for(product);
+    const std::string decoder = fmt::format("using {}Decoder = {};\n", epilogue,
+                                            decoder_source(problem, product, config.loop));
+    if (!config.is_swapped()) return decoder + epilogue_source(problem, product, epilogue);
+    const auto type_of = [](const std::optional<Matrix>& given) {
+      return given ? cuda::device_type(given->dtype) : "void";
+    };
+    const expression::Expression& activation = product.activation->expression;
+    const bool is_plain = activation.operation_count() == 0 && activation.uses(0);
+    const std::string name = is_plain ? "void" : fmt::format("{}Activation", epilogue);
+    return decoder +
+           fmt::format("{1}using {0} = {2};\n", epilogue,
+                       is_plain ? "" : emit_device_code(activation, name),
+                       cuda::templated("ExpertEpilogue", product.results[0].dtype,
+                                       type_of(product.gain), type_of(product.bias), name));
+  }
+
   [[nodiscard]] cuda::Entry product_entry(const GroupedProduct& product, std::string_view name,
                                           std::string_view epilogue) const override {
     const GroupedConfig config = config_for(product);
     return {cuda::entry_name(name, fmt::format("{}x{}", config_.tile_m, config_.tile_n),
                              {product.b.dtype, product.results[0].dtype}),
-            cuda::templated("HopperProduct", decoder_source(product, config.loop), epilogue,
+            cuda::templated("HopperProduct", fmt::format("{}Decoder", epilogue), epilogue,
                             config.groups, sorts_, product.gathers) +
                 "::run",
-            "HopperParameters", GroupedConfig::threads, 1};
+            "HopperParameters", GroupedConfig::threads, config.blocks_per_sm()};
   }
 
   void add_product(LaunchList& launches, const GroupedProduct& product, const Steps& steps,
@@ -165,13 +188,16 @@ class HopperKernel final : public GroupedKernel {
         (sorts_ ? std::min(product.m, (product.m / config_.tile_m) + product.groups())
                 : product.m) *
         ceil_div(product.b_rows(), std::int64_t{config_.tile_n} * blocks);
-    Launch& launch =
-        matmul::add_launch(launches, std::min<i64>(tiles, target.sm_count / blocks) * blocks,
-                           GroupedConfig::threads, config.shared_bytes());
+    Launch& launch = matmul::add_launch(
+        launches, std::min<i64>(tiles, target.sm_count * config.blocks_per_sm() / blocks) * blocks,
+        GroupedConfig::threads, config.shared_bytes());
     auto& p = launch.parameters<HopperParameters>();
     bind_loop(launch, p.inputs, product, config.loop, {.n = blocks}, !product.gathers);
     if (product.gathers) bind(launch, p.a, product.a);
-    bind(launch, p.out, product.results[0]);
+    config.is_swapped() ? bind(launch, p.views[0], product.results[0])
+                        : bind_epilogue(launch, p.views, product);
+    if (product.gain) bind(launch, p.gain, *product.gain);
+    if (product.bias) bind(launch, p.bias, *product.bias);
     bind_groups(launch, p.groups, product, steps);
     if (!sorts_) bind_picks(launch, p.picks, steps);
   }
@@ -184,10 +210,14 @@ class HopperKernel final : public GroupedKernel {
 
 void provide_hopper_kernels(const Op& op, const Target& target, KernelList& kernels) {
   if (target.backend != Backend::cuda) return;
-  if (CallView(op).has_ids)
-    kernels.push_back(std::make_unique<HopperKernel>(op, unsorted_config, 1, false));
-  kernels.push_back(std::make_unique<HopperKernel>(op, short_config, 1));
-  for (const TileConfig& config : {middle_config, tall_fp8_config, tall_config}) {
+  if (CallView(op).has_ids) {
+    for (const bool sorts : {false, true}) {
+      kernels.push_back(std::make_unique<HopperKernel>(op, dense_configs[0], 1, sorts));
+    }
+  }
+  kernels.push_back(std::make_unique<HopperKernel>(op, dense_configs[1], 1));
+  for (const TileConfig& config :
+       {dense_configs[2], dense_configs[3], fp8_configs[3], fp8_configs[4], fp8_configs[5]}) {
     for (const int cluster_n : {1, 2}) {
       kernels.push_back(std::make_unique<HopperKernel>(op, config, cluster_n));
     }

@@ -33,6 +33,34 @@ void add_sort(LaunchList& launches, const Steps& steps) {
   bind(launch, p.rows, routing.rows);
 }
 
+Status accepts_rows(const Problem& problem, const Matrix& matrix, std::int64_t width,
+                    bool may_repeat = true) {
+  // A gathered row's offset is a product of two 32-bit numbers.
+  if (has_vector_rows(problem, matrix, width) && (may_repeat || matrix.row_stride != 0) &&
+      matrix.row_stride * size_of(matrix.dtype) < std::int64_t{1} << 32) {
+    return {};
+  }
+  return decline("{} needs contiguous rows that are aligned to 16 bytes and a multiple of 8 long",
+                 matrix.in_workspace ? "each expert" : problem.call().slot_name(matrix.slot));
+}
+
+Status accepts_product(const Problem& problem, const GroupedProduct& product) {
+  constexpr std::int64_t limit = std::int64_t{1} << 29;
+  const auto [least, most] = std::minmax({product.m, product.n, product.k, product.groups()});
+  if (least == 0 || most > limit || product.k > limit / 16 ||
+      (ceil_div(product.m, 16) + product.groups()) * ceil_div(product.n, 64) > limit) {
+    return decline(
+        "the product needs sizes from 1 to 2^29, no more tiles than that, and k up to 2^25");
+  }
+  if (product.groups() > GroupedConfig::max_groups) {
+    return decline("there are {} groups, needs at most {}", product.groups(),
+                   GroupedConfig::max_groups);
+  }
+  const Status status =
+      accepts_rows(problem, product.a, product.k, product.gathers || product.m == 1);
+  return status ? accepts_rows(problem, product.results[0], product.n) : status;
+}
+
 class GeneralKernel final : public GroupedKernel {
  public:
   explicit GeneralKernel(const Op& op)
@@ -82,16 +110,33 @@ void bind_groups(Launch& launch, Groups& groups, const GroupedProduct& product,
   groups.clears_rest = !steps.routing;
 }
 
+Status GroupedKernel::accepts_steps(const Problem& problem, const Steps& steps) const {
+  if (problem.is_empty()) return {};
+  if (steps.routing) {
+    const GroupedProduct& down = steps.products[1];
+    if (!sorts_ && down.m > Picks::most_unsorted) {
+      return decline("there are {} picks, needs at most {}", down.m, Picks::most_unsorted);
+    }
+    for (const Matrix& rows : {Matrix(steps.routing->x), steps.routing->y}) {
+      if (Status status = accepts_rows(problem, rows, down.n); !status) return status;
+    }
+  }
+  for (const GroupedProduct& product : steps.products) {
+    if (Status status = accepts_product(problem, product); !status) return status;
+  }
+  return {};
+}
+
 WorkspaceNeed GroupedKernel::workspace(const Problem& problem, const Target&) const {
   return {.bytes = static_cast<std::size_t>(steps_of(problem).workspace_bytes)};
 }
 
-KernelSource GroupedKernel::source(const Problem& problem, const Target&) const {
+KernelSource GroupedKernel::source(const Problem& problem, const Target& target) const {
   const Steps steps = steps_of(problem);
   KernelSource source = empty_module(steps.products[0]);
   const auto add_product = [&](std::size_t index, std::string_view name) {
     const std::string epilogue = fmt::format("E{}", index);
-    source.module += epilogue_source(problem, steps.products[index], epilogue);
+    source.module += product_types(problem, steps.products[index], target, epilogue);
     add_entry(source, product_entry(steps.products[index], name, epilogue));
   };
   if (!steps.routing) {
@@ -100,26 +145,33 @@ KernelSource GroupedKernel::source(const Problem& problem, const Target&) const 
   }
   const Routing& routing = *steps.routing;
   const DType dtype = routing.y.dtype;
-  const auto add_quantizer = [&](std::string_view name) {
+  const auto add_quantizer = [&](std::size_t index, std::string_view name) {
     if (!steps.quantizes) return;
-    cuda::add_entry(source,
-                    {cuda::entry_name("moe", name, {dtype}), templated("quantize_picks", dtype),
-                     "QuantizeParameters", row_threads, 1});
+    const matmul::Input& from = steps.products[index].source_of_a.value();
+    cuda::add_entry(source, {cuda::entry_name("moe", name, {from.dtype}),
+                             templated("quantize_picks", from.dtype, from.scales.dtype),
+                             "QuantizeParameters", QuantizedRows::threads, 1});
   };
   if (sorts_) {
     cuda::add_entry(source, {cuda::entry_name("moe", "sort", {routing.ids.dtype}),
                              templated("sort_picks", routing.ids.dtype), "SortParameters",
                              max_sort_threads, 1});
   }
-  add_quantizer("quantize_x");
+  add_quantizer(0, "quantize_x");
   add_product(0, "moe_gate_up");
-  add_quantizer("quantize_hidden");
+  add_quantizer(1, "quantize_hidden");
   add_product(1, "moe_down");
   cuda::add_entry(
       source, {cuda::entry_name("moe", "combine", {dtype}),
                templated("combine_picks", dtype, routing.weights.dtype, combine_width(), sorts_),
                "CombineParameters", row_threads, 1});
   return source;
+}
+
+std::string GroupedKernel::product_types(const Problem& problem, const GroupedProduct& product,
+                                         const Target& /*target*/,
+                                         std::string_view epilogue) const {
+  return epilogue_source(problem, product, epilogue);
 }
 
 void GroupedKernel::describe(const Problem& problem, const Target& target,
@@ -136,16 +188,10 @@ void GroupedKernel::describe(const Problem& problem, const Target& target,
 void GroupedKernel::add_quantize(LaunchList& launches, const Steps& steps,
                                  const GroupedProduct& product) const {
   const Routing& routing = steps.routing.value();
-  Launch& launch =
-      add_launch(launches, ceil_div(product.m, row_threads / tile::warp_size), row_threads);
-  launch.grid.y = static_cast<u32>(
-      ceil_div(product.k, std::int64_t{quantized_passes} * tile::warp_size * vector_width));
+  Launch& launch = add_quantizing_launch(launches, product);
   auto& p = launch.parameters<QuantizeParameters>();
   p.by_token = &product == steps.products.data();
-  p.width = static_cast<int>(product.k);
-  bind(launch, p.from, p.by_token ? routing.x : steps.products[0].results[0]);
-  bind(launch, p.codes, product.a);
-  bind(launch, p.scales, product.a.scales);
+  bind(launch, p.rows, product);
   bind_picks(launch, p.picks, steps);
   if (!sorts_) return;
   if (p.by_token) bind(launch, p.sources, routing.sources);

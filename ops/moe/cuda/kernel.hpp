@@ -21,14 +21,22 @@ class GroupedKernel : public CudaKernel {
 
  protected:
   [[nodiscard]] Steps steps_of(const Problem& problem) const {
-    return Steps(problem, !metadata().is_general());
+    return Steps(problem, may_quantize());
   }
+  /// What a tensor-core kernel needs of the sizes, and of the rows around its products.
+  [[nodiscard]] Status accepts_steps(const Problem& problem, const Steps& steps) const;
 
   bool sorts_;  ///< If false, each of moe's picks is a group of its own.
 
  private:
+  [[nodiscard]] virtual bool may_quantize() const { return !metadata().is_general(); }
   /// A module that includes the product's headers, and has no entry yet.
   [[nodiscard]] virtual KernelSource empty_module(const GroupedProduct& product) const = 0;
+  /// Defines the types that a product's entry needs, among them `epilogue`.
+  [[nodiscard]] virtual std::string product_types(const Problem& problem,
+                                                  const GroupedProduct& product,
+                                                  const Target& target,
+                                                  std::string_view epilogue) const;
   /// `epilogue` is the name of the epilogue's type, and `name` is the prefix of the entry's name.
   [[nodiscard]] virtual cuda::Entry product_entry(const GroupedProduct& product,
                                                   std::string_view name,

@@ -1,7 +1,8 @@
 // What the host and the kernels of grouped_matmul and moe agree on. Strides count elements.
 #pragma once
 
-#include "tile/product/parameters.cuh"
+#include "tile/product/few_rows_parameters.cuh"
+#include "tile/product/mma_config.cuh"
 
 namespace opkiln::moe {
 
@@ -60,11 +61,28 @@ struct GroupedGeneralParameters {
   GeneralParameters<view_count> product;
 };
 
-/// Here `inputs.constant_b` also promises that the offsets may be read before the PDL wait.
+/// Here and below, `inputs.constant_b` also promises that the offsets may be read before the PDL
+/// wait.
+template <int view_count>
+struct GroupedMmaParameters {
+  Groups groups;
+  Picks picks;  ///< Set only if the picks are not sorted.
+  MmaParameters<view_count> inputs;
+};
+
+/// Here `product.constant_weight` also promises that the ids may be read before the PDL wait.
+template <int view_count>
+struct PickParameters {
+  Picks picks;
+  tile::gemm::int4::FewRowsParameters<view_count> product;
+};
+
 struct HopperParameters {
   LoopInputs inputs;
-  MatrixView a;  ///< Set only if a is gathered.
-  MatrixView out;
+  MatrixView a;     ///< Set only if a is gathered.
+  View views[3];    ///< The result. Unless the operands are swapped, the biases follow.
+  MatrixView gain;  ///< This and the bias have a row for each group.
+  MatrixView bias;
   Groups groups;
   Picks picks;  ///< Set only if the picks are not sorted.
 };
@@ -78,16 +96,27 @@ struct GroupedConfig {
   static constexpr int threads = consumers + tile::warpgroup_size;
   static constexpr int max_groups = 1024;
 
-  /// Results pass through two buffers of this many rows.
+  /// Per-row scales of a float8 a are cheap only on wgmma's 64-row side, so tall tiles have a
+  /// there.
+  [[nodiscard]] TILE_PORTABLE constexpr bool is_swapped() const {
+    return loop.scales_in_ring || loop.a.rows_per_scale == 0;
+  }
+  /// Swapped, the results pass through two buffers of this many rows.
   [[nodiscard]] TILE_PORTABLE constexpr int staged_rows() const {
-    return loop.tile_m > 32 && bytes_staging(32) <= tile::hopper_shared_bytes ? 32 : 16;
+    return loop.tile_m > 32 && bytes_staging(32 * loop.tile_n * 4) <= tile::hopper_shared_bytes
+               ? 32
+               : 16;
   }
   [[nodiscard]] TILE_PORTABLE constexpr int shared_bytes() const {
-    return bytes_staging(staged_rows());
+    return bytes_staging(is_swapped() ? staged_rows() * loop.tile_n * 4
+                                      : consumers / 2 * tile::line_bytes);
   }
-  [[nodiscard]] TILE_PORTABLE constexpr int bytes_staging(int rows) const {
-    return (loop.stages * loop.stage_bytes()) + (2 * rows * loop.tile_n * 2) +
-           loop.pipeline_bytes((groups + 1) * 8);
+  /// Decoding few rows' weights needs more warps than one block has, to hide its latency.
+  [[nodiscard]] TILE_PORTABLE constexpr int blocks_per_sm() const {
+    return loop.is_packed() && shared_bytes() <= 113 * 1024 ? 2 : 1;
+  }
+  [[nodiscard]] TILE_PORTABLE constexpr int bytes_staging(int bytes) const {
+    return (loop.stages * loop.stage_bytes()) + bytes + loop.pipeline_bytes((groups + 1) * 8);
   }
 };
 
@@ -103,18 +132,13 @@ struct SortParameters {
 inline constexpr int max_sort_threads = 1024;
 inline constexpr int row_threads = 128;  ///< In a block of the kernels that walk along rows.
 inline constexpr int vector_width = 8;
-inline constexpr int quantized_passes = 4;  ///< Vectors that each thread of quantize_picks takes.
 
-/// The output is a contiguous row of codes for each pick, and scales contiguous along the picks.
 struct QuantizeParameters {
-  MatrixView from;
-  void* codes;
-  float* scales;
+  QuantizedRows rows;
   Picks picks;
   const int* sources;    ///< Null unless `from` has a row for each token, and the picks are sorted.
   const int* live_rows;  ///< The count of picks with a local expert. Null if unsorted.
   bool by_token;
-  int width;
 };
 
 struct CombineParameters {

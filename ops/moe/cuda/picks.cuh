@@ -6,7 +6,7 @@
 #pragma once
 
 #include "ops/moe/cuda/parameters.cuh"
-#include "tile/fp8_codes.cuh"
+#include "tile/product/quantize_rows.cuh"
 
 namespace opkiln::moe {
 
@@ -74,44 +74,22 @@ TILE_DEVICE void sort_picks(const SortParameters& p) {
   tile::release_successor();
   tile::wait_for_predecessor();
   if (p.is_dense && p.warp_picks > 4 * tile::warp_size) {
-    sort_ids<16>(p, counts, [&](int pick) { return ids[pick]; });
+    // Sixteen at a time would spill on sm_120.
+    sort_ids<tile::is_hopper ? 16 : 8>(p, counts, [&](int pick) { return ids[pick]; });
   } else {
     sort_ids<1>(p, counts, [&](int pick) { return p.picks.id_of(pick); });
   }
 }
 
-/// A warp takes a row, and each 16 of its lanes a block of 128 columns.
-template <class T>
+template <class T, class S>
 TILE_DEVICE void quantize_picks(const QuantizeParameters& p) {
-  using Code = tile::float8_e4m3fn;
-  const int row = blockIdx.x * (row_threads / tile::warp_size) + tile::warp_index();
+  const int row = quantized_row();
   tile::wait_for_predecessor();
   tile::release_successor();
   if (row >= (p.live_rows != nullptr ? *p.live_rows : p.picks.count)) return;
   const int source =
       p.sources != nullptr ? p.sources[row] : (p.by_token ? p.picks.token_of(row) : row);
-  const T* from = p.from.at<const T>(source, 0);
-  Code* codes = static_cast<Code*>(p.codes) + i64{row} * p.width;
-  constexpr int pass = tile::warp_size * vector_width;
-  const int first = blockIdx.y * quantized_passes * pass + tile::lane_index() * vector_width;
-  tile::Vector<T, vector_width> values[quantized_passes];
-#pragma unroll
-  for (int i = 0; i < quantized_passes; ++i) {
-    values[i] =
-        tile::load_vector<vector_width>(from + tile::min(first + i * pass, p.width - vector_width));
-  }
-#pragma unroll
-  for (int i = 0; i < quantized_passes; ++i) {
-    // Lanes past the end hold the row's last values, which belong to the last block anyway.
-    const tile::fp8::BlockScale scale(
-        tile::fp8::peak_among<scale_block / vector_width>(tile::fp8::fold_peak(0, values[i])));
-    const int column = first + i * pass;
-    if (column >= p.width) continue;
-    tile::store_vector(codes + column, scale.encode(values[i]));
-    if (column % scale_block == 0) {
-      p.scales[column / scale_block * p.picks.count + row] = scale.value;
-    }
-  }
+  quantize_row<T, S>(p.rows, source, row);
 }
 
 /// Each thread sums `width` columns of one token, over its picks in their order.

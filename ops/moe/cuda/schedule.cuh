@@ -16,14 +16,14 @@ struct GroupTile {
 };
 
 /// Where each group's rows and tiles start. A group that is too tall for one tile is cut into equal
-/// parts, of whole steps of 16 rows.
+/// parts, of whole steps of `row_step` rows.
 template <int capacity, int tile_rows, bool is_sorted>
 class TileTable {
  public:
   /// By one warp. Each lane takes a run of groups; those past the last are empty.
-  TILE_DEVICE void fill(const HopperParameters& p) {
+  TILE_DEVICE void fill(const auto& p) {
     constexpr int run = capacity / tile::warp_size;
-    const int lane = tile::lane_index();
+    const int lane = tile::fresh_lane_index();
     const auto before_lane = [&](int value, auto combine) {
       value = __shfl_up_sync(tile::all_lanes, tile::scan_lanes(value, combine), 1);
       return lane == 0 ? 0 : value;
@@ -60,7 +60,7 @@ class TileTable {
   }
 
   /// By a whole warp. A group's tiles are neighbours, so its rows and weights come from DRAM once.
-  TILE_DEVICE GroupTile locate(u32 index, u32 columns) const {
+  TILE_DEVICE GroupTile locate(u32 index, u32 columns, u32 row_step = 16) const {
     constexpr u32 band_rows = 2048;
     const int lane = tile::fresh_lane_index();
     int passed = 0;
@@ -76,7 +76,7 @@ class TileTable {
     index -= entry.tiles_before * columns;
     if (parts == 1) return {group, entry.start, rows, static_cast<int>(index), true};
     const auto [part, column] = tile::grouped_place(index, parts, columns, band_rows / tile_rows);
-    const int height = tile::ceil_div<u32>(rows, 16 * parts) * 16;
+    const int height = tile::ceil_div<u32>(rows, row_step * parts) * row_step;
     const int row = part * height;
     return {group, entry.start + row, tile::min(height, rows - row), static_cast<int>(column),
             false};
@@ -96,7 +96,7 @@ template <int capacity, int tile_rows>
 class TileTable<capacity, tile_rows, false> {
  public:
   /// By one warp.
-  TILE_DEVICE void fill(const HopperParameters& p) {
+  TILE_DEVICE void fill(const auto& p) {
     const int pick = tile::lane_index();
     const int expert = p.picks.expert_of(pick < p.picks.count ? p.picks.id_of(pick) : -1);
     const u32 here = __ballot_sync(tile::all_lanes, expert < p.picks.experts);
@@ -106,7 +106,7 @@ class TileTable<capacity, tile_rows, false> {
 
   TILE_DEVICE u32 tile_count(u32 columns) const { return count_ * columns; }
 
-  TILE_DEVICE GroupTile locate(u32 index, u32 columns) const {
+  TILE_DEVICE GroupTile locate(u32 index, u32 columns, u32 /*row_step*/ = 1) const {
     const Entry entry = entries_[index / columns];
     return {entry.expert, entry.pick, 1, static_cast<int>(index % columns), true};
   }

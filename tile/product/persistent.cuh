@@ -1,0 +1,170 @@
+// The Hopper kernel for many rows. One block stays on each SM and works through tiles: producer
+// threads load ahead, into the next tile too, while each warpgroup multiplies 64 rows. The two
+// blocks of a cluster take neighbouring tiles and multicast the input that they share. Or,
+// where tiles are too few to fill the GPU, a cluster makes one and its blocks split k.
+//
+// A packed weight is decoded in registers, so there each warpgroup takes 64 rows of b instead.
+#pragma once
+
+#include "tile/product/main_loop.cuh"
+#include "tile/product/persistent_epilogues.cuh"
+#include "tile/product/split_k.cuh"
+
+namespace tile::gemm {
+
+template <class Decoder, class E>
+class PersistentProduct {
+  using Parameters = PersistentParameters<E::view_count>;
+
+ public:
+  static TILE_DEVICE void run(const Parameters& p) {
+    Shared& shared = shared_memory<Shared>();
+    const int warp = warp_index();
+    release_successor();
+    if (warp == 0) {
+      shared.pipeline.initialize_by_warp(Loop::arrivals(X & 1 ? 1 : 2),
+                                         consumer_warps * pair_blocks(p));
+    }
+    if (warp >= consumer_warps) {
+      if constexpr (consumer_warps > 4) shrink_registers_to<producer_registers>();
+      produce(p, shared, warp - consumer_warps);
+    } else {
+      await_barriers(p);
+      if constexpr (consumer_warps > 4) grow_registers_to<consumer_registers>();
+      consume(p, shared, warp);
+    }
+    if (splits(p)) Split::leave();
+  }
+
+ private:
+  using Loop = MainLoop<Decoder>;
+  static constexpr TileConfig config = Loop::config;
+  static constexpr bool swapped = config.is_packed();
+  static constexpr int consumer_warps = PersistentBlock(config).consumer_warps;
+  static constexpr int consumers = consumer_warps * warp_size;
+  static constexpr int sum_count = (swapped ? config.tile_m : config.tile_n * config.waves) / 2;
+  // A narrow tile has registers to spare for the warps that copy a scale for each of its rows.
+  static constexpr bool spares = config.has_scale_warps() && config.tile_n < 128;
+  static constexpr int producer_registers = consumer_warps > 8 ? 32 : spares ? 56 : 40;
+  static constexpr int consumer_registers = consumer_warps > 8 ? 160 : spares ? 224 : 232;
+  using Split = SplitK<consumer_warps, sum_count>;
+
+  struct NoBoxes {};
+  struct Shared {
+    union {
+      typename Loop::Stage ring[config.stages];
+      Split split;
+    };
+    Conditional<swapped, NoBoxes,
+                ResultBox[consumer_warps][max(PersistentBlock(config).boxes_per_warp, 1)]>
+        boxes;
+    typename Loop::Pipeline pipeline;
+  };
+  static_assert(sizeof(Shared) == PersistentBlock(config).shared_bytes);
+
+  /// 2 with multicast, else 1.
+  static TILE_DEVICE u32 pair_blocks(const Parameters& p) {
+    return p.inputs.cluster_m * p.inputs.cluster_n;
+  }
+  static TILE_DEVICE bool splits(const Parameters& p) {
+    return !swapped && p.inputs.cluster_k.value > 1;
+  }
+  static TILE_DEVICE u32 part_of_k(const Parameters& p) { return splits(p) ? cluster_rank() : 0; }
+  static TILE_DEVICE void await_barriers(const Parameters& p) {
+    pair_blocks(p) > 1 ? cluster_sync_shared() : named_barrier_sync<consumers + warpgroup_size>(4);
+  }
+
+  /// A turn is a cluster's tiles, which the grid counts as one, or half of them.
+  static TILE_DEVICE u32 turns(const Parameters& p) {
+    return swapped ? 2 * p.inputs.grid.count - p.whole_tiles : p.inputs.grid.count;
+  }
+  static TILE_DEVICE TileGrid::Place place_of(const Parameters& p, u32 turn) {
+    const LoopInputs& in = p.inputs;
+    TileGrid::Place place = in.grid.locate(swapped ? min(turn, (turn + p.whole_tiles) / 2) : turn);
+    if constexpr (!config.is_batched) place.batch[0] = place.batch[1] = 0;
+    place.tile_m = place.tile_m * in.cluster_m + (in.cluster_m > 1 ? cluster_rank() : 0);
+    place.tile_n = place.tile_n * in.cluster_n + (in.cluster_n > 1 ? cluster_rank() : 0);
+    return place;
+  }
+
+  static TILE_DEVICE void produce(const Parameters& p, Shared& shared, int warp) {
+    if ((X & 1) && warp >= 2) return await_barriers(p);
+    const auto range = Loop::k_range(p.inputs, part_of_k(p));
+    typename Loop::PipelineState at;
+#pragma unroll 1
+    for (u32 turn = cluster_id(); turn < turns(p); turn += launched_clusters()) {
+      Loop::template produce<X & 1 ? 1 : 2>(p.inputs, warp, place_of(p, turn), range,
+                                            turn == cluster_id(), shared.ring, shared.pipeline, at,
+                                            [&] { await_barriers(p); });
+    }
+    // The other block's consumers arrive on this block's barriers, so it must not exit first.
+    if (pair_blocks(p) > 1) shared.pipeline.drain(at);
+    __syncwarp();
+    if (splits(p)) Split::arrive_without_sums(false);
+  }
+
+  static TILE_DEVICE void consume(const Parameters& p, Shared& shared, int warp) {
+    const LoopInputs& in = p.inputs;
+    const auto range = Loop::k_range(in, part_of_k(p));
+    const int slab = swapped ? SwappedEpilogue<E, config>::slab_of(warp) : warp;
+    const auto origin_of = [&](u32 turn) {
+      const TileGrid::Place place = place_of(p, min(turn, turns(p) - 1));
+      return TileOrigin{{place.batch[0], place.batch[1]},
+                        place.tile_m * config.tile_m,
+                        place.tile_n * config.columns(),
+                        range.first_k};
+    };
+    const auto release = [&](auto stage) {
+      shared.pipeline.release(stage, pair_blocks(p), part_of_k(p));
+    };
+    TileOrigin next = origin_of(cluster_id());
+    wait_for_predecessor();
+    Decoder decoder(in, next, slab);
+    typename Loop::PipelineState at;
+    int next_box = 0;
+#pragma unroll 1
+    for (u32 turn = cluster_id(); turn < turns(p); turn += launched_clusters()) {
+      const TileOrigin own = next;
+      const TiledResult matrix{{own.batch[0], own.batch[1]}, in.grid.m, in.grid.n};
+      E::template prefetch<config.tile_m, config.columns(), consumers>(p.views, matrix, own.row,
+                                                                       own.column, threadIdx.x);
+      // A warpgroup past the edge skips its wgmma, which saves power and so raises the clock.
+      const bool has_rows = swapped ? turn < p.whole_tiles || (turn - p.whole_tiles) % 2 == warp / 4
+                                    : own.row + warp / 4 * wgmma_rows < in.grid.m;
+      float sums[sum_count];
+      if (has_rows) {
+        Loop::template consume<swapped, swapped>(decoder, sums, warp / 4 * wgmma_rows, range.steps,
+                                                 shared.ring, shared.pipeline, at, release);
+        if (splits(p) && !shared.split.gather(sums, warp, in.cluster_k.value)) break;
+      } else {
+        Loop::skip(range.steps, shared.pipeline, at, release);
+        if (splits(p)) Split::arrive_without_sums(true);
+      }
+      // The next tile's first scales load during this one's epilogue.
+      next = origin_of(turn + launched_clusters());
+      decoder = Decoder(in, next, slab);
+      if (!has_rows) continue;
+      if constexpr (swapped) {
+        using Epilogue = SwappedEpilogue<E, config>;
+        const u32 last = (at.stage == 0 ? config.stages : at.stage) - 1;
+        // No warp may still be reading the stage.
+        turn < p.whole_tiles ? sync_threads<consumers>()
+                             : named_barrier_sync<warpgroup_size>(2 + warp / 4);
+        Epilogue::run(sums, reinterpret_cast<typename Epilogue::Staging&>(shared.ring[last]),
+                      p.views, matrix, own.row, own.column, warp);
+        release(last);
+      } else {
+#pragma unroll
+        for (int wave = 0; wave < config.waves; ++wave) {
+          constexpr int count = sum_count / config.waves;
+          WarpEpilogue<E, config>::run(reinterpret_cast<const float(&)[count]>(sums[wave * count]),
+                                       shared.boxes[warp], next_box, p, matrix,
+                                       own.row + (wave * consumer_warps + warp) * 16, own.column);
+        }
+      }
+    }
+    wait_for_stores<0>();
+  }
+};
+
+}  // namespace tile::gemm
