@@ -154,12 +154,12 @@ TILE_DEVICE void multiply_tile(const MmaParameters<E::view_count>& p, const Bloc
   const int steps = ceil_div<u32>(p.grid.k, config.depth());
   const auto copy_step = [&](int step, int stage, bool of_a = true, bool of_b = true) {
     if (of_b) {
-      b.copy_next(stage * sizeof(Stage));
       decoder.copy_b_scales(step, stage);
+      b.copy_next(stage * sizeof(Stage));
     }
     if (of_a) {
-      a.copy_next(stage * sizeof(Stage));
       decoder.copy_a_scales(step, stage);
+      a.copy_next(stage * sizeof(Stage));
       commit_copies();
     }
   };

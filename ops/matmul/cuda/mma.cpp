@@ -191,8 +191,9 @@ Status accepts_mma(const Problem& problem, const Product& product, const MmaConf
     return decline("{} needs blocks that are a multiple of 32 along k",
                    problem.call().slot_name(input.scales.slot));
   }
-  if (product.is_fp8() && config.scale_depth == 32 && config.tile_m * config.tile_n > 64 * 64) {
-    return decline("its sums leave no registers for the scales of blocks of 32");
+  if (product.is_fp8() && config.scale_depth < scale_block &&
+      config.tile_m * config.tile_n > 64 * 64) {
+    return decline("its sums leave no registers for blocks of under {} along k", scale_block);
   }
   if (config.shared_bytes() > target.shared_memory_per_block) {
     return decline("it needs {} bytes of shared memory, and {} has {}", config.shared_bytes(),

@@ -24,6 +24,7 @@ TILE_DEVICE void multiply_groups_by_mma(const GroupedMmaParameters<E::view_count
     if (threadIdx.x < tile::warp_size) table.fill(parameters);
     __syncthreads();
     if constexpr (sorts && !gathers) {
+      // Before its first tile, each block clears its share of the rows that are in no group.
       if (parameters.groups.clears_rest && index == blockIdx.x) {
         using Zeros = tile::Vector<typename E::Output, vector_width>;
         const int skipped = table.end_row() - table.first_row();
