@@ -38,9 +38,10 @@ class Barrier {
   }
   /// Arrives at the same barrier in block `rank` of the cluster.
   TILE_DEVICE void arrive_in_block(u32 rank) {
-    asm volatile(
-        "mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in_block(address(), rank))
-        : "memory");
+    arrive_in_cluster(address_in_block(address(), rank));
+  }
+  static TILE_DEVICE void arrive_in_cluster(u32 mapped) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(mapped) : "memory");
   }
   TILE_DEVICE void arrive_in_block(u32 rank, u32 count) {
     asm volatile(

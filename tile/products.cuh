@@ -13,7 +13,7 @@ namespace tile {
 template <class T>
 inline constexpr int instruction_depth = wgmma_depth * 2 / sizeof(T);
 
-/// A right operand that starts at row `first` of `tile`. The accumulator's width sets its end.
+/// An operand that starts `first` 128-byte lines into `tile`, or past it.
 template <class Tile>
 struct RowsFrom {
   using Element = typename Tile::Element;
@@ -22,7 +22,9 @@ struct RowsFrom {
 
   TILE_DEVICE RowsFrom(const Tile& tile, int first) : tile(tile), first(first) {}
   TILE_DEVICE u64 descriptor(int row, int k) const {
-    return tile.descriptor(row, k) + first * (line_bytes / 16);
+    // An addition to the low word alone needs no carry.
+    const u64 start = tile.descriptor(row, k);
+    return start >> 32 << 32 | static_cast<u32>(start) + first * u32{line_bytes / 16};
   }
 
   const Tile& tile;

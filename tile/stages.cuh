@@ -80,6 +80,15 @@ class StageBarriers {
     const u32 lane = threadIdx.x % warp_size;
     if (lane < sharers) free_[stage].arrive_in_block(first_rank + lane);
   }
+  /// A function of the stage that does the same, for a loop in which each instruction counts. It
+  /// keeps its address in a register, which the shuffle stops ptxas from working out again.
+  TILE_DEVICE auto releaser(u32 sharers, u32 first_rank = 0) {
+    const u32 lane = lane_index();
+    const u32 mapped = address_in_block(free_[0].address(), first_rank + min(lane, sharers - 1));
+    return [first = __shfl_sync(all_lanes, mapped, lane), arrives = lane < sharers](u32 stage) {
+      if (arrives) Barrier::arrive_in_cluster(first + stage * sizeof(Barrier));
+    };
+  }
 
  protected:
   Barrier full_[stages];
@@ -104,6 +113,9 @@ class ThreadStageBarriers : public StageBarriers<stages> {
   TILE_DEVICE void release(u32 stage, u32 sharers, u32 first_rank = 0) {
     const u32 lane = threadIdx.x % warp_size;
     if (lane < sharers) this->free_[stage].arrive_in_block(first_rank + lane, warp_size);
+  }
+  TILE_DEVICE auto releaser(u32 sharers, u32 first_rank = 0) {
+    return [this, sharers, first_rank](auto stage) { release(stage, sharers, first_rank); };
   }
   TILE_DEVICE void release(u32 stage) {
     if (lane_index() == 0) this->free_[stage].arrive(warp_size);

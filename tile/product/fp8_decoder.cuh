@@ -55,6 +55,9 @@ class Fp8Decoder : public DenseDecoder<float8_e4m3fn, Source::config> {
     constexpr int units = lines * pieces;
     constexpr int in_flight = in_flight_for(count);
     constexpr int wave_rows = config_.waves > 1 ? config_.tile_m / config_.waves : 0;
+    // Counted from the ring's start, most of a descriptor is worked out once.
+    const Stage& ring = *(&stage - step.at.stage);
+    const int stage_lines = step.at.stage * (sizeof(Stage) / line_bytes);
     auto next = step.at;
     next.advance();
     float partial[in_flight][piece];
@@ -63,10 +66,11 @@ class Fp8Decoder : public DenseDecoder<float8_e4m3fn, Source::config> {
       const int line = unit / pieces;
       pin_registers(into);
       wgmma_begin();
-      const RowsFrom right(either<Step::swapped>(stage.a, stage.b)[line],
-                           wave_rows > 0 ? 0 : 2 * piece * (unit % pieces));
-      multiply_by_warpgroup(into, either<Step::swapped>(stage.b, stage.a)[line],
-                            step.row + unit % pieces * wave_rows, right, false);
+      const RowsFrom left(either<Step::swapped>(ring.b, ring.a)[line],
+                          stage_lines + unit % pieces * wave_rows);
+      const RowsFrom right(either<Step::swapped>(ring.a, ring.b)[line],
+                           stage_lines + (wave_rows > 0 ? 0 : 2 * piece * (unit % pieces)));
+      multiply_by_warpgroup(into, left, step.row, right, false);
       wgmma_commit();
     };
 #pragma unroll

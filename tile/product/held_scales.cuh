@@ -94,7 +94,7 @@ class HeldScales {
 #pragma unroll
     for (int i = 0; a_varies && i < rows * blocks; ++i) {
       products.values[i / blocks][i % blocks] =
-          __shfl_sync(all_lanes, held_[line].values[i / blocks][i % blocks], step.index, 4);
+          __shfl_sync(all_lanes, held_[line].values[i / blocks][i % blocks], step.index & 3, 4);
     }
     return products;
   }

@@ -164,7 +164,7 @@ struct MainLoop {
                                   KRange range, bool is_first_tile, Stage* ring, Pipeline& pipeline,
                                   PipelineState& at, auto await_barriers) {
     constexpr int warps = has_scale_warps ? 1 : loaders;
-    constexpr bool may_multicast = loaders == 2 || (X & 1);
+    constexpr bool may_multicast = loaders == 2;
     const int first_k = uniform(range.first_k);
     const int steps = uniform(range.steps);
     place = {uniform(place.tile_m),

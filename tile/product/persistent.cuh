@@ -22,8 +22,7 @@ class PersistentProduct {
     const int warp = warp_index();
     release_successor();
     if (warp == 0) {
-      shared.pipeline.initialize_by_warp(Loop::arrivals(X & 1 ? 1 : 2),
-                                         consumer_warps * pair_blocks(p));
+      shared.pipeline.initialize_by_warp(Loop::arrivals(2), consumer_warps * pair_blocks(p));
     }
     if (warp >= consumer_warps) {
       if constexpr (consumer_warps > 4) shrink_registers_to<producer_registers>();
@@ -88,14 +87,12 @@ class PersistentProduct {
   }
 
   static TILE_DEVICE void produce(const Parameters& p, Shared& shared, int warp) {
-    if ((X & 1) && warp >= 2) return await_barriers(p);
     const auto range = Loop::k_range(p.inputs, part_of_k(p));
     typename Loop::PipelineState at;
 #pragma unroll 1
     for (u32 turn = cluster_id(); turn < turns(p); turn += launched_clusters()) {
-      Loop::template produce<X & 1 ? 1 : 2>(p.inputs, warp, place_of(p, turn), range,
-                                            turn == cluster_id(), shared.ring, shared.pipeline, at,
-                                            [&] { await_barriers(p); });
+      Loop::template produce<2>(p.inputs, warp, place_of(p, turn), range, turn == cluster_id(),
+                                shared.ring, shared.pipeline, at, [&] { await_barriers(p); });
     }
     // The other block's consumers arrive on this block's barriers, so it must not exit first.
     if (pair_blocks(p) > 1) shared.pipeline.drain(at);
@@ -114,9 +111,7 @@ class PersistentProduct {
                         place.tile_n * config.columns(),
                         range.first_k};
     };
-    const auto release = [&](auto stage) {
-      shared.pipeline.release(stage, pair_blocks(p), part_of_k(p));
-    };
+    const auto release = shared.pipeline.releaser(pair_blocks(p), part_of_k(p));
     TileOrigin next = origin_of(cluster_id());
     wait_for_predecessor();
     Decoder decoder(in, next, slab);

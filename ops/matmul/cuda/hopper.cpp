@@ -26,7 +26,7 @@ constexpr TileConfig fp8_persistent_configs[] = {{64, 64, 6, 2},  {64, 128, 4, 2
                                                  {128, 256, 4},   {256, 128, 4, 1, 2}};
 
 /// Up to here a launch that quantises the rows costs more than float8 tensor cores save.
-constexpr std::int64_t most_unquantized_rows = 32;
+constexpr std::int64_t most_unquantized_rows = 16;
 
 /// Float8 wgmma needs both inputs in float8, so 16-bit rows are quantised first.
 struct HopperProduct : Product {

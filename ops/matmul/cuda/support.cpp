@@ -364,7 +364,6 @@ std::string epilogue_source(const Problem& problem, const Product& product, std:
 
 KernelSource module_of(std::initializer_list<std::string_view> headers) {
   KernelSource source;
-  source.module = fmt::format("#define X {}\n", std::getenv("XX") ? std::getenv("XX") : "0");
   for (const std::string_view header : headers) {
     source.module += header.starts_with("ops/") ? cuda::instantiate(header, {}).module
                                                 : fmt::format("#include \"{}\"\n", header);

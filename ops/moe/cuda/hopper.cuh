@@ -316,7 +316,7 @@ class HopperProduct {
                                         PipelineState& at, auto look_ahead) {
     constexpr int wave_rows = consumer_warps * 16;
     constexpr int count = config.tile_n / 2;
-    const auto release = [&](auto stage) { shared.pipeline.release(stage, p.inputs.cluster_n); };
+    const auto release = shared.pipeline.releaser(p.inputs.cluster_n);
     if constexpr (waves == 0) {
       Loop::skip(steps_of(p), shared.pipeline, at, release);
       look_ahead();
