@@ -44,7 +44,7 @@ struct KernelMetadata {
   std::vector<std::pair<std::string, std::int64_t>> design;  ///< Tile, cluster, stages and so on.
   std::vector<OperandNeed> needs;
   /// Whether a row's bits are the same whatever shares its batch. An op's tuned kernels that say so
-  /// also agree with each other.
+  /// also agree with each other, if they accept the call under `Options::batch_invariant`.
   bool batch_invariant = false;
 
   /// Each op has one kernel on each back end that takes every valid call, and it is named for that.

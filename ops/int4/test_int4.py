@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import re
 
 import opkiln
 import pytest
@@ -114,13 +115,23 @@ def test_the_kernel_that_is_batch_invariant_off_hopper_is_so_here_too(gpu):
         assert_same_bits(kernel.run(x[rows], *weight), whole[rows])
 
 
-@pytest.mark.parametrize(("target", "family"), [("sm_80", "rows_16"), ("sm_90", "tiles_")])
+@pytest.mark.parametrize(
+    ("target", "group", "families"),
+    [
+        ("sm_80", 128, {"rows_16"}),
+        ("sm_89", 128, {"rows_16"}),
+        ("sm_120", 16, {"rows_8"}),
+        ("sm_90", 128, {"tiles"}),
+    ],
+)
 @pytest.mark.parametrize("m", [1, 9, 5000])
-def test_batch_invariance_keeps_the_tensor_cores(target, family, m):
-    call = opkiln.int4_linear._example("llama-8b-down-decode", {"rows": m}, None)
+def test_batch_invariance_keeps_the_tensor_cores(target, group, families, m):
+    axes = {"rows": m, "groups": 14336 // group}
+    call = opkiln.int4_linear._example("llama-8b-down-decode", axes, None)
     with opkiln.options(batch_invariant=True):
-        chosen = opkiln.int4_linear.kernels(**call, target=target)[0]
-    assert chosen.metadata.name.startswith(family)
+        *tuned, general = opkiln.int4_linear.kernels(**call, target=target)
+    assert general.metadata.name == "cuda_general"
+    assert {re.sub(r"_\d+x.*", "", kernel.metadata.name) for kernel in tuned} == families
 
 
 def test_several_passes_for_each_processor():

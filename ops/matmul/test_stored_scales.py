@@ -261,8 +261,16 @@ def test_a_plan_for_a_range_holds_open_shapes_to_those_it_was_made_for():
     call = layer(20, (), ())
     plan = opkiln.fp8_linear.plan(**call, up_to=True)
     for name, shape in [("x_scale", (20, 1)), ("weight_scale", (N,))]:
-        with pytest.raises(opkiln.ArgumentError, match=rf"{name} is .* for up to float32\[\]"):
+        with pytest.raises(opkiln.ArgumentError, match=rf"{name} is .* for float32\[\]"):
             plan(**call | {name: torch.ones(shape)})
+
+
+def test_a_plan_for_a_range_refuses_fewer_scales_of_one_axis():
+    """They would be blocks of another size, which the kernel has compiled in."""
+    call = layer(20, (), (N,))
+    plan = opkiln.fp8_linear.plan(**call, up_to=True)
+    with pytest.raises(opkiln.ArgumentError, match=rf"weight_scale is .* for float32\[{N}\]"):
+        plan(**call | {"weight_scale": call["weight_scale"][:2]})
 
 
 @each_kind_of_call

@@ -37,6 +37,12 @@ std::array<std::int64_t, 2> check_layer(const Call& call, const Layer& layer,
     for (const TensorArgument given : {zeros, layer.gain}) {
       if (given) refuse_presence(call, given, "the weights are not 4-bit codes");
     }
+    // Two axes could be the experts and the rows, or blocks that all experts share.
+    if (scales && scales->rank() == 2 && scales->numel() > 1) {
+      call.op->refuse(fmt::format(
+          "{} has shape {}, expected one scale, [experts] or 3 axes: [experts, rows, columns]",
+          call.slot_name(scales.slot), to_string(scales->shape)));
+    }
     check_scales(call, scales, values, true);
   }
   if (layer.bias && layer.bias->shape != leading(shape)) {

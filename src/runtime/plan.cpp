@@ -1,10 +1,13 @@
 #include "opkiln/plan.hpp"
 
+#include <bitset>
+
 #include "core/arithmetic.hpp"
 #include "core/call_key.hpp"
 #include "core/environment.hpp"
 #include "core/fail.hpp"
 #include "core/overlap.hpp"
+#include "core/shape_pattern.hpp"
 #include "deploy/call_file.hpp"
 #include "opkiln/internal/interceptor.hpp"
 #include "opkiln/selection.hpp"
@@ -111,7 +114,7 @@ class Plan::State {
   [[noreturn]] void refuse(Slot slot, const Argument& given, const Argument& planned) const {
     problem.op().refuse(fmt::format("{} is {}, but the plan is for {}{}",
                                     problem.call().slot_name(slot), to_string(given),
-                                    buckets_ ? "up to " : "", to_string(planned)));
+                                    may_shrink_[slot] ? "up to " : "", to_string(planned)));
   }
 
   Problem problem;
@@ -146,6 +149,12 @@ class Plan::State {
   }
 
   void load_smaller_sizes(const PlanOptions& options) {
+    // An open shape that binds no axis has no dynamic one.
+    const Op& op = problem.op();
+    for (const Slot slot : slots) {
+      const ShapePattern pattern(op, slot < op.parameters.size() ? op.parameters[slot].shape : "");
+      may_shrink_[slot] = !pattern.is_open || pattern.fits(problem.tensor(slot).rank());
+    }
     const SizeBuckets& buckets = buckets_.emplace(problem);
     for (std::size_t bucket = 0; bucket < buckets.count(); ++bucket) {
       const Problem sized = buckets.problem_at(problem, bucket);
@@ -161,7 +170,7 @@ class Plan::State {
   [[nodiscard]] bool check_layout(Slot slot, const Tensor& given) const {
     const Tensor& planned = problem.tensor(slot);
     const bool same = same_layout(given, planned);
-    if ((!same && !(buckets_ && fits_within(given, planned))) ||
+    if ((!same && !(may_shrink_[slot] && fits_within(given, planned))) ||
         given.alignment() < planned.alignment()) {
       refuse(slot, given, planned);
     }
@@ -272,6 +281,7 @@ class Plan::State {
   AliasCheck aliases_;
   WorkspaceNeed planned_need_;
   std::vector<Launch> launches_;
+  std::bitset<slot_count> may_shrink_;
   std::optional<SizeBuckets> buckets_;
   std::vector<std::size_t> kernel_at_bucket_;
   /// For a smaller call that its bucket's kernel declines, as when its axes no longer merge.

@@ -99,7 +99,7 @@ def compare_maps_over_the_workspace(folder, cuda_include):
     assert_same(expected, in_c, [])
     # So few rows come through the second map. The stand-in starts a map with its address.
     _, down = expected[-2]
-    assert 0 <= int(down[16]) - workspace.address < program.workspace_size
+    assert 0 <= int(down[32]) - workspace.address < program.workspace_size
     exported.destroy()
 
 

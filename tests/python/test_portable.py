@@ -103,12 +103,12 @@ def test_no_call_of_a_layer_of_experts_falls_to_the_general_kernel(mixture):
 
 def test_hopper_takes_them_only_to_widen_a_weight_for_few_rows():
     for call in products(MODELS["qwen2.5-7b"]):
-        for count in (1, 2, 32, 33):
+        for count in (1, 2, 16, 17):
             axes = call.axes | {"rows": count}
             axes.pop("groups", None)
             fakes = opkiln.fp8_linear._example("llama-8b-qkv-decode-bf16-rows", axes, None)
             first = opkiln.fp8_linear.kernels(**fakes, target="sm_90")[0].metadata.name
-            assert first.startswith("mma_") == (2 <= count <= 32), (first, axes)
+            assert first.startswith("mma_") == (2 <= count <= 16), (first, axes)
     for workload, tokens in itertools.product(EXPERT_FORMATS, ROWS):
         fakes = opkiln.moe._example(workload, {"tokens": tokens}, None)
         assert not opkiln.moe.kernels(**fakes, target="sm_90")[0].metadata.name.startswith("mma_")

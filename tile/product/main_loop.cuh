@@ -121,7 +121,7 @@ struct MainLoop {
   // `loaders` warps load b, and as many load a, each through one lane. If the ring holds scales,
   // there is one such warp for each input, and two whole warps copy the scales.
 
-  static constexpr bool has_scale_warps = config.has_scale_warps();
+  static constexpr bool has_scale_warps = config.scales_in_ring;
 
   /// The arrival count of a stage's full barrier: how many arrivals `produce` makes on it.
   static TILE_DEVICE constexpr int arrivals(int loaders) {

@@ -57,7 +57,7 @@ struct View : MatrixView {
   }
 };
 
-/// The elements, along either axis, that a float8 block scale covers.
+/// The side of float8's usual blocks, and the k that is summed between two promotions.
 inline constexpr int scale_block = 128;
 
 /// Equal blocks along an axis.
@@ -214,9 +214,8 @@ struct TileConfig {
 
   /// Such a weight is decoded in registers, so it must be on wgmma's 64-row side.
   [[nodiscard]] TILE_PORTABLE constexpr bool is_packed() const { return b.row_bytes < line_bytes; }
-  [[nodiscard]] TILE_PORTABLE constexpr bool has_scale_warps() const { return scales_in_ring; }
   [[nodiscard]] TILE_PORTABLE constexpr int scale_floats(InputLayout input, int rows) const {
-    if (!has_scale_warps()) return 0;
+    if (!scales_in_ring) return 0;
     const int lines = input.scales_each_step ? stages * stage_lines : 1;
     return ceil_div(lines * rows / input.rows_per_scale, 4) * 4;
   }
@@ -227,7 +226,7 @@ struct TileConfig {
   }
 
   [[nodiscard]] TILE_PORTABLE constexpr int stream_threads() const {
-    return ((tile_n / 16) + (has_scale_warps() ? 4 : 2)) * warp_size;
+    return ((tile_n / 16) + (scales_in_ring ? 4 : 2)) * warp_size;
   }
   [[nodiscard]] TILE_PORTABLE constexpr int stream_bytes() const {
     return ring_or_sums_bytes() + pipeline_bytes();

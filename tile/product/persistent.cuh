@@ -43,7 +43,7 @@ class PersistentProduct {
   static constexpr int consumers = consumer_warps * warp_size;
   static constexpr int sum_count = (swapped ? config.tile_m : config.tile_n * config.waves) / 2;
   // A narrow tile has registers to spare for the warps that copy a scale for each of its rows.
-  static constexpr bool spares = config.has_scale_warps() && config.tile_n < 128;
+  static constexpr bool spares = config.scales_in_ring && config.tile_n < 128;
   static constexpr int producer_registers = consumer_warps > 8 ? 32 : spares ? 56 : 40;
   static constexpr int consumer_registers = consumer_warps > 8 ? 160 : spares ? 224 : 232;
   using Split = SplitK<consumer_warps, sum_count>;

@@ -51,6 +51,9 @@ class TensorCoreKernel : public CudaKernel {
   }
 };
 
+constexpr FewRowsConfig few_rows_configs[] = {
+    {1, 8, 256, 16}, {4, 8, 256, 16}, {8, 8, 256, 16}, {16, 8, 128, 14}};
+
 class FewRowsKernel final : public TensorCoreKernel {
  public:
   FewRowsKernel(const Op& op, const FewRowsConfig& config, bool batch_invariant)
@@ -63,7 +66,7 @@ class FewRowsKernel final : public TensorCoreKernel {
     const int rows = config_.rows;
     const std::int64_t slabs =
         block_slabs(product, config_, target) * product.epilogue.accumulators;
-    const std::int64_t passes = ceil_div(slabs, config_for(product, target).pass_slabs);
+    const std::int64_t passes = ceil_div(slabs, config_for(config_, product, target).pass_slabs);
     const std::int64_t rounds = ceil_div(ceil_div(product.m, rows), target.sm_count);
     const double per_slab = rows > 8 ? 3.35e-4 : 2.25e-4;
     const double per_pass = 3e-5 * rows;
@@ -79,7 +82,7 @@ class FewRowsKernel final : public TensorCoreKernel {
 
   [[nodiscard]] KernelSource source(const Problem& problem, const Target& target) const override {
     const Product product(problem);
-    const FewRowsConfig config = config_for(product, target);
+    const FewRowsConfig config = config_for(config_, product, target);
     return instantiate(problem, product, "int4", {"tile/product/few_rows.cuh"},
                        {metadata().name, few_rows_source(problem, product, config, "E") + "::run",
                         "tile::gemm::int4::FewRowsParameters", config.threads(), 1},
@@ -88,14 +91,14 @@ class FewRowsKernel final : public TensorCoreKernel {
 
   void describe(const Problem& problem, const Target& target, LaunchList& launches) const override {
     const Product product(problem);
-    const FewRowsConfig config = config_for(product, target);
+    const FewRowsConfig config = config_for(config_, product, target);
     Launch& launch = add_few_rows_launch(launches, product, config, target);
     bind(launch, launch.parameters<FewRowsParameters<max_views>>(), product, config, target);
   }
 
  private:
-  [[nodiscard]] FewRowsConfig config_for(const Product& product, const Target& target) const {
-    FewRowsConfig config = config_;
+  static FewRowsConfig config_for(FewRowsConfig config, const Product& product,
+                                  const Target& target) {
     int budget = target.shared_memory_per_block;
     // A long x is streamed too. A deep ring would delay its loads, and it needs shared memory.
     const bool is_long = product.k > 8192;
@@ -114,8 +117,14 @@ class FewRowsKernel final : public TensorCoreKernel {
     if (product.m > most_rows) {
       return decline("x has {} rows, needs at most {}", product.m, most_rows);
     }
-    if (config_for(product, target).stages() < FewRowsConfig::producer_warps) {
-      return decline("{} has too little shared memory", to_string(target));
+    const auto fits = [&](const FewRowsConfig& config) {
+      return config_for(config, product, target).stages() >= FewRowsConfig::producer_warps;
+    };
+    if (!fits(config_)) return decline("{} has too little shared memory", to_string(target));
+    // Each of these kernels sums in an order of its own, so only one may take a weight.
+    if (const FewRowsConfig& widest = std::end(few_rows_configs)[-1];
+        current_options().batch_invariant && config_.rows < widest.rows && fits(widest)) {
+      return decline("under batch_invariant, rows_{} takes this weight", widest.rows);
     }
     return {};
   }
@@ -247,8 +256,6 @@ class PersistentKernel final : public HopperKernel {
   }
 };
 
-constexpr FewRowsConfig few_rows_configs[] = {
-    {1, 8, 256, 16}, {4, 8, 256, 16}, {8, 8, 256, 16}, {16, 8, 128, 14}};
 constexpr TileConfig stream_configs[] = {{16, 64, 12, 2}, {16, 128, 8, 2}, {32, 128, 6, 2},
                                          {64, 128, 8, 2}, {64, 256, 7, 2}, {128, 128, 5, 2}};
 constexpr TileConfig persistent_configs[] = {{128, 128, 5, 2}, {192, 128, 3, 2}, {256, 128, 3, 2}};
@@ -256,11 +263,10 @@ constexpr TileConfig persistent_configs[] = {{128, 128, 5, 2}, {192, 128, 3, 2},
 }  // namespace
 
 void provide_cuda_kernels(const Op& op, const Target& target, KernelList& kernels) {
-  // Each few-rows kernel sums in a different order, so only one can be the batch-invariant choice.
-  // It is needed only where the tiled kernels cannot run.
+  // A few-rows kernel is the batch-invariant choice only where the tiled kernels cannot run.
   const bool has_tiles = matmul::hopper.contains(target);
   for (const FewRowsConfig& config : few_rows_configs) {
-    kernels.push_back(std::make_unique<FewRowsKernel>(op, config, !has_tiles && config.rows == 16));
+    kernels.push_back(std::make_unique<FewRowsKernel>(op, config, !has_tiles && config.rows >= 8));
   }
   for (const TileConfig& config : stream_configs) {
     for (const int split : {1, 2, 3, 4}) {

@@ -25,9 +25,6 @@ constexpr TileConfig fp8_persistent_configs[] = {{64, 64, 6, 2},  {64, 128, 4, 2
                                                  {128, 96, 3, 2}, {128, 128, 6},      {128, 192, 5},
                                                  {128, 256, 4},   {256, 128, 4, 1, 2}};
 
-/// Up to here a launch that quantises the rows costs more than float8 tensor cores save.
-constexpr std::int64_t most_unquantized_rows = 16;
-
 /// Float8 wgmma needs both inputs in float8, so 16-bit rows are quantised first.
 struct HopperProduct : Product {
   explicit HopperProduct(const Problem& problem) : Product(problem) {

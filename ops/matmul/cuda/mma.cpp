@@ -123,7 +123,9 @@ class MmaKernel final : public CudaKernel {
     if (!hopper.contains(target)) return time;
     // It takes few 16-bit rows there, which the tiled kernels would quantise in one more launch.
     const bool widens = product.is_fp8() && product.a.format == Format::dense;
-    return widens && product.m > 1 && product.m <= 32 ? time / 2 : time * mma_handicap_on_hopper;
+    return widens && product.m > 1 && product.m <= most_unquantized_rows
+               ? time / 2
+               : time * mma_handicap_on_hopper;
   }
 
   [[nodiscard]] KernelSource source(const Problem& problem, const Target&) const override {
@@ -334,7 +336,7 @@ void provide_mma_kernels(const Op& op, const Target& target, KernelList& kernels
       add(shape, shape.warps_k == 1 && !hopper.contains(target));
     }
   } else if (call.has_b_scale) {
-    // The batch-invariant choice is rows_16, which sums in another order.
+    // The batch-invariant choice is a few-rows kernel, which sums in another order.
     for (const MmaConfig& shape : packed_shapes) add(shape, false);
   } else {
     for (const int alignment : {16, 8, 4}) {

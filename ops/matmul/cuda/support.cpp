@@ -65,7 +65,7 @@ TensorMapSpec map_of(const Product& product, const Matrix& matrix, std::int64_t 
   return spec;
 }
 
-/// The tensor map of int4 codes. A box is one stage's bricks for `slabs` slabs. Its elements are
+/// The tensor map of 4-bit codes. A box is one stage's bricks for `slabs` slabs. Its elements are
 /// 32-bit words, since a box can be only 256 elements wide.
 TensorMapSpec brick_map_of(const Product& product, int slabs, int bricks) {
   constexpr int brick_words = int4::brick_bytes / 4;

@@ -14,6 +14,9 @@ using cuda::templated;
 inline constexpr TargetRange hopper{Backend::cuda, 90, 90};
 inline constexpr TargetRange every_gpu{Backend::cuda, oldest_architecture};
 
+/// Up to this many 16-bit rows, Hopper multiplies them by a float8 weight in one launch.
+inline constexpr std::int64_t most_unquantized_rows = 16;
+
 /// The blocks of a cluster: side by side along m or n, or each with a share of k.
 struct Cluster {
   int m = 1;

@@ -30,7 +30,7 @@ std::span<const TileConfig> configs_for(const GroupedProduct& product) {
   return dense_configs;
 }
 
-/// The most lines of k that the ring of any config above holds.
+/// The most lines of k that the ring of any float8 config holds.
 constexpr int longest_ring = 6;
 
 class HopperKernel final : public GroupedKernel {
