@@ -88,8 +88,8 @@ def mxfp4_case(tokens: int) -> Case:
     def peer(x: Any, *picks: Any) -> Any:
         return torch_layer(gate, combine, x, *values, *picks)
 
-    def ours(x: Any, *picks: Any) -> Any:
-        return opkiln.moe(x, *codes, *picks, *scales)
+    def ours(x: Any, ids: Any, weights: Any) -> Any:
+        return opkiln.moe(x, codes[0], codes[1], ids, weights, scales[0], scales[1])
 
     title = f"moe {tokens}x2880, MXFP4"
     return Case(title, [(tokens, 2880)], ours, {"_grouped_mm, bfloat16": peer}, arrange=arrange)

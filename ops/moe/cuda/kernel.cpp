@@ -117,7 +117,7 @@ Status GroupedKernel::accepts_steps(const Problem& problem, const Steps& steps) 
     if (!sorts_ && down.m > Picks::most_unsorted) {
       return decline("there are {} picks, needs at most {}", down.m, Picks::most_unsorted);
     }
-    for (const Matrix& rows : {Matrix(steps.routing->x), steps.routing->y}) {
+    for (const Matrix& x = steps.routing->x; const Matrix& rows : {x, steps.routing->y}) {
       if (Status status = accepts_rows(problem, rows, down.n); !status) return status;
     }
   }

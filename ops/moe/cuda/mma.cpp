@@ -64,7 +64,7 @@ class MmaKernel final : public GroupedKernel {
       const double read = sorts_ ? groups * (1 - std::pow(1 - share, draws)) : rows;
       const double row_tiles = std::max(read, (rows / config.tile_m) + (read / 2));
       const auto weight_bytes =
-          static_cast<double>(product.b_rows() * product.k * config.b.bits / 8);
+          static_cast<double>(product.b_rows() * product.k * config.b.bits) / 8;
       time += mma_microseconds(product, config, row_tiles, read * weight_bytes, target);
       if (quantizes_) time += sorting + (rows * static_cast<double>(product.k) / 1e6);
     }
