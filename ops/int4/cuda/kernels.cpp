@@ -207,7 +207,7 @@ class StreamKernel final : public HopperKernel {
     const double step =
         (0.27 + (0.0035 * rows)) * std::max(0.85 + (0.075 * warpgroups), 0.46 * warpgroups);
     const auto share = static_cast<double>(ceil_div(steps(product), cluster_.k));
-    const double ends = 2.2 + (1.2e-4 * rows * config_.tile_n) + (0.5 * (cluster_.k - 1));
+    const double ends = 2.4 + (1.2e-4 * rows * config_.tile_n) + (0.5 * (cluster_.k - 1));
     return ends + std::max(reading_microseconds(product),
                            (static_cast<double>(rounds) * (ends + (share * step))) - ends);
   }
