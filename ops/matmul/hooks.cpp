@@ -160,7 +160,8 @@ Tolerance tolerance(const Problem& problem) {
     const auto terms = static_cast<double>(std::max<std::int64_t>(std::min(call.k, call.n), 1));
     return {.slack = 4,
             .noise = call.gated ? 0.045 : 0.03,
-            .noise_spread = (10 / std::sqrt(terms)) + (60 / terms)};
+            .noise_spread = (10 / std::sqrt(terms)) + (60 / terms),
+            .noise_grows = call.gated || !call.activation.empty()};
   }
   return size_of(dtype) > size_of(call.a->dtype) ? Tolerance{.slack = 2} : Tolerance{};
 }

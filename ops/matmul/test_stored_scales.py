@@ -288,6 +288,13 @@ def test_stored_scales_keep_the_tensor_cores(kind):
         assert opkiln.fp8_linear.kernels(**fakes, target="sm_90")[0].metadata.name != "cuda_general"
 
 
+@pytest.mark.parametrize("options", [{"gated": True}, {"activation": "r = relu(gate); r * r"}])
+def test_check_allows_for_the_long_tail_of_an_activation(options, device):
+    call = opkiln.fp8_linear._example("llama-8b-qkv-decode-bf16-rows", {"rows": 188}, None)
+    report = opkiln.fp8_linear.check(**call | options, target=device.type)
+    assert report.passed, report.failure
+
+
 @pytest.mark.parametrize("m", [1, 7, 150])
 def test_a_graph_quantises_its_rows_anew(gpu, m):
     call = layer(m, None)

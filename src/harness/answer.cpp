@@ -131,9 +131,10 @@ double Answer::share_at(const Row& row, ExactElement element, double got, double
                         bool may_excuse) const {
   const Precision precision = precision_of(dtype_);
   const double usual = shared_usual_.value_or(row.usual);
-  const double allowed = (precision.step * (std::abs(element.value) + (tolerance_.slack * usual) +
-                                            precision.smallest_normal)) +
-                         (noise * usual);
+  const double allowed =
+      (precision.step *
+       (std::abs(element.value) + (tolerance_.slack * usual) + precision.smallest_normal)) +
+      (noise * std::max(usual, tolerance_.noise_grows ? std::abs(element.value) : 0));
   const double share = share_of_tolerance(got, element.value, allowed, precision.overflow);
   const auto& also_accepts = problem_->op().also_accepts;
   const bool is_excused = share > 1 && may_excuse && is_result() && also_accepts &&
