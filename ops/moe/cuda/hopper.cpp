@@ -136,6 +136,9 @@ class HopperKernel final : public GroupedKernel {
     if (is_unswapped(config_) && config_for(product).loop.scales_in_ring) {
       return decline("its registers hold at most four of a weight's scales for each 128 of k");
     }
+    if (config_.waves > 1 && product.epilogue.accumulators > 1) {
+      return decline("its sums leave no registers for the scales of both gate and up");
+    }
     if (product.source_of_a && product.source_of_a->format == matmul::Format::fp8 &&
         product.source_of_a->block_k % scale_block != 0) {
       return decline("x_scale needs at most one scale for each 128 of k");
