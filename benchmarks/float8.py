@@ -48,9 +48,9 @@ def linear_case(m: int, n: int, k: int) -> Case:
 
 
 def float8() -> Iterator[Case]:
-    for m in (16, 128, 512, 4096):
-        yield product_case(m, 7168, 16384, by_blocks=True)
-    for m in (16, 128, 512, 4096):
-        yield product_case(m, 4096, 7168, by_blocks=False)
+    # Few rows go first, as the clock stays low for a while after a product at the power limit.
     for m in (1, 8, 32):
         yield linear_case(m, 6144, 4096)
+    for m in (16, 128, 512, 4096):
+        yield product_case(m, 4096, 7168, by_blocks=False)
+        yield product_case(m, 7168, 16384, by_blocks=True)

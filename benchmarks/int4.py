@@ -34,24 +34,25 @@ def product_case(kind: str, m: int, n: int, k: int, batch_invariant: bool = Fals
     op = opkiln.int4_linear if kind == "int4" else opkiln.fp4_linear
 
     def arrange(x: Any) -> Sequence[Any]:
-        return x, *random_weight(kind, n, k)
+        weight, *quantized = random_weight(kind, n, k)
+        # In a list the peer's weight is not counted, so the codes alone rotate past L2.
+        return x, [weight], *quantized
 
     def ours(x: Any, _weight: Any, *quantized: Any) -> Any:
         with opkiln.options(batch_invariant=batch_invariant):
             return op(x, *quantized, constant_weight=True)
 
     title = f"{op.name} {m}x{n}x{k}, {kind}" + ", batch-invariant" * batch_invariant
-    peers = {"cuBLAS, bfloat16": lambda x, weight, *_: F.linear(x, weight)}
+    peers = {"cuBLAS, bfloat16": lambda x, weight, *_: F.linear(x, *weight)}
     return Case(title, [(m, k)], ours, peers, arrange=arrange)
 
 
 def int4() -> Iterator[Case]:
+    # Few rows go first, as the clock stays low for a while after a product at the power limit.
     for m in (1, 16, 64, 512, 4096):
-        yield product_case("int4", m, 28672, 4096)
-    for m in (1, 16, 512):
-        yield product_case("int4", m, 4096, 14336)
-    for kind in ("MXFP4", "NVFP4"):
-        for m in (1, 16, 512):
+        for kind in FORMATS if m in (1, 16, 512) else ["int4"]:
             yield product_case(kind, m, 28672, 4096)
-    for m, n, k in ((1, 28672, 4096), (1, 4096, 14336), (512, 4096, 14336)):
-        yield product_case("int4", m, n, k, batch_invariant=True)
+        if m in (1, 16, 512):
+            yield product_case("int4", m, 4096, 14336)
+        if m in (1, 512):
+            yield product_case("int4", m, 4096, 14336, batch_invariant=True)

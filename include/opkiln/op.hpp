@@ -102,8 +102,8 @@ struct Tolerance {
   /// whole.
   double noise = 0;
   double noise_spread = 0;  ///< By how many times `noise` one row's error may exceed it.
-  /// An activation after the product makes an element's noise grow with its own size past `usual`.
-  bool noise_grows = false;
+  /// Among millions of elements, one may lie this many times further off than its row.
+  double noise_tail = 4;
 };
 
 /// A named model shape.

@@ -158,10 +158,12 @@ Tolerance tolerance(const Problem& problem) {
   if (call.b_scale) {
     // x may be quantised. A row's error varies more if its sums have few terms.
     const auto terms = static_cast<double>(std::max<std::int64_t>(std::min(call.k, call.n), 1));
+    // An activation may multiply two noisy sums, and such a product's error has a long tail.
+    const bool activates = call.gated || !call.activation.empty();
     return {.slack = 4,
-            .noise = call.gated ? 0.045 : 0.03,
+            .noise = activates ? 0.045 : 0.03,
             .noise_spread = (10 / std::sqrt(terms)) + (60 / terms),
-            .noise_grows = call.gated || !call.activation.empty()};
+            .noise_tail = activates ? 12.0 : 4.0};
   }
   return size_of(dtype) > size_of(call.a->dtype) ? Tolerance{.slack = 2} : Tolerance{};
 }

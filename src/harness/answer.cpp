@@ -131,10 +131,9 @@ double Answer::share_at(const Row& row, ExactElement element, double got, double
                         bool may_excuse) const {
   const Precision precision = precision_of(dtype_);
   const double usual = shared_usual_.value_or(row.usual);
-  const double allowed =
-      (precision.step *
-       (std::abs(element.value) + (tolerance_.slack * usual) + precision.smallest_normal)) +
-      (noise * std::max(usual, tolerance_.noise_grows ? std::abs(element.value) : 0));
+  const double allowed = (precision.step * (std::abs(element.value) + (tolerance_.slack * usual) +
+                                            precision.smallest_normal)) +
+                         (noise * usual);
   const double share = share_of_tolerance(got, element.value, allowed, precision.overflow);
   const auto& also_accepts = problem_->op().also_accepts;
   const bool is_excused = share > 1 && may_excuse && is_result() && also_accepts &&
@@ -165,8 +164,7 @@ void Answer::judge_noise(const std::vector<double>& errors, Comparison& comparis
 }
 
 Comparison Answer::compare(const Tensor& actual, bool may_quantize) const {
-  // Among millions of elements, some lie several times further off than their row does.
-  const double element_noise = may_quantize ? 4 * noise_allowed(1) : 0;
+  const double element_noise = may_quantize ? tolerance_.noise_tail * noise_allowed(1) : 0;
   std::vector<double> row_errors(rows_.size());
   struct Worst {
     double share = 0;
