@@ -287,6 +287,9 @@ class FewRows {
 #pragma unroll
     for (int i = 0; i < span_bricks; ++i)
       codes[i] = stage.bricks[warp * span_bricks + i].lanes[lane];
+    // Each mma waits for the last one on its sums, so e2m1's odd groups have sums of their own.
+    constexpr bool alternates = !has_zeros && n_tiles == 1;
+    float odd_sums[n_tiles][4] = {};
     FactorPack pack;
 #pragma unroll
     for (int group = 0; group < span_groups; ++group) {
@@ -316,10 +319,14 @@ class FewRows {
           sums[i / 4][i % 4] =
               fmaf(partial[i / 4][i % 4], factors.scales[i % 4 / 2], sums[i / 4][i % 4]);
         }
+      } else if (alternates && group % 2 == 1) {
+        multiply_group(odd_sums, factors);
       } else {
         multiply_group(sums, factors);
       }
     }
+#pragma unroll
+    for (int i = 0; alternates && i < 4; ++i) sums[0][i] += odd_sums[0][i];
   }
 
   /// Calls `action(sum, stored)` for each of a lane's sums and its place in shared memory.

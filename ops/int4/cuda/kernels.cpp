@@ -74,7 +74,7 @@ class FewRowsKernel final : public TensorCoreKernel {
         static_cast<double>(rounds * product.k) *
         ((per_slab * static_cast<double>(slabs)) + (per_pass * static_cast<double>(passes)));
     // e2m1 codes take twice the instructions of int4's.
-    const double decoding = product.b.format == matmul::Format::fp4 ? 1.12 : 1;
+    const double decoding = product.b.format == matmul::Format::fp4 ? 1.08 : 1;
     const double rereading = product.m > rows ? 1.3 : 1;
     return 2.4 + (0.07 * rows) +
            (rereading * decoding * std::max(busiest_sm, reading_microseconds(product)));
