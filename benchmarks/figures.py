@@ -43,7 +43,7 @@ FAMILIES = [
     Family("fp8 matmul", "torch._scaled_mm", r"\| `(scaled_matmul|fp8_linear)`"),
     Family("4-bit linear", "bfloat16 cuBLAS", r"\| `(int4|fp4)_linear`"),
     Family("Experts", "torch._grouped_mm", r"^Experts"),
-    Family("Quantising and routing", "Inductor", r"^fp8 and int4"),
+    Family("Quantising and routing", "Inductor", r"^fp8 and 4 bits"),
     Family("Row formulas", "eager or Inductor", r"^Formulas \| Formula"),
     Family("top_k", "torch.topk", r"^Formulas \| `top_k`"),
     Family("Sampling", "a sort in PyTorch", r"\| `sample`"),
