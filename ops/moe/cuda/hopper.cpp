@@ -136,9 +136,6 @@ class HopperKernel final : public GroupedKernel {
     if (is_unswapped(config_) && config_for(product).loop.scales_in_ring) {
       return decline("its registers hold at most four of a weight's scales for each 128 of k");
     }
-    if (config_.waves > 1 && product.epilogue.accumulators > 1) {
-      return decline("its sums leave no registers for the scales of both gate and up");
-    }
     if (product.source_of_a && product.source_of_a->format == matmul::Format::fp8 &&
         product.source_of_a->block_k % scale_block != 0) {
       return decline("x_scale needs at most one scale for each 128 of k");
@@ -221,6 +218,8 @@ void provide_hopper_kernels(const Op& op, const Target& target, KernelList& kern
   kernels.push_back(std::make_unique<HopperKernel>(op, dense_configs[1], 1));
   for (const TileConfig& config :
        {dense_configs[2], dense_configs[3], fp8_configs[3], fp8_configs[4], fp8_configs[5]}) {
+    // The tallest tile has no registers for the scales of both gate and up.
+    if (config.waves > 1 && CallView(op).has_ids) continue;
     for (const int cluster_n : {1, 2}) {
       kernels.push_back(std::make_unique<HopperKernel>(op, config, cluster_n));
     }
