@@ -149,6 +149,11 @@ std::string tuning_class(const Problem& problem) {
   return text;
 }
 
+double noise_spread(std::int64_t terms) {
+  const auto count = static_cast<double>(std::max<std::int64_t>(terms, 1));
+  return (10 / std::sqrt(count)) + (60 / count);
+}
+
 /// Tensor cores truncate as they accumulate, which only a float32 result is fine enough to show.
 Tolerance tolerance(const Problem& problem) {
   const CallView call(problem);
@@ -156,13 +161,11 @@ Tolerance tolerance(const Problem& problem) {
   // fp8 tensor cores keep about 14 bits, so every dtype is allowed the same 2^-8 of the row.
   if (call.a_scale) return {dtype == DType::float32 ? 64 : (dtype == DType::float16 ? 4 : 0.5)};
   if (call.b_scale) {
-    // x may be quantised. A row's error varies more if its sums have few terms.
-    const auto terms = static_cast<double>(std::max<std::int64_t>(std::min(call.k, call.n), 1));
-    // An activation may multiply two noisy sums, and such a product's error has a long tail.
+    // x may be quantised. An activation may multiply two noisy sums, which gives a long tail.
     const bool activates = call.gated || !call.activation.empty();
     return {.slack = 4,
             .noise = activates ? 0.045 : 0.03,
-            .noise_spread = (10 / std::sqrt(terms)) + (60 / terms),
+            .noise_spread = noise_spread(std::min(call.k, call.n)),
             .noise_tail = activates ? 12.0 : 4.0};
   }
   return size_of(dtype) > size_of(call.a->dtype) ? Tolerance{.slack = 2} : Tolerance{};

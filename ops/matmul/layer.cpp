@@ -71,13 +71,17 @@ Epilogue LayerEpilogue::parse(const Op& op) const {
   }
 }
 
+void refuse_presence(const Call& call, TensorArgument given, std::string_view reason) {
+  call.op->refuse(fmt::format("{} is {}, expected {} since {}", call.slot_name(given.slot),
+                              given ? "given" : "missing", given ? "none" : "a tensor", reason));
+}
+
 void check_scales(const Call& call, TensorArgument scales, TensorArgument input, bool is_weight,
                   bool transposed) {
   if (static_cast<bool>(scales) != (input->dtype == DType::float8_e4m3fn)) {
-    call.op->refuse(fmt::format("{} is {}, expected {} since {} has dtype {}",
-                                call.slot_name(scales.slot), scales ? "given" : "missing",
-                                scales ? "none" : "a tensor", call.slot_name(input.slot),
-                                to_string(input->dtype)));
+    refuse_presence(
+        call, scales,
+        fmt::format("{} has dtype {}", call.slot_name(input.slot), to_string(input->dtype)));
   }
   if (!scales || scales->numel() == 1) return;
   const Tensor codes = transposed ? input->transposed() : *input;

@@ -168,9 +168,14 @@ DType finest_dtype(const auto& results) {
   return finest;
 }
 
+/// A Tolerance's, where rows are quantised. A row's error varies more if its sums have few terms.
+double noise_spread(std::int64_t terms);
+
 /// The `refine` hook of a linear with any weight format. Its op must use linear's argument names.
 void refine_linear_of(Inference& inference, Format format, Slot b_zeros = no_slot,
                       TensorArgument gain = {});
+/// Refuses an optional tensor for being given, or for being missing.
+[[noreturn]] void refuse_presence(const Call& call, TensorArgument given, std::string_view reason);
 /// Checks float8 scales, which an input has if and only if it is float8. Along each axis a scale is
 /// single or one for each element. Those of a matrix or a weight may also cover blocks of rows.
 void check_scales(const Call& call, TensorArgument scales, TensorArgument input, bool is_weight,

@@ -1,6 +1,5 @@
 // What moe.op cannot say in text.
 #include <algorithm>
-#include <cmath>
 #include <numeric>
 #include <random>
 
@@ -15,13 +14,9 @@ namespace {
 using matmul::block_scales;
 using matmul::check_scales;
 using matmul::ExactRow;
+using matmul::refuse_presence;
 
 constexpr DType fp8 = DType::float8_e4m3fn;
-
-[[noreturn]] void refuse_presence(const Call& call, TensorArgument given, std::string_view reason) {
-  call.op->refuse(fmt::format("{} is {}, expected {} since {}", call.slot_name(given.slot),
-                              given ? "given" : "missing", given ? "none" : "a tensor", reason));
-}
 
 /// Checks a layer whose weight has the values `shape`, and gives its counts of scales along the
 /// last two axes.
@@ -167,10 +162,10 @@ Tolerance tolerance(const Problem& problem) {
   if (!call.ids) return call.a_scale ? Tolerance{0.5} : Tolerance{};
   // A kernel may also round a 4-bit weight.
   if (call.w_down->dtype != fp8) return {.slack = call.down_scale ? 8.0 : 4.0};
-  // Activations are quantised to fp8 twice. A row's error varies more if its sums have few terms.
-  const auto terms =
-      static_cast<double>(std::max<std::int64_t>(std::min(call.ffn, 2 * call.hidden), 1));
-  return {.slack = 4, .noise = 0.045, .noise_spread = (10 / std::sqrt(terms)) + (60 / terms)};
+  // Activations are quantised to fp8 twice.
+  return {.slack = 4,
+          .noise = 0.045,
+          .noise_spread = matmul::noise_spread(std::min(call.ffn, 2 * call.hidden))};
 }
 
 void exact_grouped(const Problem& problem, const Call& host, std::int64_t row,

@@ -22,6 +22,11 @@ inline KernelMetadata general_metadata(const Op& op, int block_threads) {
           .batch_invariant = true};
 }
 
+/// So much shared memory that no two such blocks fit on one SM.
+inline int over_half_an_sm(const Target& target) {
+  return (target.shared_memory_per_block / 2) + 1024;
+}
+
 /// Of a function that waits for the kernel before it, as every built-in one does.
 inline Launch& add_launch(LaunchList& launches, std::int64_t blocks, int threads,
                           int cluster_blocks = 1) {

@@ -5,6 +5,7 @@
 
 #include "core/arithmetic.hpp"
 #include "core/fail.hpp"
+#include "cuda/general.hpp"
 #include "ops/attention/cuda/support.hpp"
 
 namespace opkiln::attention {
@@ -179,9 +180,9 @@ void SplitKeys::describe(LaunchList& launches) const {
   // cores. So unless the work is short, a block asks for over half of an SM's shared memory.
   const bool takes_whole_sm =
       (job_.call.constant_indices || !job_.has_single_queries()) && reading_microseconds() > 8;
-  launch.shared_bytes = static_cast<std::size_t>(
-      std::max(split_warps * tiling_.tile_bytes(job_.config),
-               takes_whole_sm ? (job_.target.shared_memory_per_block / 2) + 1024 : 0));
+  launch.shared_bytes =
+      static_cast<std::size_t>(std::max(split_warps * tiling_.tile_bytes(job_.config),
+                                        takes_whole_sm ? cuda::over_half_an_sm(job_.target) : 0));
   describe_combine(launches);
 }
 

@@ -219,7 +219,7 @@ class StreamKernel final : public HopperKernel {
     describe_stream(product, config_, cluster_.k, launches);
     if (Launch& launch = launches.back(); spreads(tile_grid(product, config_).count, target)) {
       launch.shared_bytes =
-          std::max<std::size_t>(launch.shared_bytes, (tile::hopper_shared_bytes / 2) + 1024);
+          std::max<std::size_t>(launch.shared_bytes, cuda::over_half_an_sm(target));
     }
   }
 

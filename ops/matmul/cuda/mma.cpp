@@ -2,12 +2,12 @@
 #include "ops/matmul/cuda/mma.hpp"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <numeric>
 
 #include "core/arithmetic.hpp"
 #include "core/fail.hpp"
+#include "cuda/general.hpp"
 
 namespace opkiln::matmul {
 namespace {
@@ -49,13 +49,6 @@ void fit_fp8_scales(MmaConfig& config, const Product& product) {
     rows = std::gcd(std::gcd(rows, b.block_rows), config.parts > 1 ? product.n : 0);
   }
   config.shared_rows = rows < 16 ? 1 : static_cast<int>(rows);
-}
-
-/// The signed distances, in elements, to the scales of an input's last row and of its last column.
-std::array<std::int64_t, 2> spans_of(const Matrix& scales, const Input& input, std::int64_t rows,
-                                     std::int64_t k) {
-  return {scales.row_stride * ((rows - 1) / input.block_rows),
-          scales.column_stride * ((k - 1) / input.block_k)};
 }
 
 bool ends_on_a_word(const Problem& problem, const Matrix& scales) {
@@ -267,7 +260,7 @@ Launch& add_mma_launch(LaunchList& launches, std::int64_t blocks, const MmaConfi
   // Blocks that start early, under PDL, would pile onto the SMs that the previous kernel left idle.
   // So if there is an SM for each, each asks for over half of one.
   const bool spreads = target.supports_pdl() && blocks <= target.sm_count;
-  const int least = spreads ? (target.shared_memory_per_block / 2) + 1024 : 0;
+  const int least = spreads ? cuda::over_half_an_sm(target) : 0;
   return add_launch(launches, blocks, config.threads(), std::max(config.shared_bytes(), least));
 }
 

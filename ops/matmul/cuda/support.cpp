@@ -210,6 +210,12 @@ Status accepts_packed(const Problem& problem, const Product& product) {
   return {};
 }
 
+std::array<std::int64_t, 2> spans_of(const Matrix& scales, const Input& input, std::int64_t rows,
+                                     std::int64_t k) {
+  return {scales.row_stride * ((rows - 1) / input.block_rows),
+          scales.column_stride * ((k - 1) / input.block_k)};
+}
+
 Status accepts_scales(const Problem& problem, const Product& product) {
   if (!product.is_fp8()) return {};
   for (const Input* input : {&product.a, &product.b}) {
@@ -222,9 +228,10 @@ Status accepts_scales(const Problem& problem, const Product& product) {
       return decline("{} needs at most one scale for each 128 of k", name());
     }
     const std::int64_t rows = input == &product.a ? product.m : product.b_rows();
-    const std::int64_t span = (std::abs(scales.row_stride) * ((rows - 1) / input->block_rows)) +
-                              (std::abs(scales.column_stride) * ((product.k - 1) / input->block_k));
-    if (span >= std::int64_t{1} << 29) return decline("{} needs to span at most 2 GiB", name());
+    const auto [down, along] = spans_of(scales, *input, rows, product.k);
+    if (std::abs(down) + std::abs(along) >= std::int64_t{1} << 29) {
+      return decline("{} needs to span at most 2 GiB", name());
+    }
   }
   return {};
 }

@@ -1,6 +1,7 @@
 // Host code that the CUDA products of matmul, int4 and moe share.
 #pragma once
 
+#include <array>
 #include <string>
 #include <string_view>
 
@@ -36,6 +37,10 @@ KernelMetadata tiled_metadata(const Op& op, std::string name, TargetRange target
 /// Whether the rows are contiguous, run forward, start on 16 bytes and are a multiple of 8 long.
 bool has_vector_rows(const Problem& problem, const Matrix& matrix, std::int64_t width);
 bool has_packed_results(const Problem& problem, const Product& product);
+
+/// The signed distances, in elements, to the scales of an input's last row and of its last column.
+std::array<std::int64_t, 2> spans_of(const Matrix& scales, const Input& input, std::int64_t rows,
+                                     std::int64_t k);
 
 /// Whether copies of `alignment` bytes can fill tiles of `tile_rows` from an input of `rows`.
 Status accepts_input(const Problem& problem, const Product& product, const Input& input,

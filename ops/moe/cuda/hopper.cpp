@@ -183,11 +183,8 @@ class HopperKernel final : public GroupedKernel {
                    const Target& target) const override {
     const GroupedConfig config = config_for(product);
     const int blocks = product.gathers ? 1 : cluster_n_;
-    // At the most, each group adds one tile that is nearly empty.
-    const std::int64_t tiles =
-        (sorts_ ? std::min(product.m, (product.m / config_.tile_m) + product.groups())
-                : product.m) *
-        ceil_div(product.b_rows(), std::int64_t{config_.tile_n} * blocks);
+    const std::int64_t tiles = most_row_tiles(product, config_.tile_m) *
+                               ceil_div(product.b_rows(), std::int64_t{config_.tile_n} * blocks);
     Launch& launch = matmul::add_launch(
         launches, std::min<i64>(tiles, target.sm_count * config.blocks_per_sm() / blocks) * blocks,
         GroupedConfig::threads, config.shared_bytes());

@@ -2,6 +2,8 @@
 // product; for moe it runs two, between a sort and a weighted sum.
 #pragma once
 
+#include <algorithm>
+
 #include "ops/matmul/cuda/support.hpp"
 #include "ops/moe/steps.hpp"
 
@@ -22,6 +24,10 @@ class GroupedKernel : public CudaKernel {
  protected:
   [[nodiscard]] Steps steps_of(const Problem& problem) const {
     return Steps(problem, may_quantize());
+  }
+  /// Along the rows. At the most, each group adds one tile that is nearly empty.
+  [[nodiscard]] std::int64_t most_row_tiles(const GroupedProduct& product, int tile_m) const {
+    return sorts_ ? std::min(product.m, (product.m / tile_m) + product.groups()) : product.m;
   }
   /// What a tensor-core kernel needs of the sizes, and of the rows around its products.
   [[nodiscard]] Status accepts_steps(const Problem& problem, const Steps& steps) const;

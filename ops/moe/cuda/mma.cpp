@@ -134,9 +134,7 @@ class MmaKernel final : public GroupedKernel {
   void add_product(LaunchList& launches, const GroupedProduct& product, const Steps& steps,
                    const Target& target) const override {
     const MmaConfig config = config_for(product);
-    // At the most, each group adds one tile that is nearly empty.
-    const std::int64_t row_tiles =
-        sorts_ ? std::min(product.m, (product.m / config.tile_m) + product.groups()) : product.m;
+    const std::int64_t row_tiles = most_row_tiles(product, config.tile_m);
     // A block for each tile balances the SMs best, but a shard of the experts has far fewer tiles
     // than that bound, and each idle block takes time.
     constexpr std::int64_t most_waves = 16;
