@@ -43,17 +43,6 @@ class StageBarriers {
     fence_barrier_init();
   }
 
-  /// The same by a whole warp, which is quicker.
-  TILE_DEVICE void initialize_by_warp(int producers, int consumer_warps) {
-    static_assert(stages <= warp_size);
-    if (const int stage = lane_index(); stage < stages) {
-      full_[stage].initialize(producers);
-      free_[stage].initialize(consumer_warps);
-    }
-    fence_barrier_init();
-    __syncwarp();
-  }
-
   /// A producer waits until the stage is free, and sets the bytes that its TMA loads will bring.
   TILE_DEVICE void acquire(const PipelineState<stages>& at, u32 bytes) {
     free_[at.stage].wait(at.phase ^ 1);
@@ -106,9 +95,6 @@ class ThreadStageBarriers : public StageBarriers<stages> {
  public:
   TILE_DEVICE void initialize(int producers, int consumer_warps, int sharers = 1) {
     StageBarriers<stages>::initialize(producers, consumer_warps * warp_size, sharers);
-  }
-  TILE_DEVICE void initialize_by_warp(int producers, int consumer_warps) {
-    StageBarriers<stages>::initialize_by_warp(producers, consumer_warps * warp_size);
   }
   TILE_DEVICE void release(u32 stage, u32 sharers, u32 first_rank = 0) {
     const u32 lane = threadIdx.x % warp_size;

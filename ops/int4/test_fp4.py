@@ -75,6 +75,12 @@ def test_several_tiles_for_each_block(kind):
         check(*usual(kind, 1100), every=True)
 
 
+@pytest.mark.parametrize("k", [128, 256, 384])
+def test_tiles_of_fewer_steps_than_stages_with_a_bias(k):
+    with opkiln.options(sm_limit=4):
+        check(normal(1100, k), FourBits("mxfp4", N, k, group=32), normal(N), every=True)
+
+
 @pytest.mark.parametrize(
     ("kind", "n", "k", "group", "dtype", "scale_dtype"),
     [

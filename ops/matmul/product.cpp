@@ -49,6 +49,7 @@ Extents packed_shape(const Extents& shape) {
 
 void Input::set_fp8_scales(const Matrix& matrix, const Tensor& given, const Tensor& codes) {
   format = Format::fp8;
+  has_aligned_scales = given.alignment() >= 16;
   scales = matrix;
   block_rows = codes.rank() > 1 ? block_size(given.size(-2), codes.size(-2)) : 1;
   block_k = block_size(given.size(-1), codes.size(-1));

@@ -92,8 +92,9 @@ struct Input : Matrix {
   Matrix scales;
   std::int64_t block_rows = 1;
   std::int64_t block_k = 1;
-  Matrix zeros;                  ///< For int4, one for each scale.
-  std::int64_t byte_stride = 0;  ///< Within a brick.
+  Matrix zeros;                    ///< For int4, one for each scale.
+  std::int64_t byte_stride = 0;    ///< Within a brick.
+  bool has_aligned_scales = true;  ///< For float8: they start on 16 bytes.
 
   /// Marks the input as float8. `given` is the tensor of `matrix`, from scales_view.
   void set_fp8_scales(const Matrix& matrix, const Tensor& given, const Tensor& codes);

@@ -13,6 +13,7 @@ from support import (
     assert_same_bits,
     assert_waits_for_producer,
     compiled_kernels,
+    each_result,
     normal,
 )
 
@@ -77,6 +78,42 @@ def test_scales_in_any_layout_give_the_same_bits():
     for relay in (lambda t: t.T.contiguous().T, lambda t: t.repeat_interleave(3, 1)[:, 1::3]):
         x_scale, weight_scale = map(relay, scales)
         assert_same_bits(opkiln.scaled_matmul(x, weight.T, x_scale, weight_scale.T), y)
+
+
+def column_major(scales, padding=0, start=0):
+    """The same scales, contiguous along the rows, with NaN all around them."""
+    rows, columns = scales.shape
+    store = torch.full((start + columns * (rows + padding),), math.nan)
+    return store[start:].view(columns, -1)[:, :rows].T.copy_(scales)
+
+
+@pytest.mark.parametrize(
+    ("m", "padding", "start"), [(300, 0, 0), (301, 0, 0), (2, 5, 0), (259, 3, 4), (300, 0, 1)]
+)
+def test_column_major_scales_at_any_alignment(m, padding, start):
+    (x, weight, x_scale, weight_scale), exact = inputs(m, BLOCKS)
+    x_scale = column_major(x_scale, padding, start)
+    for y in each_result(opkiln.fp8_linear, x, weight, x_scale, weight_scale):
+        assert_near(y, exact, slack=0.5)
+
+
+@pytest.mark.parametrize("k", [256, 67 * 128, 131 * 128])
+def test_column_major_scales_over_tiles_that_start_anywhere_in_the_ring(k):
+    (x, weight, x_scale, weight_scale), exact = inputs(1101, BLOCKS, k=k)
+    with opkiln.options(sm_limit=4):
+        for y in each_result(opkiln.fp8_linear, x, weight, column_major(x_scale), weight_scale):
+            assert_near(y, exact, slack=0.5)
+
+
+@pytest.mark.parametrize("rows_in_block", [1, 128])
+def test_a_plan_with_column_major_scales_serves_a_row_or_a_block(rows_in_block):
+    (x, weight, x_scale, weight_scale), exact = inputs(300, ((rows_in_block, 128), (128, 128)))
+    x_scale = column_major(x_scale)
+    with opkiln.options(batch_invariant=True):
+        plan = opkiln.fp8_linear.plan(x, weight, x_scale, weight_scale, up_to=True)
+    for m in (1, 2, 128, 129, 300):
+        y = plan(x[:m], weight, x_scale[: math.ceil(m / rows_in_block)], weight_scale)
+        assert_near(y, exact[:m], slack=0.5)
 
 
 def test_codes_that_are_not_contiguous_along_k():
@@ -177,6 +214,18 @@ def test_every_kernel_waits_for_each_input(gpu, m, late):
             return y.view(torch.int16)
 
         assert_waits_for_producer(consume, rows, columns * args[late].element_size() // 2)
+
+
+def test_every_kernel_waits_for_column_major_scales(gpu):
+    (x, weight, x_scale, weight_scale), _ = inputs(40, BLOCKS)
+    args, settings = (x, weight, column_major(x_scale), weight_scale), {"constant_weight": True}
+    for kernel in compiled_kernels(opkiln.fp8_linear, *args, **settings):
+
+        def consume(bits, run=kernel.run):
+            y = run(x, weight, bits.view(torch.float32).T, weight_scale, **settings)
+            return y.view(torch.int16)
+
+        assert_waits_for_producer(consume, x_scale.shape[1], 2 * len(x))
 
 
 @pytest.mark.parametrize(

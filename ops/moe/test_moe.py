@@ -112,6 +112,16 @@ def test_fp8_scales(a_shape, b_shape):
     check_grouped(a, b, offsets_of([5, 0, 300, 80]), *scales, slack=0.5)
 
 
+@pytest.mark.parametrize("sizes", [[5, 0, 301, 83], [2, 4301, 3, 1]])
+def test_column_major_fp8_scales_of_groups_that_start_on_any_row(sizes):
+    m = sum(sizes)
+    a, b = normal(m, 4480).to(FP8), normal(4, 256, 4480).to(FP8).mT
+    scales = torch.rand(35, m).T + 0.5, torch.rand(4, 35, 2) + 0.5
+    assert scales[0].stride(0) == 1
+    with opkiln.options(sm_limit=6):
+        check_grouped(a, b, offsets_of(sizes), *scales, slack=0.5)
+
+
 @pytest.mark.parametrize("tokens", [0, 1, 10, 33, 700, 1500])
 def test_a_shard_of_the_experts(tokens):
     x, up, down, _, weights = layer(tokens)
@@ -206,12 +216,19 @@ def test_each_input_is_awaited(gpu):
 
 
 @pytest.mark.parametrize(
-    ("op", "workload"),
-    [(opkiln.grouped_matmul, "deepseek-v3-down-fp8"), (opkiln.moe, "qwen3-30b-prefill")],
-    ids=["fp8", "gathered"],
+    ("op", "workload", "column_major"),
+    [
+        (opkiln.grouped_matmul, "deepseek-v3-down-fp8", False),
+        (opkiln.grouped_matmul, "deepseek-v3-down-fp8", True),
+        (opkiln.moe, "qwen3-30b-prefill", False),
+    ],
+    ids=["fp8", "fp8_column_major", "gathered"],
 )
-def test_the_tallest_tiles_neither_spill_nor_serialise(op, workload):
+def test_the_tallest_tiles_neither_spill_nor_serialise(op, workload, column_major):
     fakes = op._example(workload, {}, None)
+    if column_major:
+        shape = fakes["a_scale"].shape
+        fakes["a_scale"] = opkiln.fake(shape, "float32", strides=[1, shape[0]])
     kernels = op.kernels(**fakes, target="sm_90")
     tallest = max(kernels, key=lambda kernel: dict(kernel.metadata.design).get("tile_m", 0))
     artifact = tallest.compile(**fakes, target="sm_90")

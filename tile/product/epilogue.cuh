@@ -20,6 +20,9 @@ using TiledResult = ResultMatrix<int, tiled_batch_axes>;
 /// `packed` promises contiguous rows that are aligned and sized for whole vectors.
 template <class T, Variation variation, bool packed>
 struct Operand {
+  static constexpr bool is_same_in_each_row =
+      variation == Variation::number || variation == Variation::per_column;
+
   template <int count, class Index, int axes>
   static TILE_DEVICE void load(Scalar (&values)[count], const View& view,
                                const ResultMatrix<Index, axes>& matrix, Index row, Index column) {
@@ -70,6 +73,7 @@ struct FusedEpilogue<Expression_, accumulators_, TypeList<Output_, Others...>, p
   static constexpr int accumulators = accumulators_;
   static constexpr bool packed_output = packed_output_;
   static constexpr int result_count = Expression::result_count;
+  static constexpr bool has_columnwise_operands = (Operands::is_same_in_each_row && ...);
   static constexpr int view_count = result_count + sizeof...(Operands);
 
   /// The expression's values for `count` columns of a row. Its inputs are the accumulators, then

@@ -7,10 +7,11 @@
 
 #include "tile/product/held_scales.cuh"
 #include "tile/product/ring_scales.cuh"
+#include "tile/product/tma_scales.cuh"
 
 namespace tile::gemm {
 
-/// `Source` is RingScales or HeldScales.
+/// `Source` is RingScales, HeldScales or TmaScales.
 template <class Source>
 class Fp8Decoder : public DenseDecoder<float8_e4m3fn, Source::config> {
   static constexpr TileConfig config_ = Source::config;
@@ -37,12 +38,23 @@ class Fp8Decoder : public DenseDecoder<float8_e4m3fn, Source::config> {
   /// With one piece in flight, any work between two steps idles the tensor cores. So the wait for
   /// the next stage overlaps the last piece's wgmma.
   static TILE_DEVICE constexpr bool waits_ahead(int count) {
-    return config_.scales_in_ring && lines * pieces_for(count) > 1 && in_flight_for(count) == 1;
+    if (in_flight_for(count) > 1) return false;
+    // Wide tiles lack the registers, or lose more by holding a stage longer than they gain.
+    if (config_.stages_row_scales) return count < 64 || config_.waves > 1;
+    return config_.scales_in_ring && lines * pieces_for(count) > 1;
   }
+
+  /// For TmaScales: how many steps may run before the next call.
+  TILE_DEVICE int renew_scales() { return scales_.renew(); }
 
   template <int count, class Step>
   TILE_DEVICE void start(float (&sums)[count], const Step& step) {
     scales_.start(step);
+    if constexpr (reads_ahead(count)) {
+      scales_.renew();
+      step.pipeline.wait(step.at);
+      scales_.read(step.at.stage);
+    }
 #pragma unroll
     for (float& sum : sums) sum = 0;
   }
@@ -55,6 +67,7 @@ class Fp8Decoder : public DenseDecoder<float8_e4m3fn, Source::config> {
     constexpr int units = lines * pieces;
     constexpr int in_flight = in_flight_for(count);
     constexpr int wave_rows = config_.waves > 1 ? config_.tile_m / config_.waves : 0;
+    constexpr bool defers = config_.scales_in_ring || (reads_ahead(count) && config_.waves == 1);
     // Counted from the ring's start, most of a descriptor is worked out once.
     const Stage& ring = *(&stage - step.at.stage);
     const int stage_lines = step.at.stage * (sizeof(Stage) / line_bytes);
@@ -75,6 +88,9 @@ class Fp8Decoder : public DenseDecoder<float8_e4m3fn, Source::config> {
     };
 #pragma unroll
     for (int unit = 0; unit < in_flight; ++unit) issue(unit);
+    if constexpr (config_.stages_row_scales && !reads_ahead(count)) {
+      scales_.read(step.at.stage);
+    }
     StepScales scales[lines];
 #pragma unroll
     for (int line = 0; line < lines; ++line) scales[line] = scales_.of(step, line);
@@ -82,11 +98,16 @@ class Fp8Decoder : public DenseDecoder<float8_e4m3fn, Source::config> {
 #pragma unroll
     for (int unit = 0; unit < units; ++unit) {
       auto& done = partial[unit % in_flight];
-      if (waits_ahead(count) && unit + 1 == units && step.left > 1) step.pipeline.wait(next);
+      if (waits_ahead(count) && unit + 1 == units && step.left > 1) {
+        step.pipeline.wait(next);
+        if constexpr (reads_ahead(count)) scales_.read(next.stage);
+      }
       unit + 1 < units ? wgmma_wait<in_flight - 1>() : wgmma_wait<0>();
       if (!StepScales::reads_late && unit + 1 == units) scales_.release(step);
       pin_registers(done);
-      if (unit % pieces == 0) scales[unit / pieces].defer_until(done[0]);
+      if constexpr (defers) {
+        if (unit % pieces == 0) scales[unit / pieces].defer_until(done[0]);
+      }
 #pragma unroll
       for (int i = 0; i < piece; ++i) {
         const int index = unit % pieces * piece + i;
@@ -103,6 +124,12 @@ class Fp8Decoder : public DenseDecoder<float8_e4m3fn, Source::config> {
   }
 
  private:
+  /// A read of shared memory takes about 150 cycles while wgmma runs. So a step that waits for the
+  /// next stage also starts to read its scales.
+  static TILE_DEVICE constexpr bool reads_ahead(int count) {
+    return config_.stages_row_scales && waits_ahead(count);
+  }
+
   Source scales_;
 };
 

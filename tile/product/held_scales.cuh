@@ -11,36 +11,56 @@
 
 namespace tile::gemm {
 
-/// A source of scales for Fp8Decoder, as RingScales documents.
-template <class SA, class SB, TileConfig config_>
-class HeldScales {
-  static constexpr int lines = config_.stage_lines;
-  static constexpr bool a_varies = config_.a.scales_each_step;
-  static constexpr bool b_varies = config_.b.scales_each_step;
-  static constexpr int rows = 2 * config_.waves;
-  static constexpr int block_columns = b_varies ? config_.b.rows_per_scale : config_.tile_n;
-  static constexpr int blocks = config_.tile_n / block_columns;
-  static_assert(a_varies || !b_varies);
+/// The host has checked that an int holds any offset of a scale.
+TILE_DEVICE int row_scale_offset(const Scales& scales, u32 row) {
+  return scales.rows.divisor.quotient(row) * static_cast<int>(scales.view.row_stride);
+}
+/// For b's row `column` in the tile at `first`. Here and along k, the last scale repeats past the
+/// edge.
+template <TileConfig config>
+TILE_DEVICE int column_scale_offset(const LoopInputs& in, int first, u32 column) {
+  constexpr int width = config.columns();
+  const int own = min<int>(first + column % width, in.grid.n - 1);
+  return row_scale_offset(in.b.scales, column / width * in.grid.n + own);
+}
+TILE_DEVICE int depth_scale_offset(const Scales& scales, int k, int end) {
+  return scales.k.divisor.quotient(min(k, end - 1)) * static_cast<int>(scales.view.column_stride);
+}
+
+/// The products of a's and b's scales that a thread needs for one line of k.
+template <TileConfig config>
+struct ScaleProducts {
+  static constexpr bool reads_late = false;
+  static constexpr int rows = 2 * config.waves;
+  static constexpr int block_columns =
+      config.b.scales_each_step ? config.b.rows_per_scale : config.tile_n;
+  static constexpr int blocks = config.tile_n / block_columns;
 
   /// Which of a thread's rows a sum belongs to, and its column in the tile but for the lane's part.
   static TILE_DEVICE constexpr int row_of(int index) {
-    return index / (config_.tile_n / 2) * 2 + index / 2 % 2;
+    return index / (config.tile_n / 2) * 2 + index / 2 % 2;
   }
   static TILE_DEVICE constexpr int column_of(int index) {
-    return index % (config_.tile_n / 2) / 4 * 8 + index % 2;
+    return index % (config.tile_n / 2) / 4 * 8 + index % 2;
   }
 
-  /// The products of a's and b's scales, for one line of k.
-  struct Products {
-    static constexpr bool reads_late = false;
+  TILE_DEVICE float operator[](int index) const {
+    return config.a.scales_each_step ? values[row_of(index)][column_of(index) / block_columns] : 1;
+  }
 
-    TILE_DEVICE void defer_until(float /*sum*/) {}
-    TILE_DEVICE float operator[](int index) const {
-      return a_varies ? values[row_of(index)][column_of(index) / block_columns] : 1;
-    }
+  float values[rows][blocks];
+};
 
-    float values[rows][blocks];
-  };
+/// A source of scales for Fp8Decoder, as RingScales documents.
+template <class SA, class SB, TileConfig config_>
+class HeldScales {
+  using Products = ScaleProducts<config_>;
+  static constexpr int lines = config_.stage_lines;
+  static constexpr bool a_varies = config_.a.scales_each_step;
+  static constexpr bool b_varies = config_.b.scales_each_step;
+  static constexpr int rows = Products::rows;
+  static constexpr int blocks = Products::blocks;
+  static_assert(a_varies || !b_varies);
 
  public:
   static constexpr TileConfig config = config_;
@@ -56,11 +76,11 @@ class HeldScales {
     for (int row = 0; row < rows; ++row) {
       const int own = origin.row + warp * 16 + lane_index() / 4 +
                       row / 2 * (config_.tile_m / config_.waves) + row % 2 * 8;
-      a_offsets_[row] = offset_of(in.a.scales, min(own, in.grid.m - 1));
+      a_offsets_[row] = row_scale_offset(in.a.scales, min(own, in.grid.m - 1));
     }
 #pragma unroll
     for (int block = 0; block < blocks; ++block) {
-      b_offsets_[block] = uniform(column_offset(block * block_columns));
+      b_offsets_[block] = uniform(column_offset(block * Products::block_columns));
     }
     if constexpr (a_varies) request();
     if constexpr (!a_varies) prefetch_to_l2(a_data_ + a_offsets_[0]);
@@ -123,28 +143,22 @@ class HeldScales {
       }
 #pragma unroll
       for (int i = 0; i < count; ++i) {
-        sums[i] *= of_rows[row_of(i)] * of_columns[column_of(i) / shared_by * shared_by];
+        sums[i] *= of_rows[Products::row_of(i)] *
+                   of_columns[Products::column_of(i) / shared_by * shared_by];
       }
     }
   }
 
  private:
-  /// The host has checked that an int holds any offset. Past an edge, the last scale repeats.
-  static TILE_DEVICE int offset_of(const Scales& scales, u32 row) {
-    return scales.rows.divisor.quotient(row) * static_cast<int>(scales.view.row_stride);
-  }
   TILE_DEVICE int column_offset(u32 column) const {
-    constexpr int width = config_.columns();
-    const int own = min<int>(column_ + column % width, in_->grid.n - 1);
-    return offset_of(in_->b.scales, column / width * in_->grid.n + own);
+    return column_scale_offset<config_>(*in_, column_, column);
   }
 
   TILE_DEVICE void request() {
 #pragma unroll
     for (int line = 0; line < lines; ++line) {
       const auto along_k = [&](const Scales& scales) -> int {
-        return scales.k.divisor.quotient(min(next_k_ + line * scale_block, in_->grid.k - 1)) *
-               static_cast<int>(scales.view.column_stride);
+        return depth_scale_offset(scales, next_k_ + line * scale_block, in_->grid.k);
       };
 #pragma unroll
       for (int row = 0; row < rows; ++row) {

@@ -2,6 +2,7 @@
 // warpgroups multiply them. A decoder holds all that depends on the weight's format.
 #pragma once
 
+#include "tile/product/row_scales.cuh"
 #include "tile/product/tile_loader.cuh"
 #include "tile/products.cuh"
 #include "tile/stages.cuh"
@@ -131,14 +132,17 @@ struct MainLoop {
   /// Loads `steps` stages of one input, from depth `k`, into the member `tiles` of each.
   template <class Loader, class Tiles>
   static TILE_DEVICE void fill(const Loader& loader, Tiles tiles, int k, int steps, Stage* ring,
-                               Pipeline& pipeline, PipelineState& at) {
+                               Pipeline& pipeline, PipelineState& at,
+                               const RowScaleLoader<config>& scales = {}) {
     loader.with_mode([&](auto mode) {
 #pragma unroll 1
       for (const int end = k + steps * step_depth; k < end; at.advance(), k += step_depth) {
         pipeline.wait_until_free(at);
         if (elect_lane()) {
-          pipeline.full(at.stage).arrive_expecting(config.stage_lines * loader.bytes());
+          pipeline.full(at.stage).arrive_expecting(config.stage_lines *
+                                                   (loader.bytes() + scales.bytes()));
           loader.load(mode, ring[at.stage].*tiles, k, pipeline.full(at.stage));
+          scales.load(pipeline, at.stage, k);
         }
       }
     });
@@ -191,15 +195,17 @@ struct MainLoop {
       } else {
         const ALoader<warps, may_multicast> a(in.a, place.batch, place.tile_m * config.tile_m,
                                               in.grid.m, warp - warps);
+        const RowScaleLoader<config> scales(in, place.tile_m * config.tile_m, warp - warps);
         if (is_first_tile) {
           if (elect_lane()) {
             prefetch_descriptor(in.a.whole);
             prefetch_descriptor(in.a.edge);
+            scales.prefetch_map();
           }
           await_barriers();
           wait_for_predecessor();
         }
-        fill(a, &Stage::a, first_k, steps, ring, pipeline, at);
+        fill(a, &Stage::a, first_k, steps, ring, pipeline, at, scales);
       }
     } else if constexpr (has_scale_warps) {
       if (warp == 2) {
@@ -264,12 +270,37 @@ struct MainLoop {
     Step<swapped, keeps_last, Barriers, Release> step{row, pipeline, at, release, steps};
     decoder.start(sums, step);
     if (waits_ahead) pipeline.wait(at);
-    // Tests the counter that the decoder uses, so that only one of the two takes a register.
-#pragma unroll(Decoder::unrolled_steps)
-    for (; has_scale_warps ? step.left > 0 : step.index < steps; step.advance()) {
-      decoder.prepare(step.index);
+    const auto multiply = [&] {
       if (!waits_ahead) pipeline.wait(at);
       decoder.multiply(sums, ring[at.stage], step);
+    };
+    if constexpr (config.stages_row_scales) {
+      // In a whole round of the ring each step's stage is a constant, and so are its addresses.
+#pragma unroll 1
+      while (step.left > 0) {
+        const int ready = min(decoder.renew_scales(), step.left);
+        if (at.stage != 0 || ready < config.stages) {
+          multiply();
+          step.advance();
+          continue;
+        }
+#pragma unroll 1
+        for (u32 rounds = static_cast<u32>(ready) / config.stages; rounds > 0; --rounds) {
+          __builtin_assume(step.left >= config.stages);
+#pragma unroll
+          for (int stage = 0; stage < config.stages; ++stage, step.advance()) {
+            at.stage = stage;
+            multiply();
+          }
+        }
+      }
+    } else {
+      // Tests the counter that the decoder uses, so that only one of the two takes a register.
+#pragma unroll(Decoder::unrolled_steps)
+      for (; has_scale_warps ? step.left > 0 : step.index < steps; step.advance()) {
+        decoder.prepare(step.index);
+        multiply();
+      }
     }
     decoder.finish(sums, step);
   }

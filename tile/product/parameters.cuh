@@ -137,8 +137,9 @@ struct TileGrid {
 
 enum class LoadMode : u8 {
   plain,
-  once,       ///< No other block reads this tile.
-  multicast,  ///< The two blocks of the cluster want the same tile.
+  once,            ///< No other block reads this tile.
+  multicast,       ///< The two blocks of the cluster want the same tile.
+  multicast_once,  ///< And no other cluster does.
 };
 
 /// The tensor maps of a or b. TMA's out-of-bounds fill is slow (about four rows a nanosecond over
@@ -165,6 +166,7 @@ struct LoopInputs {
   TmaInput a;
   TmaInput b;
   View b_zeros;
+  TensorMap row_scales;  ///< Set only if the config stages them.
 };
 
 template <int view_count>
@@ -200,7 +202,9 @@ struct TileConfig {
   bool is_batched = true;
   InputLayout a;
   InputLayout b;
-  bool scales_in_ring = false;  ///< For float8. Otherwise the consumers load them.
+  /// For float8, the way of the scales. With neither, the consumers load them all.
+  bool scales_in_ring = false;     ///< Producer warps copy those of both inputs.
+  bool stages_row_scales = false;  ///< TMA brings those of a.
 
   /// The tile's width in the result.
   [[nodiscard]] TILE_PORTABLE constexpr int columns() const { return tile_n / parts; }
@@ -214,15 +218,26 @@ struct TileConfig {
 
   /// Such a weight is decoded in registers, so it must be on wgmma's 64-row side.
   [[nodiscard]] TILE_PORTABLE constexpr bool is_packed() const { return b.row_bytes < line_bytes; }
+  /// The rows of a TMA box of results: a warp's share. Many small boxes would stall it.
+  [[nodiscard]] TILE_PORTABLE constexpr int result_box_rows() const {
+    return is_packed() ? tile_m / 4 : 16;
+  }
   [[nodiscard]] TILE_PORTABLE constexpr int scale_floats(InputLayout input, int rows) const {
     if (!scales_in_ring) return 0;
     const int lines = input.scales_each_step ? stages * stage_lines : 1;
     return ceil_div(lines * rows / input.rows_per_scale, 4) * 4;
   }
+  /// The floats in a TMA box of a wave's scales, and the room for one.
+  [[nodiscard]] TILE_PORTABLE constexpr int row_scale_box() const { return (tile_m / waves) + 4; }
+  [[nodiscard]] TILE_PORTABLE constexpr int row_scale_pitch() const {
+    return ceil_div(row_scale_box(), 32) * 32;
+  }
   /// The ring's barriers and scales, and `extra` bytes of the kernel's own.
   [[nodiscard]] TILE_PORTABLE constexpr int pipeline_bytes(int extra = 0) const {
     const int floats = scale_floats(a, tile_m) + scale_floats(b, tile_n);
-    return ceil_div((16 * stages) + (4 * floats) + extra, 1024) * 1024;
+    const int boxes = stages_row_scales ? stages * stage_lines * waves : 0;
+    const int barriers = boxes > 0 ? ceil_div(16 * stages, 128) * 128 : 16 * stages;
+    return ceil_div(barriers + (4 * (floats + (boxes * row_scale_pitch()))) + extra, 1024) * 1024;
   }
 
   [[nodiscard]] TILE_PORTABLE constexpr int stream_threads() const {

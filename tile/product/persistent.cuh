@@ -22,13 +22,17 @@ class PersistentProduct {
     const int warp = warp_index();
     release_successor();
     if (warp == 0) {
-      shared.pipeline.initialize_by_warp(Loop::arrivals(2), consumer_warps * pair_blocks(p));
+      if (elect_lane()) {
+        shared.pipeline.initialize(Loop::arrivals(2), consumer_warps, pair_blocks(p));
+      }
+      __syncwarp();
+      if (pair_blocks(p) == 1) named_barrier_arrive<warp_size + warpgroup_size>(4);
     }
+    if (pair_blocks(p) > 1) cluster_arrive_relaxed();
     if (warp >= consumer_warps) {
       if constexpr (consumer_warps > 4) shrink_registers_to<producer_registers>();
       produce(p, shared, warp - consumer_warps);
     } else {
-      await_barriers(p);
       if constexpr (consumer_warps > 4) grow_registers_to<consumer_registers>();
       consume(p, shared, warp);
     }
@@ -44,8 +48,15 @@ class PersistentProduct {
   static constexpr int sum_count = (swapped ? config.tile_m : config.tile_n * config.waves) / 2;
   // A narrow tile has registers to spare for the warps that copy a scale for each of its rows.
   static constexpr bool spares = config.scales_in_ring && config.tile_n < 128;
-  static constexpr int producer_registers = consumer_warps > 8 ? 32 : spares ? 56 : 40;
-  static constexpr int consumer_registers = consumer_warps > 8 ? 160 : spares ? 224 : 232;
+  // The largest float8 tiles have none, as they also hold the sums of a line.
+  static constexpr bool is_full = sum_count > 96 && config.stages_row_scales;
+  static constexpr int paired_producer_registers = spares ? 56 : (is_full ? 24 : 40);
+  static constexpr int producer_registers = consumer_warps > 8 ? 32 : paired_producer_registers;
+  /// The rest of the SM's, in the steps of 8 that setmaxnreg takes.
+  static constexpr int consumer_registers =
+      (512 - producer_registers) / max(consumer_warps / 4, 2) / 8 * 8;
+  static constexpr bool by_columns = swapped && ColumnEpilogue<E, config>::suits;
+  static_assert(!by_columns || config.stages >= 3, "the next tile's first two steps need stages");
   using Split = SplitK<consumer_warps, sum_count>;
 
   struct NoBoxes {};
@@ -69,8 +80,11 @@ class PersistentProduct {
     return !swapped && p.inputs.cluster_k.value > 1;
   }
   static TILE_DEVICE u32 part_of_k(const Parameters& p) { return splits(p) ? cluster_rank() : 0; }
-  static TILE_DEVICE void await_barriers(const Parameters& p) {
-    pair_blocks(p) > 1 ? cluster_sync_shared() : named_barrier_sync<consumers + warpgroup_size>(4);
+  /// Each role waits for the barriers only once it has worked out its first tile, and the producers
+  /// do not wait for the consumers to do so.
+  static TILE_DEVICE void await_barriers(const Parameters& p, bool is_producer) {
+    if (pair_blocks(p) > 1) return cluster_wait();
+    is_producer ? named_barrier_sync<warp_size + warpgroup_size>(4) : sync_threads<consumers>();
   }
 
   /// A turn is a cluster's tiles, which the grid counts as one, or half of them.
@@ -92,7 +106,7 @@ class PersistentProduct {
 #pragma unroll 1
     for (u32 turn = cluster_id(); turn < turns(p); turn += launched_clusters()) {
       Loop::template produce<2>(p.inputs, warp, place_of(p, turn), range, turn == cluster_id(),
-                                shared.ring, shared.pipeline, at, [&] { await_barriers(p); });
+                                shared.ring, shared.pipeline, at, [&] { await_barriers(p, true); });
     }
     // The other block's consumers arrive on this block's barriers, so it must not exit first.
     if (pair_blocks(p) > 1) shared.pipeline.drain(at);
@@ -111,10 +125,26 @@ class PersistentProduct {
                         place.tile_n * config.columns(),
                         range.first_k};
     };
-    const auto release = shared.pipeline.releaser(pair_blocks(p), part_of_k(p));
+    const auto release_now = shared.pipeline.releaser(pair_blocks(p), part_of_k(p));
+    int leaving = -1;  // The stage that the previous tile's results are leaving from, if any.
+    const auto release_leaving = [&] {
+      if (!by_columns || leaving < 0) return;
+      wait_for_stores<0>();
+      __syncwarp();
+      release_now(static_cast<u32>(leaving));
+      leaving = -1;
+    };
+    const auto release = [&](auto stage) {
+      release_leaving();
+      release_now(stage);
+    };
     TileOrigin next = origin_of(cluster_id());
+    if constexpr (stores_by_boxes(E::packed_output, E::has_half_outputs, config.columns())) {
+      if (warp == 0 && elect_lane()) prefetch_descriptor(p.results[0]);
+    }
     wait_for_predecessor();
     Decoder decoder(in, next, slab);
+    await_barriers(p, false);
     typename Loop::PipelineState at;
     int next_box = 0;
 #pragma unroll 1
@@ -135,19 +165,30 @@ class PersistentProduct {
         Loop::skip(range.steps, shared.pipeline, at, release);
         if (splits(p)) Split::arrive_without_sums(true);
       }
-      // The next tile's first scales load during this one's epilogue.
-      next = origin_of(turn + launched_clusters());
-      decoder = Decoder(in, next, slab);
+      // The next tile's first scales load during this one's epilogue, whose fence waits for them.
+      // A large tile loads even after its last, as the test would keep the old state in registers.
+      if (sum_count > 64 || turn + launched_clusters() < turns(p)) {
+        next = origin_of(turn + launched_clusters());
+        decoder = Decoder(in, next, slab);
+      }
       if (!has_rows) continue;
       if constexpr (swapped) {
-        using Epilogue = SwappedEpilogue<E, config>;
         const u32 last = (at.stage == 0 ? config.stages : at.stage) - 1;
+        release_leaving();
         // No warp may still be reading the stage.
         turn < p.whole_tiles ? sync_threads<consumers>()
                              : named_barrier_sync<warpgroup_size>(2 + warp / 4);
-        Epilogue::run(sums, reinterpret_cast<typename Epilogue::Staging&>(shared.ring[last]),
-                      p.views, matrix, own.row, own.column, warp);
-        release(last);
+        if constexpr (by_columns) {
+          using Epilogue = ColumnEpilogue<E, config>;
+          Epilogue::run(sums, reinterpret_cast<typename Epilogue::Staging&>(shared.ring[last]), p,
+                        matrix, own.row, own.column, warp);
+          leaving = last;
+        } else {
+          using Epilogue = SwappedEpilogue<E, config>;
+          Epilogue::run(sums, reinterpret_cast<typename Epilogue::Staging&>(shared.ring[last]),
+                        p.views, matrix, own.row, own.column, warp);
+          release(last);
+        }
       } else {
 #pragma unroll
         for (int wave = 0; wave < config.waves; ++wave) {
@@ -158,6 +199,7 @@ class PersistentProduct {
         }
       }
     }
+    release_leaving();
     wait_for_stores<0>();
   }
 };

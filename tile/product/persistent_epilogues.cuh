@@ -93,6 +93,57 @@ struct WarpEpilogue {
   }
 };
 
+/// For swapped operands, if the epilogue of a column needs nothing but its own sums and scalars. It
+/// then runs in registers, and the results are transposed into the stage that was multiplied last.
+/// They leave it by TMA, while the next tile starts.
+template <class E, TileConfig config>
+struct ColumnEpilogue {
+  static constexpr bool suits =
+      config.parts == 1 && E::result_count == 1 && E::has_columnwise_operands &&
+      stores_by_boxes(E::packed_output, E::has_half_outputs, config.columns());
+  using Staging = SharedPanel<bfloat16, config.tile_m, true>[config.tile_n / wgmma_rows];
+
+  /// The warp must call wait_for_stores() before it releases the stage.
+  static TILE_DEVICE void run(const float (&sums)[config.tile_m / 2], Staging& staging,
+                              const PersistentParameters<E::view_count>& p,
+                              const TiledResult& matrix, int first_row, int first_column,
+                              int warp) {
+    static_assert(sizeof(Staging) <= config.stage_bytes());
+    auto& panel = staging[warp / 4];
+    typename E::template Columns<1> columns[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      columns[half].load(
+          p.views, matrix, first_row,
+          first_column + warp * 16 + half * 8 + static_cast<int>(fresh_lane_index() / 4));
+    }
+    const auto result = [&](int index) {
+      auto& column = columns[index / 2 % 2];
+      column.inputs[0][0].real = sums[index];
+      column.apply();
+      return column.results[0][0];
+    };
+#pragma unroll
+    for (int row = 0; row < config.tile_m; row += 16) {
+      Fragment rounded;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const Scalar pair[2] = {result(row / 2 + 2 * i), result(row / 2 + 2 * i + 1)};
+        rounded.blocks[i] = ScalarVector<typename E::Output, 2>::of(pair).packed.words[0];
+      }
+      store_transposed_fragment(panel.fragment_address(Side::right, row, warp % 4 * 16), rounded);
+    }
+    fence_async_proxy();
+    named_barrier_sync<warpgroup_size>(2 + warp / 4);
+    const int column = first_column + warp / 4 * wgmma_rows;
+    const int row = warp % 4 * config.result_box_rows();
+    if (lane_index() == 0 && column < matrix.n && first_row + row < matrix.m) {
+      store_box(p.results[0], {column, first_row + row, matrix.batch[0], matrix.batch[1]},
+                panel.from_row(row));
+    }
+  }
+};
+
 /// For swapped operands, where a warp holds 16 columns of the result for all of the tile's rows.
 /// Each warpgroup transposes its sums, half at a time, through the stage that it multiplied last.
 template <class E, TileConfig config>
@@ -123,13 +174,18 @@ struct SwappedEpilogue {
     const int own_row = thread / (width / count);
     const int own_column = thread % (width / count) * count;
     const int column = first_column + warp / 4 * width + own_column;
-    float* const to = &buffer[lane % 4 * 2][warp % 4 * 16 + lane / 4];
+    // A thread reads four columns at once. If it takes eight, neighbours' reads would share banks,
+    // so the second four of each eight lie apart.
+    const auto place_of = [](u32 column) {
+      return count == 8 ? column / 8 * 4 + column % 4 + column / 4 % 2 * (pitch - 32) : column;
+    };
+    float* const to = &buffer[lane % 4 * 2][place_of(warp % 4 * 16 + lane / 4)];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if (half > 0) named_barrier_sync<warpgroup_size>(2 + warp / 4);
 #pragma unroll
       for (int i = 0; i < rows / 2; ++i) {
-        to[(i / 4 * 8 + i % 2) * pitch + i / 2 % 2 * 8] = sums[half * rows / 2 + i];
+        to[(i / 4 * 8 + i % 2) * pitch + place_of(i / 2 % 2 * 8)] = sums[half * rows / 2 + i];
       }
       named_barrier_sync<warpgroup_size>(2 + warp / 4);
 #pragma unroll 1
@@ -142,7 +198,9 @@ struct SwappedEpilogue {
 #pragma unroll
           for (int i = 0; i < config.parts * count; i += 4) {
             const auto values = *static_cast<const Vector<float, 4>*>(__builtin_assume_aligned(
-                &buffer[first + r * pass_rows][i / count * width + own_column + i % count], 16));
+                &buffer[first + r * pass_rows]
+                       [place_of(own_column) + place_of(i / count * width + i % count)],
+                16));
 #pragma unroll
             for (int e = 0; e < 4; ++e) runs[r].inputs[i / count][i % count + e].real = values[e];
           }

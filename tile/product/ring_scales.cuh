@@ -96,6 +96,13 @@ class ScaleLoader {
   int offsets_[count];
 };
 
+/// `scale`, with a fake dependency on `sum`. Otherwise ptxas schedules the products of scales
+/// between the wgmma instructions, whose issue then waits on shared memory.
+TILE_DEVICE float only_after(float sum, float scale) {
+  const u32 zero = gridDim.z - 1;  // ptxas cannot tell.
+  return __uint_as_float(__float_as_uint(scale) | (__float_as_uint(sum) & zero));
+}
+
 /// The scales that one thread needs for one line of k: for its two rows, and for the columns. With
 /// `each_step` it takes the operands whose scales vary along k, and otherwise the others.
 template <class Left, class Right, bool each_step>
@@ -118,15 +125,10 @@ class ThreadScales {
     for (int i = 0; i < held; ++i) columns_[i] = has_right && !reads_late ? right_[i] : 1;
   }
 
-  /// Gives the scales a fake dependency on `sum`. Otherwise ptxas schedules their products between
-  /// the wgmma instructions, whose issue then waits on shared memory.
   TILE_DEVICE void defer_until(float sum) {
-    const u32 zero = gridDim.z - 1;  // ptxas cannot tell.
     if constexpr (has_left && has_right) {
 #pragma unroll
-      for (float& row : rows_) {
-        row = __uint_as_float(__float_as_uint(row) | (__float_as_uint(sum) & zero));
-      }
+      for (float& row : rows_) row = only_after(sum, row);
     }
   }
 

@@ -31,7 +31,8 @@ TILE_DEVICE void multiply_streaming(const StreamParameters<E::view_count>& p) {
 
   // Release early, so that the next kernel's loads use DRAM during this one's epilogue.
   release_successor();
-  if (warp == 0) shared.pipeline.initialize_by_warp(Loop::arrivals(1), consumer_warps);
+  if (warp == 0 && elect_lane()) shared.pipeline.initialize(Loop::arrivals(1), consumer_warps);
+  __syncwarp();
   const auto await_barriers = [] { named_barrier_sync<Loop::config.stream_threads()>(2); };
 
   // Find the tile, and this block's share of k.

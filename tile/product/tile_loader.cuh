@@ -17,6 +17,7 @@ TILE_DEVICE void load_box_in(ModeTag<mode>, void* to, const TensorMap& map, Coor
   if constexpr (mode == LoadMode::plain) load_box(to, map, at, barrier);
   if constexpr (mode == LoadMode::once) load_box_once(to, map, at, barrier);
   if constexpr (mode == LoadMode::multicast) multicast_box(to, map, at, barrier, 0b11);
+  if constexpr (mode == LoadMode::multicast_once) multicast_box_once(to, map, at, barrier, 0b11);
 }
 
 /// Calls `body(tag)`, so that a loop of loads inside it tests the mode only once.
@@ -27,7 +28,8 @@ TILE_DEVICE void with_mode(LoadMode mode, Body body) {
   } else if (!may_multicast || mode == LoadMode::plain) {
     body(ModeTag<LoadMode::plain>{});
   } else if constexpr (may_multicast) {
-    body(ModeTag<LoadMode::multicast>{});
+    mode == LoadMode::multicast ? body(ModeTag<LoadMode::multicast>{})
+                                : body(ModeTag<LoadMode::multicast_once>{});
   }
 }
 
@@ -44,7 +46,7 @@ class TileLoader {
       : batch_{batch[0] * input.batch_steps[0], batch[1] * input.batch_steps[1]},
         mode_(input.mode),
         // The two blocks of a cluster each load half for both.
-        issues_(mode_ != LoadMode::multicast || loaders == 1 || loader == cluster_rank()),
+        issues_(mode_ < LoadMode::multicast || loaders == 1 || loader == cluster_rank()),
         first_box_row_(loader * box_rows) {
     constexpr int run = Tile::rows / parts;
 #pragma unroll
@@ -56,7 +58,7 @@ class TileLoader {
       const int lines = Tile::k_major || left == 0 ? min(left, box_rows) : box_rows;
       boxes_[i] = {lines == box_rows ? &input.whole : &input.edge, part * part_rows + row_in_part,
                    lines > 0};
-      if (may_multicast && loaders == 1 && mode_ == LoadMode::multicast) {
+      if (may_multicast && loaders == 1 && mode_ >= LoadMode::multicast) {
         boxes_[i].is_live &= i % 2 == cluster_rank();
       }
       bytes_ += lines * line_bytes;

@@ -126,6 +126,9 @@ class PersistentKernel final : public HopperKernel {
   [[nodiscard]] KernelSource source(const Problem& problem, const Target&) const override {
     return persistent_source(problem, HopperProduct(problem), config_, "matmul");
   }
+  [[nodiscard]] Assumptions assumptions(const Problem& problem, const Target&) const override {
+    return {.exact = has_row_scales(HopperProduct(problem).a) ? 1U : 0U};
+  }
   void describe(const Problem& problem, const Target& target, LaunchList& launches) const override {
     const HopperProduct product(problem);
     product.add_quantizing(launches);
@@ -139,7 +142,7 @@ class PersistentKernel final : public HopperKernel {
       return decline("its cluster needs {} SMs, and sm_limit is {}", cluster_.blocks(),
                      target.sm_count);
     }
-    const TileConfig config = specialized(config_, product, 2, 2);
+    const TileConfig config = for_persistent(config_, product);
     if (config.waves > 1 && config.scales_in_ring) {
       return decline("its registers hold at most four of b's scales for each 128 of k");
     }

@@ -101,6 +101,20 @@ void bind_tma_input(Launch& launch, TmaInput& to, const Product& product, const 
   bind(launch, to.scales, input);
 }
 
+TensorMapSpec row_scale_map_of(const Product& product, const TileConfig& config) {
+  const std::int64_t last_line = (product.k - 1) / scale_block;
+  return {.dtype = DType::float32,
+          .shape = {(last_line * product.a.scales.column_stride) + product.m, 1, 1, 1},
+          .strides = {1, 4, 4, 4},
+          .box = {config.row_scale_box(), 1, 1, 1}};
+}
+
+void bind_map(Launch& launch, tile::TensorMap& map, const Matrix& matrix,
+              const TensorMapSpec& spec) {
+  matrix.in_workspace ? launch.bind_workspace_map(map, spec, matrix.offset * size_of(matrix.dtype))
+                      : launch.bind_tensor_map(map, matrix.slot, spec);
+}
+
 TileConfig for_streaming(TileConfig config, const Product& product) {
   config.scales_in_ring = product.is_fp8();
   return specialized(config, product, 1, product.epilogue.accumulators);
@@ -271,6 +285,14 @@ Status accepts_tiled(const Problem& problem, const Product& product, const TileC
 
 // ---- Its source ---------------------------------------------------------------------------------
 
+bool has_row_scales(const Input& a) {
+  if (a.format != Format::fp8) return false;
+  return a.scales.in_workspace ||
+         (a.scales.dtype == DType::float32 && a.has_aligned_scales && a.block_rows == 1 &&
+          a.block_k == scale_block && a.scales.row_stride == 1 && a.scales.column_stride > 0 &&
+          std::ranges::all_of(a.scales.batch_strides, std::logical_not{}));
+}
+
 TileConfig specialized(TileConfig config, const Product& product, int a_boxes, int b_boxes) {
   config.parts = product.epilogue.accumulators;
   if (is_packed(product.b.format)) config.b.row_bytes = int4::brick_bytes / int4::slab_rows;
@@ -295,6 +317,16 @@ TileConfig specialized(TileConfig config, const Product& product, int a_boxes, i
   }
   // Registers hold the scales of a few blocks of columns.
   config.scales_in_ring |= config.b.scales_each_step && config.tile_n > 4 * config.b.rows_per_scale;
+  config.stages_row_scales =
+      !config.scales_in_ring && config.b.scales_each_step && has_row_scales(product.a);
+  return config;
+}
+
+TileConfig for_persistent(TileConfig config, const Product& product) {
+  // A tile is loaded in halves, so that each block of a cluster can load one.
+  config = specialized(config, product, 2, 2);
+  // The widest tile would spill.
+  if (config.tile_n > 192) config.stages_row_scales = false;
   return config;
 }
 
@@ -303,9 +335,10 @@ std::string to_source(const TileConfig& config) {
     return fmt::format("{{{}, {}, {}, {}, {}}}", input.k_major, input.box_rows, input.row_bytes,
                        input.rows_per_scale, input.scales_each_step);
   };
-  return fmt::format("TileConfig{{{}, {}, {}, {}, {}, {}, {}, {}, {}, {}}}", config.tile_m,
+  return fmt::format("TileConfig{{{}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}}}", config.tile_m,
                      config.tile_n, config.stages, config.stage_lines, config.waves, config.parts,
-                     config.is_batched, layout(config.a), layout(config.b), config.scales_in_ring);
+                     config.is_batched, layout(config.a), layout(config.b), config.scales_in_ring,
+                     config.stages_row_scales);
 }
 
 std::string zeros_source(const Input& input) {
@@ -342,8 +375,9 @@ std::string decoder_source(const Problem& problem, const Product& product,
                      to_source(config));
   }
   if (!product.is_fp8()) return templated("DenseDecoder", b.dtype, to_source(config));
+  const std::string_view outside_ring = config.stages_row_scales ? "TmaScales" : "HeldScales";
   return templated("Fp8Decoder",
-                   templated(config.scales_in_ring ? "RingScales" : "HeldScales",
+                   templated(config.scales_in_ring ? "RingScales" : outside_ring,
                              product.a.scales.dtype, b.scales.dtype, to_source(config)));
 }
 
@@ -401,8 +435,7 @@ KernelSource instantiate(const Problem& problem, const Product& product, std::st
 
 KernelSource persistent_source(const Problem& problem, const Product& product,
                                const TileConfig& config, std::string_view family) {
-  // A tile is loaded in halves, so that each block of a cluster can load one.
-  const TileConfig fit = specialized(config, product, 2, 2);
+  const TileConfig fit = for_persistent(config, product);
   return instantiate(
       problem, product, family, {decoder_header(product), "tile/product/persistent.cuh"},
       {fmt::format("persistent_{}x{}", fit.tile_m, fit.tile_n),
@@ -493,9 +526,7 @@ void bind_epilogue(Launch& launch, View* views, const Product& product) {
 
 void bind_map(Launch& launch, tile::TensorMap& map, const Product& product, const Matrix& matrix,
               std::int64_t rows, std::int64_t columns, int box_lines, bool row_major) {
-  const TensorMapSpec spec = map_of(product, matrix, rows, columns, box_lines, row_major);
-  matrix.in_workspace ? launch.bind_workspace_map(map, spec, matrix.offset * size_of(matrix.dtype))
-                      : launch.bind_tensor_map(map, matrix.slot, spec);
+  bind_map(launch, map, matrix, map_of(product, matrix, rows, columns, box_lines, row_major));
 }
 
 void bind_loop(Launch& launch, LoopInputs& in, const Product& product, const TileConfig& config,
@@ -505,11 +536,15 @@ void bind_loop(Launch& launch, LoopInputs& in, const Product& product, const Til
   bind_tma_input(launch, in.b, product, product.b, config.b, config.stage_lines, config.parts,
                  product.n);
   if (product.b.format == Format::int4) bind(launch, in.b_zeros, product.b.zeros);
+  if (config.stages_row_scales) {
+    bind_map(launch, in.row_scales, product.a.scales, row_scale_map_of(product, config));
+  }
   in.grid = tile_grid(product, config, cluster);
   in.constant_b = product.constant_b;
-  if (in.grid.tiles_m == 1 && product.batch.empty()) in.b.mode = LoadMode::once;
+  const bool once = in.grid.tiles_m == 1 && product.batch.empty();
+  if (once) in.b.mode = LoadMode::once;
   if (cluster.n > 1) in.a.mode = LoadMode::multicast;
-  if (cluster.m > 1) in.b.mode = LoadMode::multicast;
+  if (cluster.m > 1) in.b.mode = once ? LoadMode::multicast_once : LoadMode::multicast;
   in.cluster_m = static_cast<tile::u32>(cluster.m);
   in.cluster_n = static_cast<tile::u32>(cluster.n);
   in.cluster_k = tile::Divisor::of(cluster.k);
@@ -536,7 +571,7 @@ TileGrid tile_grid(const Product& product, const TileConfig& config, const Clust
 
 void describe_persistent(const Problem& problem, const Product& product, const TileConfig& config,
                          const Cluster& cluster, const Target& target, LaunchList& launches) {
-  const TileConfig fit = specialized(config, product, 2, 2);
+  const TileConfig fit = for_persistent(config, product);
   const PersistentBlock block(fit);
   // A cluster that splits k computes only one tile, so its grid is not persistent.
   const std::int64_t tiles = tile_grid(product, fit, cluster).count;
@@ -551,10 +586,9 @@ void describe_persistent(const Problem& problem, const Product& product, const T
   bind_epilogue(launch, p.views, product);
   const bool are_halves = std::ranges::all_of(
       product.results, [](const Matrix& result) { return half_dtypes.contains(result.dtype); });
-  if (!fit.is_packed() &&
-      stores_by_boxes(has_packed_results(problem, product), are_halves, fit.columns())) {
+  if (stores_by_boxes(has_packed_results(problem, product), are_halves, fit.columns())) {
     for (tile::TensorMap* map = p.results; const Matrix& result : product.results) {
-      bind_map(launch, *map++, product, result, product.m, product.n, 16);
+      bind_map(launch, *map++, product, result, product.m, product.n, fit.result_box_rows());
     }
   }
 }

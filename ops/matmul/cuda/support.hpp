@@ -55,8 +55,14 @@ Status accepts_tiled(const Problem& problem, const Product& product, const TileC
 
 // ---- Its source ---------------------------------------------------------------------------------
 
+/// Whether TMA can bring the scales of a tile's rows as one run of floats. A single row has no
+/// layout, so a kernel whose source depends on this lists it among its assumptions.
+bool has_row_scales(const Input& a);
+
 /// Specialises `config` for the product. k-major tiles load in `a_boxes` and `b_boxes` TMA boxes.
 TileConfig specialized(TileConfig config, const Product& product, int a_boxes = 1, int b_boxes = 1);
+/// The same, for the persistent kernel.
+TileConfig for_persistent(TileConfig config, const Product& product);
 
 /// These give device source text: the config, the main loop's decoder, the general kernel's reader.
 std::string to_source(const TileConfig& config);

@@ -1,7 +1,7 @@
 // The epilogue of the grouped product on Hopper, where the operands are swapped.
 #pragma once
 
-#include "ops/moe/cuda/parameters.cuh"
+#include "ops/moe/cuda/schedule.cuh"
 #include "tile/scalar.cuh"
 
 namespace opkiln::moe {
@@ -16,6 +16,7 @@ struct ExpertEpilogue {
   /// The gains and biases of rows r and r + 8 of a group's weight.
   class Affine {
    public:
+    Affine() = default;
     TILE_DEVICE Affine(const HopperParameters& p, int group, int row, int last_row) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
@@ -45,6 +46,41 @@ struct ExpertEpilogue {
     float gains_[2];
     float biases_[2];
   };
+};
+
+/// The Affine of a consumer thread in one tile. It is made a tile ahead, with the decoder, so that
+/// their loads overlap. Without registers to hold it in, it is only prefetched.
+template <class E, TileConfig config, bool holds>
+class TileAffine {
+  using Affine = typename E::Affine;
+
+ public:
+  TILE_DEVICE TileAffine(const HopperParameters& p, const GroupTile& own, int warp) {
+    if constexpr (holds) {
+      held_ = Affine(p, own.group, first_row(p, own, warp), last_row(p));
+    } else {
+      Affine::prefetch(p, own.group, tile::min(first_row(p, own, warp), last_row(p)));
+    }
+  }
+  TILE_DEVICE Affine get(const HopperParameters& p, const GroupTile& own, int warp) const {
+    return holds ? held_ : Affine(p, own.group, first_row(p, own, warp), last_row(p));
+  }
+
+ private:
+  static TILE_DEVICE int first_row(const HopperParameters& p, const GroupTile& own, int warp) {
+    const u32 row = warp * 16 + tile::fresh_lane_index() / 4;
+    return row / config.columns() * p.inputs.grid.n + own.column + row % config.columns();
+  }
+  static TILE_DEVICE int last_row(const HopperParameters& p) {
+    return config.parts * p.inputs.grid.n - 1;
+  }
+
+  Affine held_;
+};
+
+/// Stands in where the operands are not swapped, and the products' own epilogue runs.
+struct NoAffine {
+  TILE_DEVICE NoAffine(const HopperParameters&, const GroupTile&, int /*warp*/) {}
 };
 
 }  // namespace opkiln::moe

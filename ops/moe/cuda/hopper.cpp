@@ -76,6 +76,11 @@ class HopperKernel final : public GroupedKernel {
                       (1 + (std::max((1.5 * mean / rows) - 1, 0.0) / 4)));
   }
 
+  [[nodiscard]] Assumptions assumptions(const Problem& problem, const Target&) const override {
+    const bool has_row_scales = matmul::has_row_scales(steps_of(problem).products[0].a);
+    return {.exact = is_unswapped(config_) && has_row_scales ? 1U : 0U};
+  }
+
  private:
   /// This kernel's tile among those for the product's format, or null.
   [[nodiscard]] const TileConfig* own_config(const GroupedProduct& product) const {

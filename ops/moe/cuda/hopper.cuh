@@ -36,11 +36,11 @@ class HopperProduct {
     }
 
     if (warp >= consumer_warps) {
-      if constexpr (is_wide) tile::shrink_registers_to<gathers ? 72 : (swapped ? 56 : 40)>();
+      if constexpr (is_wide) tile::shrink_registers_to<gathers ? 72 : (swapped ? 56 : 24)>();
       if constexpr (shares_sm) tile::shrink_registers_to<48>();
       produce(p, shared, warp - consumer_warps);
     } else {
-      if constexpr (is_wide) tile::grow_registers_to<gathers ? 216 : (swapped ? 224 : 232)>();
+      if constexpr (is_wide) tile::grow_registers_to<gathers ? 216 : (swapped ? 224 : 240)>();
       if constexpr (shares_sm) tile::grow_registers_to<96>();
       tile::wait_for_predecessor();
       consume(p, shared, warp);
@@ -175,18 +175,18 @@ class HopperProduct {
 
   static TILE_DEVICE void load(const HopperParameters& p, Shared& shared, const GroupTile& own,
                                int warp, PipelineState& at) {
-    const auto fill = [&](const auto& loader, auto tiles) {
-      Loop::fill(loader, tiles, 0, steps_of(p), shared.ring, shared.pipeline, at);
+    const auto fill = [&](const auto& loader, auto tiles, const RowScaleLoader<config>& scales) {
+      Loop::fill(loader, tiles, 0, steps_of(p), shared.ring, shared.pipeline, at, scales);
     };
     if (warp < b_warps) {
-      fill(weight_loader(p, own, warp), &Loop::Stage::b);
+      fill(weight_loader(p, own, warp), &Loop::Stage::b, {});
     } else if (warp == b_warps + 2) {
       if constexpr (copies_scales) copy_scales(p, shared, own, at);
     } else {
       const LoadedRows rows(own, p.inputs.grid.m);
       fill(typename Loop::template ALoader<2, true>(p.inputs.a, {}, rows.begin, rows.end,
                                                     warp - b_warps),
-           &Loop::Stage::a);
+           &Loop::Stage::a, RowScaleLoader<config>(p.inputs, rows.begin, warp - b_warps));
     }
   }
 
@@ -207,7 +207,9 @@ class HopperProduct {
                                  int warp, PipelineState& at) {
     constexpr int pass_rows = tile::warpgroup_size / 8;
     constexpr int passes = tile_rows / pass_rows;
-    const int first_row = warp * 4 + tile::lane_index() / 8;
+    // The first rows go to the warps that load no weights.
+    const int warp_row = (3 - warp) * 4;
+    const int first_row = warp_row + tile::lane_index() / 8;
     const int first_k = tile::lane_index() % 8 * 8;
     const u32 row_bytes = p.a.row_stride * sizeof(T);
     u32 sources[passes];
@@ -218,32 +220,48 @@ class HopperProduct {
           sorts ? p.groups.sources[own.first_row + row] : p.picks.token_of(own.first_row);
     }
     const BLoader weights = weight_loader(p, own, warp);
-#pragma unroll 1
-    for (int k = 0; k < p.inputs.grid.k; k += Loop::step_depth, at.advance()) {
-      auto& stage = shared.ring[at.stage];
-      tile::Barrier& full = shared.pipeline.full(at.stage);
-      shared.pipeline.wait_until_free(at);
+    const auto load_weights = [&](auto mode, int k) {
       if (warp < b_warps && tile::elect_lane()) {
+        tile::Barrier& full = shared.pipeline.full(at.stage);
         full.arrive_expecting(config.stage_lines * weights.bytes());
-        weights.with_mode([&](auto mode) { weights.load(mode, stage.b, k, full); });
+        weights.load(mode, shared.ring[at.stage].b, k, full);
       }
       __syncwarp();
+    };
+    const char* const base = static_cast<const char*>(p.a.data) + first_k * sizeof(T);
+    const auto load_rows = [&](int k) {
 #pragma unroll
       for (int i = 0; i < config.stage_lines; ++i) {
         const bool inside = k + i * depth + first_k < p.inputs.grid.k;
-        const T* column = static_cast<const T*>(p.a.data) + (inside ? k + i * depth + first_k : 0);
-        const u32 to = stage.a[i].chunk_address(first_row, first_k);
+        const char* column = base + (k + i * depth) * sizeof(T);
+        const u32 to = shared.ring[at.stage].a[i].chunk_address(first_row, first_k);
 #pragma unroll
         for (int pass = 0; pass < passes; ++pass) {
           if (first_row + pass * pass_rows >= own.rows) continue;
-          tile::copy_async(
-              to + pass * pass_rows * tile::line_bytes,
-              reinterpret_cast<const char*>(column) + tile::u64{sources[pass]} * row_bytes,
-              inside ? 16 : 0);
+          tile::copy_async(to + pass * pass_rows * tile::line_bytes,
+                           column + tile::u64{sources[pass]} * row_bytes, inside ? 16 : 0);
         }
       }
-      full.arrive_after_copies();
+    };
+    const auto fill = [&](auto load) {
+#pragma unroll 1
+      for (int k = 0; k < p.inputs.grid.k; k += Loop::step_depth, at.advance()) {
+        shared.pipeline.wait_until_free(at);
+        load(k);
+        shared.pipeline.full(at.stage).arrive_after_copies();
+      }
+    };
+    // Decoding takes most of an SM's issue slots, so each warp runs only the loads that it has.
+    if (config.is_packed() && passes <= 2) {
+      const bool has_rows = warp_row < own.rows;
+      if (warp >= b_warps) return has_rows ? fill(load_rows) : fill([](int) {});
+      if (!has_rows)
+        return weights.with_mode([&](auto mode) { fill([&](int k) { load_weights(mode, k); }); });
     }
+    fill([&](int k) {
+      weights.with_mode([&](auto mode) { load_weights(mode, k); });
+      load_rows(k);
+    });
   }
 
   /// Multiplies at the least width, from `width` up, that holds `rows`. Each width has sums of its
@@ -258,9 +276,13 @@ class HopperProduct {
         multiply<wider>(p, shared, decoder, rows, warp, at, rounded, affine_of);
     } else {
       float sums[width / 2] = {};  // Uninitialised, every width's sums would be live at once.
-      Loop::template consume<true>(
-          decoder, sums, warp / 4 * tile::wgmma_rows, steps_of(p), shared.ring, shared.pipeline, at,
-          [&](auto stage) { shared.pipeline.release(stage, p.inputs.cluster_n); });
+      Loop::template consume<true>(decoder, sums, warp / 4 * tile::wgmma_rows, steps_of(p),
+                                   shared.ring, shared.pipeline, at, [&](auto stage) {
+                                     // The short tiles have no clusters.
+                                     tile_rows <= 32
+                                         ? shared.pipeline.release(stage)
+                                         : shared.pipeline.release(stage, p.inputs.cluster_n);
+                                   });
       const typename E::Affine affine = affine_of();
 #pragma unroll
       for (int i = 0; i < width / 4; ++i) {
@@ -287,10 +309,13 @@ class HopperProduct {
     };
     GroupTile next = tiles.current();
     Decoder decoder = decoder_of(next);
+    using Affine = tile::Conditional<swapped, TileAffine<E, config, !is_wide>, NoAffine>;
+    Affine affine(p, next, warp);
     // The next tile's first scales load during this one's epilogue.
     const auto look_ahead = [&] {
       tiles.advance();
       next = tiles.current();
+      affine = Affine(p, next, warp);
       decoder = decoder_of(next);
     };
 #pragma unroll 1
@@ -300,7 +325,8 @@ class HopperProduct {
       const int width = tile::uniform(own.first_row + own.rows - begin);
       if constexpr (swapped) {
         Rounded rounded = {};
-        multiply_swapped(p, shared, decoder, own, width, warp, at, rounded);
+        multiply<least_width>(p, shared, decoder, width, warp, at, rounded,
+                              [&] { return affine.get(p, own, warp); });
         look_ahead();
         finish(p, shared, rounded, own, begin, width, warp, buffer);
       } else {
@@ -358,25 +384,6 @@ class HopperProduct {
           row >= own.first_row && row < own.first_row + own.rows && column < p.inputs.grid.n,
           p.views[0].at<Out>(row, 0) + column,
           *static_cast<const Vector*>(__builtin_assume_aligned(from, 16)));
-    }
-  }
-
-  static TILE_DEVICE void multiply_swapped(const HopperParameters& p, Shared& shared,
-                                           Decoder& decoder, const GroupTile& own, int width,
-                                           int warp, PipelineState& at, Rounded& rounded) {
-    const int last_row = config.parts * p.inputs.grid.n - 1;
-    const auto weight_row = [&] {
-      const u32 row = warp * 16 + tile::fresh_lane_index() / 4;
-      return row / tile_columns * p.inputs.grid.n + own.column + row % tile_columns;
-    };
-    const auto load = [&] { return typename E::Affine(p, own.group, weight_row(), last_row); };
-    // A wide tile has no registers to hold them in while it multiplies.
-    if constexpr (is_wide) {
-      E::Affine::prefetch(p, own.group, tile::min<int>(weight_row(), last_row));
-      multiply<least_width>(p, shared, decoder, width, warp, at, rounded, load);
-    } else {
-      multiply<least_width>(p, shared, decoder, width, warp, at, rounded,
-                            [held = load()] { return held; });
     }
   }
 

@@ -75,7 +75,11 @@ class TileTable {
     const int rows = next.start - entry.start;
     index -= entry.tiles_before * columns;
     if (parts == 1) return {group, entry.start, rows, static_cast<int>(index), true};
-    const auto [part, column] = tile::grouped_place(index, parts, columns, band_rows / tile_rows);
+    // The bands are equally tall: a thin last one would read all of the weight for little work.
+    constexpr u32 band = band_rows / tile_rows;
+    const u32 bands = tile::max((parts + band / 2) / band, 1U);
+    const auto [part, column] =
+        tile::grouped_place(index, parts, columns, tile::ceil_div(parts, bands));
     const int height = tile::ceil_div<u32>(rows, row_step * parts) * row_step;
     const int row = part * height;
     return {group, entry.start + row, tile::min(height, rows - row), static_cast<int>(column),
