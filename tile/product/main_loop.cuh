@@ -250,6 +250,10 @@ struct MainLoop {
     }
   };
 
+  struct Nothing {
+    TILE_DEVICE void operator()() const {}
+  };
+
   /// By a warpgroup that has no rows in a tile. It still has to free the stages.
   template <class Barriers, class Release>
   static TILE_DEVICE void skip(int steps, Barriers& pipeline, PipelineState& at, Release release) {
@@ -261,11 +265,13 @@ struct MainLoop {
   }
 
   /// By one warpgroup: sums = its 64 rows of a, from `row`, times all of b; or, `swapped`, its 64
-  /// rows of b times all of a. `steps` is at least 1, and `release(stage)` frees a stage.
-  template <bool swapped, bool keeps_last = false, int count, class Barriers, class Release>
+  /// rows of b times all of a. `steps` is at least 1, `release(stage)` frees a stage, and
+  /// `after_step()` runs after each.
+  template <bool swapped, bool keeps_last = false, int count, class Barriers, class Release,
+            class AfterStep = Nothing>
   static TILE_DEVICE void consume(Decoder& decoder, float (&sums)[count], int row, int steps,
                                   const Stage* ring, Barriers& pipeline, PipelineState& at,
-                                  Release release) {
+                                  Release release, AfterStep after_step = {}) {
     constexpr bool waits_ahead = Decoder::waits_ahead(count);
     Step<swapped, keeps_last, Barriers, Release> step{row, pipeline, at, release, steps};
     decoder.start(sums, step);
@@ -273,6 +279,7 @@ struct MainLoop {
     const auto multiply = [&] {
       if (!waits_ahead) pipeline.wait(at);
       decoder.multiply(sums, ring[at.stage], step);
+      after_step();
     };
     if constexpr (config.stages_row_scales) {
       // In a whole round of the ring each step's stage is a constant, and so are its addresses.

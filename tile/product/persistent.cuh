@@ -56,7 +56,6 @@ class PersistentProduct {
   static constexpr int consumer_registers =
       (512 - producer_registers) / max(consumer_warps / 4, 2) / 8 * 8;
   static constexpr bool by_columns = swapped && ColumnEpilogue<E, config>::suits;
-  static_assert(!by_columns || config.stages >= 3, "the next tile's first two steps need stages");
   using Split = SplitK<consumer_warps, sum_count>;
 
   struct NoBoxes {};
@@ -125,18 +124,16 @@ class PersistentProduct {
                         place.tile_n * config.columns(),
                         range.first_k};
     };
-    const auto release_now = shared.pipeline.releaser(pair_blocks(p), part_of_k(p));
+    const auto release = shared.pipeline.releaser(pair_blocks(p), part_of_k(p));
     int leaving = -1;  // The stage that the previous tile's results are leaving from, if any.
     const auto release_leaving = [&] {
-      if (!by_columns || leaving < 0) return;
-      wait_for_stores<0>();
-      __syncwarp();
-      release_now(static_cast<u32>(leaving));
-      leaving = -1;
-    };
-    const auto release = [&](auto stage) {
-      release_leaving();
-      release_now(stage);
+      if constexpr (by_columns) {
+        // Waiting for no stores is free, and a branch around it would slow the main loop.
+        wait_for_stores<0>();
+        __syncwarp();
+        if (leaving >= 0) release(static_cast<u32>(leaving));
+        leaving = -1;
+      }
     };
     TileOrigin next = origin_of(cluster_id());
     if constexpr (stores_by_boxes(E::packed_output, E::has_half_outputs, config.columns())) {
@@ -159,9 +156,11 @@ class PersistentProduct {
       float sums[sum_count];
       if (has_rows) {
         Loop::template consume<swapped, swapped>(decoder, sums, warp / 4 * wgmma_rows, range.steps,
-                                                 shared.ring, shared.pipeline, at, release);
+                                                 shared.ring, shared.pipeline, at, release,
+                                                 release_leaving);
         if (splits(p) && !shared.split.gather(sums, warp, in.cluster_k.value)) break;
       } else {
+        release_leaving();
         Loop::skip(range.steps, shared.pipeline, at, release);
         if (splits(p)) Split::arrive_without_sums(true);
       }
@@ -174,7 +173,6 @@ class PersistentProduct {
       if (!has_rows) continue;
       if constexpr (swapped) {
         const u32 last = (at.stage == 0 ? config.stages : at.stage) - 1;
-        release_leaving();
         // No warp may still be reading the stage.
         turn < p.whole_tiles ? sync_threads<consumers>()
                              : named_barrier_sync<warpgroup_size>(2 + warp / 4);
