@@ -163,9 +163,10 @@ class FewRows {
       Stage& stage = shared.ring[at.stage];
       Barrier& full = shared.pipeline.full(at.stage);
 
-      shared.pipeline.wait_until_free(at);
-      copy_codes(stage, &p.codes.at(slab, chunk * chunk_bricks, 0), chunk, full);
-      fill_factors(p, stage, slab, chunk);
+      fill_factors(p, stage, slab, chunk, [&] {
+        shared.pipeline.wait_until_free(at);
+        copy_codes(stage, &p.codes.at(slab, chunk * chunk_bricks, 0), chunk, full);
+      });
       full.arrive();
     }
   }
@@ -192,12 +193,16 @@ class FewRows {
   }
 
   /// A lane takes a quarter of the groups of two rows. A group past the end of k repeats the last
-  /// one, which is harmless as x is zero there.
-  static TILE_DEVICE void fill_factors(const Work& p, Stage& stage, int slab, int chunk) {
+  /// one, which is harmless as x is zero there. `acquire()` comes before the stage is written.
+  static TILE_DEVICE void fill_factors(const Work& p, Stage& stage, int slab, int chunk,
+                                       auto acquire) {
     constexpr int count = chunk_groups / 4;
     constexpr int most = has_zeros ? 8 : max(16, 2 * Format::scale_run);
     constexpr int together = count / ceil_div(count, most);
     static_assert(count % together == 0);
+    // The smallest groups take so long to convert that their loads must not queue behind the codes.
+    constexpr bool loads_first = config.group == 16;
+    if constexpr (!loads_first) acquire();
     const int lane = lane_index();
 #pragma unroll 1
     for (int done = 0; done < count; done += together) {
@@ -208,6 +213,7 @@ class FewRows {
         const int row = min(slab * slab_rows + lane % 8 + 8 * half, p.matrix.n * parts - 1);
         loaded.load(half, p.scales, p.zeros, row, chunk * chunk_groups + first, config.k);
       }
+      if (loads_first && done == 0) acquire();
 #pragma unroll
       for (int i = 0; i < together; i += pack_groups) {
         FactorPack pack;

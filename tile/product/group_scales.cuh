@@ -41,13 +41,13 @@ class GroupValues {
     return vectors_[group / width % loads][group % width].real;
   }
 
-  /// For one-byte values: those of this row and of `other`, each in the low byte of a half.
-  TILE_DEVICE u32 bytes_with(const GroupValues& other, int group) const {
+  /// For one-byte values: this row's and `other`'s, placed as `selector` would place byte 0 of
+  /// each.
+  TILE_DEVICE u32 bytes_with(const GroupValues& other, int group, u32 selector) const {
     const int vector = group / width % loads;
     const int byte = group % width;
     return __byte_perm(vectors_[vector].packed.words[byte / 4],
-                       other.vectors_[vector].packed.words[byte / 4], 0x0400 + byte % 4 * 0x0101) &
-           0x00ff00ffU;
+                       other.vectors_[vector].packed.words[byte / 4], selector + byte % 4 * 0x1111);
   }
 
  private:
@@ -84,7 +84,10 @@ class GroupScales {
   template <class Factors>
   TILE_DEVICE Factors get(int i) const {
     if constexpr (is_same<S, float8_e8m0fnu> && requires { Factors::of_exponents(0); }) {
-      return Factors::of_exponents(scales_[0].bytes_with(scales_[1], i));
+      return Factors::of_exponents(scales_[0].bytes_with(scales_[1], i, 0x0400) & 0x00ff00ffU);
+    } else if constexpr (is_same<S, float8_e4m3fn>) {
+      const Vector<float16, 2> both{widen_float8_pair(scales_[0].bytes_with(scales_[1], i, 0x40))};
+      return Factors::of({both[0], both[1]}, {zeros_[0][i], zeros_[1][i]});
     } else {
       return Factors::of({scales_[0][i], scales_[1][i]}, {zeros_[0][i], zeros_[1][i]});
     }
