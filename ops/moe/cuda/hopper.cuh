@@ -228,18 +228,20 @@ class HopperProduct {
       }
       __syncwarp();
     };
-    const char* const base = static_cast<const char*>(p.a.data) + first_k * sizeof(T);
     const auto load_rows = [&](int k) {
 #pragma unroll
       for (int i = 0; i < config.stage_lines; ++i) {
         const bool inside = k + i * depth + first_k < p.inputs.grid.k;
-        const char* column = base + (k + i * depth) * sizeof(T);
+        // Without the select, ptxas loads the base again for each copy.
+        const T* column = static_cast<const T*>(p.a.data) + (inside ? k + i * depth + first_k : 0);
         const u32 to = shared.ring[at.stage].a[i].chunk_address(first_row, first_k);
 #pragma unroll
         for (int pass = 0; pass < passes; ++pass) {
           if (first_row + pass * pass_rows >= own.rows) continue;
-          tile::copy_async(to + pass * pass_rows * tile::line_bytes,
-                           column + tile::u64{sources[pass]} * row_bytes, inside ? 16 : 0);
+          tile::copy_async(
+              to + pass * pass_rows * tile::line_bytes,
+              reinterpret_cast<const char*>(column) + tile::u64{sources[pass]} * row_bytes,
+              inside ? 16 : 0);
         }
       }
     };
