@@ -232,15 +232,16 @@ auto choose_rotation(const Head<Row>& head, const Row& angles) {
 /// The heads [begin, end) of a token's queries, keys or values. `from` and `to` are the rows of its
 /// first head. Values have no `angles`.
 void write_heads(const Arguments& p, const auto& to, const auto& from, const Row& weight,
-                 float divisor, const Row* angles, i64 begin, i64 end) {
+                 const auto& divisor_of, const Row* angles, i64 begin, i64 end) {
   if (from.size == 0) return;
-  const Head<Row> first{Row::of(from), Row::of(to), weight, p.weight_offset, 1, divisor};
+  const Head<Row> first{Row::of(from), Row::of(to), weight, p.weight_offset};
   const auto rotate_one = angles != nullptr ? choose_rotation(first, *angles) : nullptr;
   const i64 rotated = angles != nullptr ? p.r : 0;
   Head<Row> head = first;
   for (i64 index = begin; index < end; ++index) {
     head.from = first.from.moved(index * from.tensor->strides[1]);
     head.to = first.to.moved(index * to.tensor->strides[to.tensor->rank - 2]);
+    head.divisor = divisor_of(index);
     if (rotated > 0 || weight.data != nullptr) head.norm_scale = rotate_one(p, head, *angles);
     if (rotated < from.size) copy_columns(head, rotated, from.size);
   }
@@ -251,18 +252,22 @@ void run_token(const Arguments& p, i64 token, i64 begin, i64 end) {
   static float not_a_number = std::numeric_limits<float>::quiet_NaN();
   Row angles = Row::of(p.cos_sin.row(p.positions.get(token)));
   if (angles.data == nullptr) angles.data = reinterpret_cast<std::byte*>(&not_a_number);
-  write_heads(p, p.y.row(token, 0), p.q.row(token, 0), Row::of(p.q_norm.row()), 1, &angles, begin,
-              std::min(end, p.q_heads));
+  write_heads(
+      p, p.y.row(token, 0), p.q.row(token, 0), Row::of(p.q_norm.row()), [](i64) { return 1.0F; },
+      &angles, begin, std::min(end, p.q_heads));
 
   const i64 slot = p.slots.get(token);
   if (slot < 0 || slot >= p.pages * p.page_size) return;
   const i64 page = slot / p.page_size;
   const i64 offset = slot % p.page_size;
   const i64 first = std::max<i64>(begin - p.q_heads, 0);
+  const auto each_head = [](const auto& scales) {
+    return [&scales](i64 head) { return scales.get(scales.size(0) > 1 ? head : 0); };
+  };
   write_heads(p, p.k_cache.row(page, offset, 0), p.k.row(token, 0), Row::of(p.k_norm.row()),
-              p.k_scale.get(0), &angles, first, end - p.q_heads);
-  write_heads(p, p.v_cache.row(page, offset, 0), p.v.row(token, 0), {}, p.v_scale.get(0), nullptr,
-              first, end - p.q_heads);
+              each_head(p.k_scale), &angles, first, end - p.q_heads);
+  write_heads(p, p.v_cache.row(page, offset, 0), p.v.row(token, 0), {}, each_head(p.v_scale),
+              nullptr, first, end - p.q_heads);
 }
 
 }  // namespace

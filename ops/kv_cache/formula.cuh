@@ -1,5 +1,11 @@
 // A task is one head of one token: first its queries, and then its keys, each with its value.
 
+/// A head's scale, from a number, a tensor of one element or a tensor of one for each head.
+template <class Scales>
+TILE_PORTABLE float scale_for(const Scales& scales, i64 head) {
+  return scales.get(scales.size(0) > 1 ? head : 0);
+}
+
 /// Sets an element to `value / scale`. An fp8 cache saturates.
 template <class Real, class To>
 TILE_PORTABLE void set_scaled(const Row<To>& to, i64 i, Real value, float scale) {
@@ -52,10 +58,11 @@ TILE_PORTABLE void formula(const Arguments& p, i64 token, i64 head, Team team) {
     return cache.row(slot / p.page_size, slot % p.page_size, kv_head);
   };
   const auto k = p.k.row(token, kv_head);
+  const float k_scale = scale_for(p.k_scale, kv_head);
   if (p.has_cos_sin) {
-    rotate_row<Real>(p, token, row_in(p.k_cache), k, p.k_norm.row(), p.k_scale.get(0), team);
+    rotate_row<Real>(p, token, row_in(p.k_cache), k, p.k_norm.row(), k_scale, team);
   } else {
-    append_row<Real>(row_in(p.k_cache), k, p.k_scale.get(0), team);
+    append_row<Real>(row_in(p.k_cache), k, k_scale, team);
   }
-  append_row<Real>(row_in(p.v_cache), p.v.row(token, kv_head), p.v_scale.get(0), team);
+  append_row<Real>(row_in(p.v_cache), p.v.row(token, kv_head), scale_for(p.v_scale, kv_head), team);
 }

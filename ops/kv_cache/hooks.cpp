@@ -11,13 +11,17 @@ namespace opkiln::kv_cache {
 
 using tile::i64;
 
+/// The attention ops share it, so it finds its tensors by their public names.
 void check_scales(Inference& inference) {
-  const CallView call(inference);
-  for (const NumberArgument& scale : {call.k_scale, call.v_scale}) {
-    if (scale.tensor == nullptr || scale.tensor->numel() == 1) continue;
-    inference.call.op->refuse(fmt::format("{} has shape {}, expected one element",
-                                          inference.call.slot_name(scale.slot),
-                                          to_string(scale.tensor->shape)));
+  const Call& call = inference.call;
+  const i64 heads = call.tensor(call.op->slot_of("k_cache")).size(-2);
+  for (const std::string_view name : {"q_scale", "k_scale", "v_scale"}) {
+    const Tensor* scale = call.find_tensor(slot_named(*call.op, name));
+    if (scale == nullptr || scale->numel() == 1) continue;
+    if (scale->numel() == heads && scale->size(-1) == heads) continue;
+    call.op->refuse(
+        fmt::format("{} has shape {}, expected one element, or [{}] for the heads of k_cache", name,
+                    to_string(scale->shape), heads));
   }
 }
 

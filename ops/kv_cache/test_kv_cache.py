@@ -36,8 +36,8 @@ def expected_caches(k, v, k_cache, v_cache, slots, k_scale=1.0, v_scale=1.0):
     caches = []
     for rows, cache, scale in ((k, k_cache, k_scale), (v, v_cache, v_scale)):
         # By a tensor, since PyTorch may multiply by a number's reciprocal instead.
-        divisor = torch.full(rows.shape, float(scale))
-        stored = rows if scale == 1 else rows.float() / divisor
+        divisor = torch.as_tensor(scale).float().reshape(-1, 1).expand(rows.shape).contiguous()
+        stored = rows if divisor.eq(1).all() else rows.float() / divisor
         if cache.dtype == FP8:
             stored = stored.clamp(-448, 448)
         flat = cache.flatten(0, 1).clone(memory_format=torch.contiguous_format)
@@ -86,6 +86,15 @@ def test_scales_as_tensors(dtype):
     k_scale, v_scale, one = torch.tensor([0.37, 5.5, 1], dtype=dtype)
     hold(**tensors_for(20), k_scale=k_scale, v_scale=v_scale.reshape(1, 1))
     hold(**tensors_for(20), k_scale=one.reshape(1), v_scale=0.6)
+
+
+@pytest.mark.parametrize("stored", [torch.bfloat16, FP8], ids=str)
+def test_a_scale_for_each_head(stored):
+    k_scale, v_scale = (0.25 + torch.rand(5, 2)).T
+    k_scale[3] = 1
+    tensors = tensors_for(20, heads=5, stored=stored)
+    hold(**tensors, k_scale=k_scale, v_scale=v_scale.half()[None, None])
+    hold(**tensors, k_scale=0.3, v_scale=v_scale)
 
 
 def test_a_scale_of_one_copies_every_bit_pattern(dtype):
@@ -285,7 +294,9 @@ def fake(*shape, dtype="bfloat16"):
         ({"v_cache": fake(8, 16, 2, 32)}, "v_cache has 8 elements along pages, expected 9"),
         ({"slots": fake(6, dtype="int64")}, "slots has 6 elements along tokens, expected 5"),
         ({"slots": fake(5)}, "slots has dtype bfloat16, expected int32 or int64"),
-        ({"v_scale": fake(2)}, r"v_scale has shape \[2\], expected one element"),
+        ({"v_scale": fake(3)}, r"v_scale has shape \[3\], expected one element, or \[2\] for"),
+        ({"k_scale": fake(2, 1)}, r"k_scale has shape \[2, 1\], expected one element"),
+        ({"k_scale": fake(2, 2)}, r"k_scale has shape \[2, 2\], expected one element"),
         ({"out": fake(5, 2, 64)}, "out has 1 tensors, expected 0"),
     ],
 )

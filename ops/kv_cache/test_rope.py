@@ -91,7 +91,7 @@ def exact_fused(
     def appended(cache, rows, scale):
         kept = (slots >= 0) & (slots < math.prod(cache.shape[:2]))
         flat = cache.flatten(0, 1).to(torch.double, copy=True)
-        flat[slots[kept]] = rows[kept].double() / float(scale)
+        flat[slots[kept]] = rows[kept].double() / torch.as_tensor(scale, dtype=torch.double).reshape(-1, 1)
         return flat.reshape(cache.shape)
 
     keys = appended(k_cache, turned(k, k_norm), k_scale)
@@ -206,6 +206,11 @@ def test_eps_weight_offset_and_scales():
     tensors = tensors_for(20, normed=True)
     hold(**tensors, eps=4.0, weight_offset=1.0, k_scale=0.3, v_scale=-7)
     hold(**tensors, k_scale=torch.tensor(2.5), v_scale=torch.tensor([0.75], dtype=torch.float16))
+
+
+def test_a_scale_for_each_head():
+    k_scale, v_scale = (0.25 + torch.rand(11, 2)).T
+    hold(**tensors_for(20, heads=11), k_scale=k_scale, v_scale=v_scale.half()[None])
 
 
 @pytest.mark.parametrize("constant_indices", [False, True])
@@ -355,7 +360,7 @@ def test_the_choice_of_kernel_follows_the_batch(tokens, name):
         ({"positions": fake(5)}, "positions has dtype bfloat16, expected int32 or int64"),
         ({"k_norm": fake(128)}, "k_norm has 128 elements along d, expected 64"),
         ({"eps": -1.0}, "eps is -1"),
-        ({"k_scale": fake(2)}, r"k_scale has shape \[2\], expected one element"),
+        ({"k_scale": fake(4)}, r"k_scale has shape \[4\], expected one element"),
     ],
 )
 def test_a_bad_call_is_explained(change, message):

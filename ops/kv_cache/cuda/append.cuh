@@ -7,11 +7,12 @@
 namespace opkiln::kv_cache {
 
 template <class Scale>
-TILE_DEVICE float scale_of(const RowOperands& operands) {
+TILE_DEVICE float scale_of(const RowOperands& operands, u32 head) {
   if constexpr (tile::is_same<Scale, void>) {
     return operands.scale_number;
   } else {
-    return tile::to_float(*static_cast<const Scale*>(operands.scale_tensor));
+    return tile::to_float(
+        static_cast<const Scale*>(operands.scale_tensor)[head * operands.scale_stride]);
   }
 }
 
@@ -74,8 +75,8 @@ TILE_DEVICE void append(const AppendParameters& p) {
   if (has_key) key = tile::load_vector<chunk_size>(key_source);
   if (has_value) value = tile::load_vector<chunk_size>(value_source);
   const i64 slot = *slot_source;
-  const float key_scale = scale_of<KeyScale>(keys);
-  const float value_scale = scale_of<ValueScale>(values);
+  const float key_scale = scale_of<KeyScale>(keys, head);
+  const float value_scale = scale_of<ValueScale>(values, head);
   if (slot < 0 || slot >= capacity) return;
 
   const u32 page = p.page_size.quotient(static_cast<u32>(slot));

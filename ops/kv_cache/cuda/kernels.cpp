@@ -51,12 +51,13 @@ void bind_rows(Launch& launch, RowOperands& to, const TensorArgument& rows,
                const TensorArgument& cache, const NumberArgument& scale) {
   to = {
       .width = rows->size(2),
-      .row_strides = {rows->stride(0), rows->stride(1), rows->stride(2)},
+      .row_strides = {rows->stride(0), rows->stride(1)},
       .cache_strides = {cache->stride(0), cache->stride(-3), cache->stride(-2), cache->stride(-1)}};
   launch.bind_pointer(to.rows, rows.slot);
   launch.bind_pointer(to.cache, cache.slot);
   if (scale.tensor != nullptr) {
     launch.bind_pointer(to.scale_tensor, scale.slot);
+    to.scale_stride = scale.tensor->numel() > 1 ? scale.tensor->stride(-1) : 0;
   } else if (scale.slot != no_slot) {
     launch.bind_number(to.scale_number, scale.slot);
   }

@@ -24,8 +24,9 @@ struct RowOperands {
   float scale_number;
   i64 width;
   struct {
-    i64 token, head, column;
+    i64 token, head;
   } row_strides;
+  i64 scale_stride;  ///< From head to head, so 0 if all have one scale.
   struct {
     i64 page, token, head, column;
   } cache_strides;

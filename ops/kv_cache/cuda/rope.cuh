@@ -191,13 +191,14 @@ struct Rope {
     const u32 heads = is_key ? p.key_heads : p.query_heads;
     const u32 first_head =
         warp * (lane_heads * side_by_side) + threadIdx.x % tile::warp_size / head_lanes;
+    const auto head_of = [&](int c) { return tile::min(first_head + c * side_by_side, heads - 1); };
     const T* sources[lane_heads];
     const T* value_sources[lane_heads];
     Target* targets[lane_heads];
     Target* value_targets[lane_heads];
 #pragma unroll
     for (int c = 0; c < lane_heads; ++c) {
-      const u32 head = tile::min(first_head + c * side_by_side, heads - 1);
+      const u32 head = head_of(c);
       sources[c] = early(source_row<T>(rows, token, head) + slice.column);
       targets[c] = early(cache_row<Target>(rows, is_key ? 0 : token, 0, head) + slice.column);
       if constexpr (is_key) {
@@ -224,8 +225,8 @@ struct Rope {
     // A skipped token is loaded too: checking its slot first would take another trip to memory.
     Features features[lane_heads] = {};
     Features value_features[lane_heads] = {};
-    float key_scale = 1;
-    float value_scale = 1;
+    float key_scales[lane_heads];
+    float value_scales[lane_heads];
     const auto load_rows = [&] {
 #pragma unroll
       for (int c = 0; c < lane_heads; ++c) {
@@ -233,9 +234,10 @@ struct Rope {
         if (in_value) value_features[c] = tile::load_vector<lane_features>(value_sources[c]);
       }
       norm.load(slice);
-      if constexpr (is_scaled) {
-        key_scale = scale_of<KeyScale>(rows);
-        value_scale = scale_of<ValueScale>(values);
+#pragma unroll
+      for (int c = 0; c < lane_heads; ++c) {
+        key_scales[c] = is_scaled ? scale_of<KeyScale>(rows, head_of(c)) : 1;
+        value_scales[c] = is_scaled ? scale_of<ValueScale>(values, head_of(c)) : 1;
       }
     };
 
@@ -290,7 +292,7 @@ struct Rope {
     for (int c = 0; c < lane_heads; ++c) {
       const bool stores = is_kept && first_head + c * side_by_side < heads;
       if (stores && in_value) {
-        tile::store_vector(value_targets[c], to_stored<Target>(value_features[c], value_scale));
+        tile::store_vector(value_targets[c], to_stored<Target>(value_features[c], value_scales[c]));
       }
       float x[lane_features];
 #pragma unroll
@@ -299,7 +301,7 @@ struct Rope {
       slice.rotate(x, cos, sin);
       if constexpr (is_scaled) {
 #pragma unroll
-        for (int i = 0; i < lane_features; ++i) x[i] /= key_scale;
+        for (int i = 0; i < lane_features; ++i) x[i] /= key_scales[c];
       }
       if (stores && slice.in_head) slice.store(targets[c], x);
     }
