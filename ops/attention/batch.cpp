@@ -37,38 +37,61 @@ FloatTensor float_tensor(const Tensor* tensor, float otherwise) {
           .kind = tensor->dtype == DType::float32 ? float32 : half};
 }
 
+MaskKind kind_of(const TensorArgument& mask) {
+  if (!mask) return MaskKind::none;
+  if (mask->dtype == DType::boolean) return MaskKind::boolean;
+  if (mask->dtype == DType::float32) return MaskKind::float32;
+  return mask->dtype == DType::bfloat16 ? MaskKind::bfloat16 : MaskKind::float16;
+}
+
+i64 sequences_of(const CallView& call) {
+  if (call.slots) return call.tokens;
+  return call.q_offsets && !call.page_table ? call.bounds - 1 : call.batch;
+}
+
 }  // namespace
 
 Batch batch_of(const CallView& call) {
+  const TensorArgument& table = call.slots ? call.slots : call.page_table;
   Batch batch{.q = head_tensor(*call.q),
               .k = head_tensor(*call.k),
+              .k_rope = call.k_rope_cache ? head_tensor(*call.k_rope_cache) : HeadTensor{},
               .v = head_tensor(*call.v),
               .out = head_tensor(*call.output),
               .lse = call.lse ? head_tensor(*call.lse, false) : HeadTensor{},
               .q_offsets = index_tensor(call.q_offsets),
               .kv_offsets = index_tensor(call.kv_offsets),
               .kv_lens = index_tensor(call.kv_lens),
-              .page_table = index_tensor(call.page_table),
-              .table_row_stride = call.page_table ? word_stride_of(*call.page_table, -2) : 0,
+              .page_table = index_tensor(table),
+              .table_row_stride = table ? word_stride_of(*table, -2) : 0,
+              .spans = index_tensor(call.spans),
+              .span_outer_stride = call.spans ? word_stride_of(*call.spans, -3) : 0,
+              .span_row_stride = call.spans ? word_stride_of(*call.spans, -2) : 0,
+              .mask = call.mask ? head_tensor(*call.mask) : HeadTensor{},
               .sinks = float_tensor(call.sinks.tensor, -tile::infinity),
+              .q_scale = float_tensor(call.q_scale.tensor, 1),
               .k_scale = float_tensor(call.k_scale.tensor, 1),
               .v_scale = float_tensor(call.v_scale.tensor, 1),
               .scale = static_cast<float>(1 / std::sqrt(std::max(real(call.d), 1.0))),
-              .sequences = call.q_offsets && !call.page_table ? call.bounds - 1 : call.batch,
+              .sequences = sequences_of(call),
               .q_rows = call.tokens,
-              .kv_rows = call.pages > 0 ? call.page_table->size(-1) : call.keys,
+              .kv_rows = call.page_table && call.pages > 0 ? call.page_table->size(-1) : call.keys,
               .pages = call.pages,
-              .page_size = call.page_table ? call.page_size : 1,
+              .page_size = table ? call.page_size : 1,
               .heads = call.heads,
               .kv_heads = call.kv_heads,
               .d = call.d,
+              .d_rope = call.k_rope_cache ? call.d_rope : 0,
               .dv = call.dv,
-              .indexing = {call.has_q_offsets, call.has_kv_offsets, call.has_page_table},
+              .mask_keys = call.mask ? call.m : 0,
+              .indexing = {call.has_q_offsets, call.has_kv_offsets, call.has_page_table, call.has_slots},
+              .masking = {call.window > 0 && !call.causal, call.has_spans, kind_of(call.mask)},
               .causal = call.causal,
               .has_lse = call.has_lse,
               .has_slow_epilogue = call.lse || call.sinks || call.v_scale.tensor != nullptr,
               .has_float8_cache = call.k->dtype == DType::float8_e4m3fn};
-  const i64 longest = batch.kv_rows * batch.page_size;
+  // Without a causal mask, a query may lie further from a key than there are keys.
+  const i64 longest = std::max(batch.most_keys(), batch.masking.is_two_sided ? batch.q_rows : 0);
   batch.window = call.window > 0 ? std::min<i64>(call.window, longest) : longest;
   return batch;
 }
@@ -89,7 +112,7 @@ double mean_q_len(const Batch& batch) {
 }
 
 double mean_kv_len(const Batch& batch) {
-  const double rows = real(batch.kv_rows * batch.page_size);
+  const double rows = real(batch.most_keys());
   return batch.indexing.has_kv_offsets ? rows / real(std::max<i64>(batch.sequences, 1)) : rows;
 }
 

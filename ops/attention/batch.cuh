@@ -1,5 +1,5 @@
-// A dense, packed or paged attention call as one batch of sequences, for the host and the device.
-// Offsets, lengths and page ids are clamped, so no value in them leads outside a tensor.
+// Any attention call as one batch of sequences, for the host and the device. Offsets, lengths, spans
+// and page ids are clamped, so no value in them leads outside a tensor.
 #pragma once
 
 #include "tile/portable.cuh"
@@ -39,7 +39,10 @@ struct IndexTensor {
   /// Reads entry `index`, clamped to [0, most].
   template <class Int>
   [[nodiscard]] TILE_PORTABLE Int at(Int index, Int most) const {
-    const Int offset = index * static_cast<Int>(stride);
+    return clamped_at(index * static_cast<Int>(stride), most);
+  }
+  template <class Int>
+  [[nodiscard]] TILE_PORTABLE Int clamped_at(Int offset, Int most) const {
     const Int value = at_offset(offset);
     if (sizeof(Int) == 8) return tile::clamp<Int>(value, 0, most);
     const int high = is_int64 ? static_cast<const int*>(data)[offset + 1] : value;
@@ -81,6 +84,14 @@ struct MinOffsets {
 template <class Int>
 struct Range {
   [[nodiscard]] TILE_PORTABLE Int size() const { return end - begin; }
+  [[nodiscard]] TILE_PORTABLE Range within(Range other) const {
+    return {tile::max(begin, other.begin), tile::min(end, other.end)};
+  }
+  /// The least range that holds both.
+  [[nodiscard]] TILE_PORTABLE Range hull(Range other) const {
+    if (other.end <= other.begin) return *this;
+    return end <= begin ? other : Range{tile::min(begin, other.begin), tile::max(end, other.end)};
+  }
 
   Int begin;
   Int end;
@@ -91,18 +102,32 @@ struct Indexing {
   bool has_q_offsets;
   bool has_kv_offsets;
   bool is_paged;
+  /// Each query is a sequence of its own, and `page_table` has the slot of each of its keys.
+  bool is_sparse;
 
   [[nodiscard]] TILE_PORTABLE constexpr bool is_dense() const {
-    return !has_q_offsets && !is_paged;
+    return !has_q_offsets && !is_paged && !is_sparse;
   }
+  /// Whether all sequences have the same lengths, which follow from shapes.
+  [[nodiscard]] TILE_PORTABLE constexpr bool is_uniform() const { return is_dense() || is_sparse; }
   [[nodiscard]] TILE_PORTABLE constexpr bool has_packed_keys() const {
     return has_kv_offsets && !is_paged;
   }
 };
 
+enum class MaskKind : tile::u8 { none, boolean, float32, bfloat16, float16 };
+
+/// What hides keys, besides a causal mask and its window.
+struct Masking {
+  bool is_two_sided;  ///< A window without a causal mask.
+  bool has_spans;
+  MaskKind mask;
+};
+
 struct Batch {
   HeadTensor q;
   HeadTensor k;
+  HeadTensor k_rope;  ///< The keys' last `d_rope` columns. `k` has the rest.
   HeadTensor v;
   HeadTensor out;
   HeadTensor lse;
@@ -111,7 +136,13 @@ struct Batch {
   IndexTensor kv_lens;
   IndexTensor page_table;
   i64 table_row_stride;  ///< In 32-bit words; 0 for a flat table.
-  FloatTensor sinks;     ///< -inf if there are none.
+  IndexTensor spans;     ///< Its stride leads from a span's begin to its end.
+  i64 span_outer_stride;
+  i64 span_row_stride;
+  HeadTensor mask;
+  FloatTensor sinks;  ///< -inf if there are none.
+  /// These three are indexed by KV head.
+  FloatTensor q_scale;
   FloatTensor k_scale;
   FloatTensor v_scale;
   float scale;
@@ -125,9 +156,12 @@ struct Batch {
   i64 heads;
   i64 kv_heads;
   i64 d;
+  i64 d_rope;
   i64 dv;
   i64 window;  ///< Without a window, the most keys that a sequence could have.
+  i64 mask_keys;
   Indexing indexing;
+  Masking masking;
   bool causal;
   bool has_lse;
   bool has_slow_epilogue;  ///< Whether the epilogue has an lse, sinks, or a tensor for v_scale.
@@ -138,9 +172,14 @@ struct Batch {
     return softcap != 0 && softcap < 0x1P100F;
   }
 
-  /// Unless dense, the rows of q after and before all sequences count as two more, with no keys.
+  /// The most keys that a sequence could have.
+  [[nodiscard]] TILE_PORTABLE i64 most_keys() const {
+    return indexing.is_paged ? kv_rows * page_size : kv_rows;
+  }
+
+  /// Unless uniform, the rows of q after and before all sequences count as two more, with no keys.
   [[nodiscard]] TILE_PORTABLE i64 padded_sequences() const {
-    return indexing.is_dense() ? sequences : sequences + 2;
+    return indexing.is_uniform() ? sequences : sequences + 2;
   }
 
   /// Reads sequence `index`, clamped. Call it in order of index, with `least` starting at zero.
@@ -173,6 +212,7 @@ struct Batch {
     const auto queries = static_cast<Int>(q_rows);
     const auto keys = static_cast<Int>(kv_rows);
     if (known.is_dense()) return {index, 0, queries, 0, keys};
+    if (known.is_sparse) return {index, index, 1, 0, keys};
     const auto q_offset = [&](Int i) { return known.has_q_offsets ? q_offsets.at(i, queries) : i; };
     const bool is_real = index < count;
     const Int begin = q_offset(tile::min(index, count));
@@ -189,15 +229,38 @@ struct Batch {
     return {index, q_begin, tile::max<Int>(q_end - q_begin, 0), kv_begin, kv_len};
   }
 
-  /// The keys that any of a sequence's queries from `first` to `last` sees. Keys that no query of
-  /// the sequence sees may hold garbage.
+  /// The keys that the causal mask and the window leave to any of a sequence's queries from `first`
+  /// to `last`. Those that they leave to none of its queries may hold garbage.
   template <class Int>
   [[nodiscard]] TILE_PORTABLE Range<Int> visible_keys(const Sequence<Int>& sequence, Int first,
-                                                      Int last) const {
-    if (!causal) return {0, sequence.kv_len};
+                                                      Int last, Masking known) const {
+    if (!causal && !known.is_two_sided) return {0, sequence.kv_len};
     const Int lead = sequence.kv_len - sequence.q_len + 1;
     const Int reach = static_cast<Int>(window);
-    return {tile::max(first + lead, reach) - reach, last + lead};
+    const Int begin = tile::max(first + lead, reach) - reach;
+    if (!known.is_two_sided) return {begin, last + lead};
+    return {begin, tile::min(last + lead - 1, sequence.kv_len - reach) + reach};
+  }
+
+  /// The visible_keys() of one query that also lie in its span.
+  template <class Int>
+  [[nodiscard]] TILE_PORTABLE Range<Int> keys_of(const Sequence<Int>& sequence, Int query,
+                                                 Masking known) const {
+    const Range<Int> keys = visible_keys(sequence, query, query, known);
+    if (!known.has_spans) return keys;
+    const Int at = (sequence.index * static_cast<Int>(span_outer_stride)) +
+                   ((sequence.q_begin + query) * static_cast<Int>(span_row_stride));
+    return keys.within({spans.clamped_at(at, sequence.kv_len),
+                        spans.clamped_at(at + static_cast<Int>(spans.stride), sequence.kv_len)});
+  }
+
+  /// Where the mask would have a query's entry for key 0, in elements. It covers the keys from
+  /// kv_len - mask_keys on.
+  template <class Int>
+  [[nodiscard]] TILE_PORTABLE i64 mask_offset(const Sequence<Int>& sequence, Int query,
+                                              Int head) const {
+    return mask.offset(sequence.index, sequence.q_begin + query, head) +
+           ((mask_keys - sequence.kv_len) * mask.column);
   }
 
   /// Where a key that is below kv_len lies in `k` or `v`, in elements.

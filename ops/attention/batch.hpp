@@ -17,6 +17,7 @@ void for_each_value(Batch& batch, const CallView& call, Pointer pointer, Number 
   };
   tensor(batch.q, call.q);
   tensor(batch.k, call.k);
+  tensor(batch.k_rope, call.k_rope_cache);
   tensor(batch.v, call.v);
   tensor(batch.out, call.output);
   tensor(batch.lse, call.lse);
@@ -24,11 +25,17 @@ void for_each_value(Batch& batch, const CallView& call, Pointer pointer, Number 
   tensor(batch.kv_offsets, call.kv_offsets);
   tensor(batch.kv_lens, call.kv_lens);
   tensor(batch.page_table, call.page_table);
+  tensor(batch.page_table, call.slots);
+  tensor(batch.spans, call.spans);
+  tensor(batch.mask, call.mask);
   tensor(batch.sinks, call.sinks);
-  tensor(batch.k_scale, call.k_scale);
-  tensor(batch.v_scale, call.v_scale);
-  if (call.has_k_scale && !call.k_scale.tensor) number(batch.k_scale.number, call.k_scale.slot);
-  if (call.has_v_scale && !call.v_scale.tensor) number(batch.v_scale.number, call.v_scale.slot);
+  const auto scale = [&](FloatTensor& field, const NumberArgument& given, bool is_given) {
+    tensor(field, given);
+    if (is_given && given.tensor == nullptr) number(field.number, given.slot);
+  };
+  scale(batch.q_scale, call.q_scale, call.has_q_scale);
+  scale(batch.k_scale, call.k_scale, call.has_k_scale);
+  scale(batch.v_scale, call.v_scale, call.has_v_scale);
   if (call.has_scale) number(batch.scale, call.scale.slot);
   if (call.has_softcap) number(batch.softcap, call.softcap.slot);
 }

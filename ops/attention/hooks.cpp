@@ -1,17 +1,28 @@
-// What attention.op cannot say: the rules of a paged cache, the cost, and valid example indices.
+// What attention.op cannot say: the rules of the caches, the cost, and valid example indices.
 #include <algorithm>
 #include <numeric>
 #include <random>
 
+#include "core/arithmetic.hpp"
 #include "core/fail.hpp"
 #include "core/reading.hpp"
 #include "ops/attention/batch.hpp"
 
 namespace opkiln::attention {
 
-void check_pages(Inference& inference) {
+void check_caches(Inference& inference) {
   const CallView call(inference);
   const Op& op = *inference.call.op;
+  if (call.q->dtype == DType::float8_e4m3fn) {
+    if (call.k->dtype != call.q->dtype) {
+      op.refuse(fmt::format("k_cache has dtype {}, expected float8_e4m3fn as q has",
+                            to_string(call.k->dtype)));
+    }
+    if (!call.has_out_dtype) inference.results[0].dtype = DType::bfloat16;
+  } else if (inference.results[0].dtype != call.q->dtype) {
+    op.refuse(fmt::format("out_dtype is {}, expected {} as q has",
+                          to_string(inference.results[0].dtype), to_string(call.q->dtype)));
+  }
   if (call.k->dtype != call.q->dtype && call.k->dtype != DType::float8_e4m3fn) {
     op.refuse(fmt::format("k_cache has dtype {}, expected {} as q has, or float8_e4m3fn",
                           to_string(call.k->dtype), to_string(call.q->dtype)));
@@ -20,6 +31,11 @@ void check_pages(Inference& inference) {
     op.refuse(fmt::format("v_cache has dtype {}, expected {} as k_cache has",
                           to_string(call.v->dtype), to_string(call.k->dtype)));
   }
+}
+
+void check_table(Inference& inference) {
+  const CallView call(inference);
+  const Op& op = *inference.call.op;
   const Tensor& table = *call.page_table;
   if (call.kv_offsets ? table.rank() != 1 : table.rank() != 2 || table.size(0) != call.batch) {
     op.refuse(fmt::format(
@@ -44,17 +60,36 @@ Cost cost(const Problem& problem) {
     const double ramp = std::clamp(queries, 0.0, window);
     return (ramp * (ramp + 1) / 2) + (std::max(queries - window, 0.0) * window);
   };
-  const double pairs = batch.causal ? pairs_in(kv_len) - pairs_in(kv_len - q_len) : q_len * kv_len;
-  const double keys = std::min(kv_len, window + std::max(q_len - 1, 0.0));
-  const double widths = sequences * real(call.d + call.dv) * real(call.heads);
+  double pairs = q_len * kv_len;
+  // The host never reads spans, so they count as the causal mask that they usually resemble.
+  if (batch.causal || call.spans) {
+    pairs = pairs_in(kv_len) - pairs_in(kv_len - q_len);
+  } else if (batch.masking.is_two_sided) {
+    const double later = pairs_in(q_len) - q_len;
+    pairs = std::min(pairs, pairs_in(kv_len) - pairs_in(kv_len - q_len) + later);
+  }
+  double keys = sequences * std::min(kv_len, window + std::max(q_len - 1, 0.0));
+  if (call.slots) keys = std::min(keys, real(call.pages * call.page_size));
   // The values of a latent cache lie within its keys.
   const bool is_latent = call.dv < call.d && call.kv_heads == 1 && batch.v.row == batch.k.row &&
                          batch.v.outer == batch.k.outer;
   const i64 key_elements = call.kv_heads * (is_latent ? call.d : call.d + call.dv);
-  return {.flops = 2 * widths * pairs,
-          .bytes = (widths * q_len * size_of(call.q->dtype)) +
-                   (sequences * keys * real(key_elements) * size_of(call.k->dtype)),
+  double bytes = keys * real(key_elements) * size_of(call.k->dtype);
+  for (const Tensor* whole : {call.q.tensor, call.output.tensor, call.spans.tensor,
+                              call.mask.tensor, call.slots.tensor}) {
+    if (whole != nullptr) bytes += real(whole->numel()) * size_of(whole->dtype);
+  }
+  return {.flops = 2 * sequences * pairs * real(call.heads) * real(call.d + call.dv),
+          .bytes = bytes,
           .matrix_units = call.q->dtype != DType::float32};
+}
+
+/// Gives k_cache the columns of q that k_rope_cache does not have.
+void complete_caches(const Workload& /*workload*/, Call& example) {
+  const CallView call(example);
+  Extents shape = call.k->shape;
+  shape.back() = call.q->size(-1) - (call.k_rope_cache ? call.k_rope_cache->size(-1) : 0);
+  example.inputs[call.k.slot] = Tensor::fake(shape, call.k->dtype);
 }
 
 /// Sizes the table and the offsets of a workload, whose sequences share the cache's pages evenly.
@@ -91,6 +126,39 @@ void fill_indices(const Call& host, std::uint64_t seed) {
   std::iota(pages.begin(), pages.end(), 0);
   std::ranges::shuffle(pages, std::mt19937_64(seed));
   fill(call.page_table, [&](i64 i) { return pages[static_cast<std::size_t>(i) % pages.size()]; });
+}
+
+/// Each query's keys lie all over the caches.
+void fill_slots(const Call& host, std::uint64_t seed) {
+  const CallView call(host);
+  const auto count = std::max<std::uint64_t>(call.k->size(0) * call.k->size(1), 1);
+  std::mt19937_64 random(seed);
+  for (i64 i = 0; i < call.slots->numel(); ++i) {
+    write_element(*call.slots, i, static_cast<double>(random() % count));
+  }
+}
+
+/// Causal text in which every fourth block of queries is an image, whose tokens see each other.
+void fill_spans(const Call& host, std::uint64_t /*seed*/) {
+  if (!CallView(host).spans) return;
+  const Problem problem(host);
+  const CallView call(problem);
+  Batch batch = batch_of(call);
+  for_each_value(
+      batch, call, [&](auto*& field, Slot slot) { field = problem.call().tensor(slot).data; },
+      [](float& /*field*/, Slot /*slot*/) {});
+  MinOffsets<i64> least;
+  for (i64 index = 0; index < batch.padded_sequences(); ++index) {
+    const Sequence<i64> sequence = batch.next_sequence(index, least);
+    const i64 first = batch.indexing.is_dense() ? index * batch.q_rows : sequence.q_begin;
+    const i64 block = std::clamp<i64>(sequence.q_len / 4, 2, 256);
+    for (i64 query = 0; query < sequence.q_len; ++query) {
+      const i64 end = query / block % 4 == 1 ? round_up(query + 1, block) : query + 1;
+      write_element(*call.spans, 2 * (first + query), 0);
+      write_element(*call.spans, (2 * (first + query)) + 1,
+                    real(sequence.kv_len - sequence.q_len + end));
+    }
+  }
 }
 
 }  // namespace opkiln::attention

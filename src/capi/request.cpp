@@ -8,6 +8,7 @@
 #include "core/fork.hpp"
 #include "core/per_thread.hpp"
 #include "core/text.hpp"
+#include "declare/declaration.hpp"
 #include "opkiln/bundle.hpp"
 #include "opkiln/definition.hpp"
 #include "opkiln/doctor.hpp"
@@ -118,13 +119,15 @@ Json answer_ops(const OptionList& /*options*/) {
 Json answer_op(const OptionList& options) {
   const Op& op = registry().op(options.required_text("op"));
   const auto describe = [](const auto& part) { return json_of(part); };
-  return {{"name", op.name},
-          {"doc", op.doc},
-          {"axes", Json::list(op.axes, describe)},
-          {"parameters", Json::list(op.parameters, describe)},
-          {"results", Json::list(op.results, describe)},
-          {"variable_results", op.variable_results},
-          {"workloads", Json::list(names_of(op.workloads))}};
+  return {
+      {"name", op.name},
+      {"doc", op.doc},
+      {"axes", Json::list(op.axes, describe)},
+      {"untuned_axes", op.declaration ? Json::list(op.declaration->untuned_axes) : Json::List()},
+      {"parameters", Json::list(op.parameters, describe)},
+      {"results", Json::list(op.results, describe)},
+      {"variable_results", op.variable_results},
+      {"workloads", Json::list(names_of(op.workloads))}};
 }
 
 Json answer_example(const OptionList& options) {

@@ -349,18 +349,18 @@ class Reader {
   bool read_about_names(const Entry& entry, Declaration& declared) {
     Op& op = declared.op;
     const std::string_view key = entry.key;
-    constexpr std::string_view keys[] = {"static", "axes",   "about", "follows",
-                                         "alias",  "derive", "random"};
+    constexpr std::string_view keys[] = {"static", "axes",   "about",  "follows",
+                                         "alias",  "derive", "random", "untuned"};
     if (std::ranges::count(keys, key) == 0) return false;
     const std::string value = entry.value();
-    for (const std::string& name :
-         split(key == "static" || key == "axes" ? value : entry.subject)) {
+    for (const std::string& name : split(entry.subject.empty() ? value : entry.subject)) {
       if (!has(op, name)) continue;
       if (key == "axes") {
         const auto axis = op.axes.begin() + static_cast<std::ptrdiff_t>(op.axis_of(name));
         std::rotate(axis, axis + 1, op.axes.end());
       }
       if (key == "static") op.axes[op.axis_of(name)].dynamic = false;
+      if (key == "untuned") declared.untuned_axes.push_back(op.axes[op.axis_of(name)].name);
       if (key == "about") *doc_of(op, name) = value;
       if (key == "follows") op.axes[op.axis_of(name)].follows = value;
       if (key == "alias") declared.aliases.emplace_back(name, value);

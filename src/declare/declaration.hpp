@@ -44,6 +44,7 @@ struct Declaration {
   std::vector<Member> members;
   std::vector<std::pair<std::string, std::string>> aliases;  ///< A name, and its family's for it.
   std::vector<std::string> traits;
+  std::vector<std::string> untuned_axes;  ///< Those that no class of tuning results names.
   std::vector<std::pair<std::string, Rule>> derived_axes;
   std::vector<std::pair<std::string, Rule>> random_ranges;
   std::vector<Requirement> requirements;

@@ -14,6 +14,7 @@
 #include "core/text.hpp"
 #include "cpu/processor.hpp"
 #include "cuda/gpu.hpp"
+#include "declare/declaration.hpp"
 #include "opkiln/registry.hpp"
 #include "storage/cache_folder.hpp"
 #include "user/definitions.hpp"
@@ -63,6 +64,7 @@ std::string declared_class(const Problem& problem) {
   for (std::size_t index = 0; index < op.axes.size(); ++index) {
     if (is_left_out(call, index)) continue;
     const Axis& axis = op.axes[index];
+    if (op.declaration && std::ranges::count(op.declaration->untuned_axes, axis.name) > 0) continue;
     words.push_back(axis.dynamic ? fmt::format("{}<={}", axis.name, size_class(problem.axis(index)))
                                  : fmt::format("{}={}", axis.name, problem.axis(index)));
   }

@@ -32,6 +32,13 @@ void shrink_axis(Tensor& tensor, const ShapePattern& pattern, std::size_t axis, 
   }
 }
 
+/// Whether the axis is as long as one that it follows, as a mask's queries are. It shrinks with
+/// that.
+bool is_tied(const Problem& planned, std::size_t axis) {
+  const std::string& leader = planned.op().axes[axis].follows;
+  return !leader.empty() && planned.axis(axis) == planned.axis(planned.op().axis_of(leader));
+}
+
 /// Named operands broadcast to the first result, so they shrink along the axes that it did.
 void fit_operands(Call& call, const Extents& before, const Extents& result) {
   for (std::size_t operand = 0; operand < call.operand_names.size(); ++operand) {
@@ -50,6 +57,7 @@ void fit_operands(Call& call, const Extents& before, const Extents& result) {
 SizeBuckets::SizeBuckets(const Problem& planned) {
   const Op& op = planned.op();
   for (std::size_t axis = 0; axis < op.axes.size(); ++axis) {
+    if (is_tied(planned, axis)) continue;
     const std::string& leader = op.axes[axis].follows;
     const bool is_one_more =
         !leader.empty() && planned.axis(axis) == planned.axis(op.axis_of(leader)) + 1;
@@ -75,8 +83,13 @@ Problem SizeBuckets::problem_at(const Problem& planned, std::size_t bucket) cons
     const std::int64_t size = (std::int64_t{1} << (bucket % each.buckets)) + each.extra;
     bucket /= each.buckets;
     for (Slot slot = 0; slot < op.parameters.size(); ++slot) {
-      if (Tensor* tensor = call.find_tensor(slot)) {
-        shrink_axis(*tensor, ShapePattern(op, op.parameters[slot].shape), each.axis, size);
+      Tensor* tensor = call.find_tensor(slot);
+      if (tensor == nullptr) continue;
+      const ShapePattern pattern(op, op.parameters[slot].shape);
+      for (const std::size_t axis : pattern.axes) {
+        const bool follows =
+            op.axes[axis].follows == op.axes[each.axis].name && is_tied(planned, axis);
+        if (axis == each.axis || follows) shrink_axis(*tensor, pattern, axis, size);
       }
     }
     if (op.variable_results) {

@@ -141,10 +141,12 @@ def ops() -> Iterator[str]:
         for axis in declared["axes"]:
             yield f"{op} has the {'dynamic ' * axis['dynamic']}axis {axis['name']}"
         # Stored tuning results list the axes in this order. A .op file keeps it by `axes`.
-        # They omit those of an absent keyword tensor that shares none, so an op may gain such.
+        # They omit those of an absent keyword tensor that shares none, so an op may gain such,
+        # and any that it declares `untuned`.
         shapes = [re.findall(r"\w+", each["shape"]) for each in declared["parameters"]]
         uses = Counter(axis for shape in shapes for axis in set(shape))
-        axes = [axis["name"] for axis in declared["axes"]]
+        axes = [each["name"] for each in declared["axes"]]
+        axes = [axis for axis in axes if axis not in declared["untuned_axes"]]
         for each, shape in zip(declared["parameters"], shapes, strict=True):
             is_extra = each["optional"] and each["keyword_only"] and each["kind"] == "tensor"
             if is_extra and all(uses[axis] == 1 for axis in shape):
