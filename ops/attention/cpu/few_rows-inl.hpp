@@ -175,19 +175,20 @@ class Worker {
         passes_(ceil_div(rows_, max_pass_rows)),
         rows_per_pass_(ceil_div(rows_, passes_)),
         next_keys_(batch_.k, task.kv_heads.size(), batch_.d),
-        next_values_(batch_.v, task.kv_heads.size(), batch_.dv) {}
+        next_values_(batch_.v, task.kv_heads.size(), batch_.dv),
+        visible_(task) {}
 
   HWY_NOINLINE void run() {
     start();
-    const Range<i64> visible = task_.visible_keys(task_.rows);
     const i64 heads = task_.kv_heads.size();
     Block blocks[2];
     Block* block = &blocks[0];
     Block* next = &blocks[1];
-    for (find(visible.begin, visible.end, *block); block->keys.size() > 0; std::swap(block, next)) {
-      find(block->keys.end, visible.end, *next);
-      next_keys_.start(next->key_starts, next->keys.size());
-      next_values_.start(next->value_starts, next->keys.size());
+    for (find(0, *block); block->keys.size() > 0; std::swap(block, next)) {
+      find(block->keys.end, *next);
+      next_keys_.start(next->key_starts, next->count);
+      next_values_.start(next->value_starts, next->count);
+      if (block->count == 0) continue;
       for (i64 head = 0; head < heads; ++head) attend(*block, head);
     }
     for (i64 index = 0; index < heads * rows_; ++index) {
@@ -200,6 +201,7 @@ class Worker {
   /// Where a block's keys and values lie. A short block is padded with its last key.
   struct Block {
     Range<i64> keys;
+    i64 count;  ///< Of those that locate() found.
     const T* key_starts[block_keys];
     const T* value_starts[block_keys];
   };
@@ -223,22 +225,20 @@ class Worker {
 
   void start() {
     const i64 count = task_.kv_heads.size() * rows_;
-    const float scale = score_scale(batch_);
     for (i64 index = 0; index < count; ++index) {
-      read_query(task_, kv_head_at(index), row_at(index), scale, query(index));
+      read_query(task_, kv_head_at(index), row_at(index), query(index));
     }
     std::fill(sums(0), sums(count), 0.0F);
     std::fill(weight_sums(0), weight_sums(count), 0.0F);
     std::fill(max(0), max(count), masked_score);
-    for (i64 row = 0; row < rows_; ++row)
-      visible_[row] = task_.visible_keys({row_at(row), row_at(row) + 1});
   }
 
-  void find(i64 first, i64 end, Block& block) const {
-    block.keys = {first, std::min(first + block_keys, end)};
-    const i64 count = block.keys.size();
-    if (count <= 0) return;
-    locate(task_, batch_.k, block.keys, block.key_starts);
+  /// Finds the first block from `key` on.
+  void find(i64 key, Block& block) const {
+    const Range<i64> left = visible_.from(key);
+    block.keys = {left.begin, std::min(left.begin + block_keys, left.end)};
+    const i64 count = block.count = locate(task_, batch_.k, block.keys, block.key_starts);
+    if (count == 0) return;
     locate(task_, batch_.v, block.keys, block.value_starts);
     std::fill(block.key_starts + count, block.key_starts + block_keys, block.key_starts[count - 1]);
     std::fill(block.value_starts + count, block.value_starts + block_keys,
@@ -260,7 +260,7 @@ class Worker {
 
   void attend(const Block& block, i64 head) {
     const i64 first = head * rows_;
-    const i64 count = block.keys.size();
+    const i64 count = block.count;
     as_vectors({block.key_starts, head * batch_.k.head}, batch_.d, batch_.k.column,
                [&](auto keys) HWY_ATTR { score_block(first, count, keys); });
     float corrections[max_few_rows];
@@ -270,8 +270,13 @@ class Worker {
         return own + std::clamp<i64>(key - block.keys.begin, 0, count);
       };
       cap_scores(own, count, batch_);
-      std::fill(own, place_of(visible_[row].begin), masked_score);
-      std::fill(place_of(visible_[row].end), own + block_keys, masked_score);
+      if (batch_.mask_keys > 0) {
+        add_mask<block_keys>(task_, task_.kv_heads.begin + head, task_.rows.begin + row, block.keys,
+                             own, 1);
+      }
+      const Range<i64> visible = visible_.of(task_.rows.begin + row);
+      std::fill(own, place_of(visible.begin), masked_score);
+      std::fill(place_of(visible.end), own + block_keys, masked_score);
       corrections[row] = softmax_step(own, max(first + row), weight_sums(first + row));
     }
     as_vectors({block.value_starts, head * batch_.v.head}, batch_.dv, batch_.v.column,
@@ -322,7 +327,7 @@ class Worker {
   i64 rows_per_pass_;
   Prefetcher<T> next_keys_;
   Prefetcher<T> next_values_;
-  Range<i64> visible_[max_few_rows];
+  Visibility visible_;
 };
 
 }  // namespace opkiln::attention::HWY_NAMESPACE::few_rows

@@ -27,7 +27,7 @@ struct Scratch {
         weight_sums(maxima + rows),
         scores(weight_sums + rows),
         keys(scores + (block_keys * tile_row_step)),
-        values(keys + (block_keys * pitch_of(batch.d))),
+        values(keys + (block_keys * pitch_of(batch.d)) + floats_per_cache_line),
         row(values + (block_keys * pitch_of(batch.dv))),
         end(row + pitch_of(std::max(batch.d, batch.dv))) {}
 
@@ -37,7 +37,7 @@ struct Scratch {
   i64 maxima;
   i64 weight_sums;
   i64 scores;
-  i64 keys;
+  i64 keys;  ///< With a spare line, since the padding of a key's second piece may pass its pitch.
   i64 values;
   i64 row;
   i64 end;
@@ -134,19 +134,16 @@ void softmax_step(float* scores, i64 keys, float* maxima, float* weight_sums, fl
 template <class T>
 class Worker {
  public:
-  explicit Worker(const Task& task) : task_(task), batch_(task.batch), at_(batch_) {}
+  explicit Worker(const Task& task)
+      : task_(task), batch_(task.batch), at_(batch_), visible_(task) {}
 
   HWY_NOINLINE void run() {
-    const Range<i64> visible = task_.visible_keys(task_.rows);
-    const auto block_from = [&](i64 key) {
-      return Range<i64>{key, std::min<i64>(visible.end, round_up(key + 1, block_keys))};
-    };
-    find(block_from(visible.begin));
+    find(0);
     start();
-    for (Range<i64> block = block_from(visible.begin); block.size() > 0;
-         block = block_from(block.end)) {
+    while (next_.size() > 0) {
+      const Range<i64> block{next_.begin, next_.begin + found_};
       widen_found();
-      find(block_from(block.end));
+      find(next_.end);
       for (i64 row = task_.rows.begin; row < task_.rows.end; row += panel_rows) {
         attend({row, std::min(row + panel_rows, task_.rows.end)}, block);
       }
@@ -169,9 +166,8 @@ class Worker {
     std::fill_n(scratch(at_.sums), rows * batch_.dv, 0.0F);
     std::fill_n(scratch(at_.maxima), rows, masked_score);
     std::fill_n(scratch(at_.weight_sums), rows, 0.0F);
-    const float scale = score_scale(batch_);
     for (i64 row = task_.rows.begin; row < task_.rows.end; ++row) {
-      read_query(task_, task_.kv_heads.begin, row, scale, scratch(at_.row));
+      read_query(task_, task_.kv_heads.begin, row, scratch(at_.row));
       copy_strided(scratch(at_.row), 1, in_panels(at_.queries, batch_.d, row), panel_rows,
                    batch_.d);
     }
@@ -185,31 +181,36 @@ class Worker {
     }
   }
 
-  void find(Range<i64> block) {
-    locate(task_, batch_.k, block, found_keys_);
-    locate(task_, batch_.v, block, found_values_);
-    found_ = block.size();
+  /// Finds the first block from `key` on.
+  void find(i64 key) {
+    const Range<i64> left = visible_.from(key);
+    next_ = {left.begin, std::min<i64>(left.end, round_up(left.begin + 1, block_keys))};
+    found_ = locate(task_, batch_.k, next_, found_keys_);
     next_keys_.start(found_keys_, found_);
-    next_values_.start(found_values_, found_);
+    next_values_.start(found_values_, locate(task_, batch_.v, next_, found_values_));
+    if (batch_.d_rope > 0) {
+      next_ropes_.start(found_ropes_, locate(task_, batch_.k_rope, next_, found_ropes_));
+    }
   }
 
   void widen_found() {
     for (i64 i = 0; i < found_; ++i) {
-      widen(found_keys_[i], batch_.k.column, batch_.d,
-            scratch(at_.keys) + (i * pitch_of(batch_.d)));
+      float* const key = scratch(at_.keys) + (i * pitch_of(batch_.d));
+      widen(found_keys_[i], batch_.k.column, dk_, key);
+      if (batch_.d_rope > 0) widen(found_ropes_[i], batch_.k_rope.column, batch_.d_rope, key + dk_);
       widen(found_values_[i], batch_.v.column, batch_.dv,
             scratch(at_.values) + (i * pitch_of(batch_.dv)));
     }
   }
 
   void attend(Range<i64> panel, Range<i64> block) {
-    const Range<i64> visible = task_.visible_keys(panel);
-    const Range<i64> keys{std::max(visible.begin, block.begin), std::min(visible.end, block.end)};
+    const Range<i64> keys = visible_.among(block, panel);
     if (keys.size() <= 0) return;
     const i64 skipped = keys.begin - block.begin;
     float* const scores = scratch(at_.scores);
     const auto between = [this]() HWY_ATTR {
       next_keys_.fetch(fetches_per_step);
+      next_ropes_.fetch(fetches_per_step);
       next_values_.fetch(fetches_per_step);
     };
     multiply<With::keys>({.block = scratch(at_.keys) + (skipped * pitch_of(batch_.d)),
@@ -233,16 +234,14 @@ class Worker {
   }
 
   void apply_mask(Range<i64> panel, Range<i64> keys, float* scores) const {
-    const auto visible_keys = [&](i64 row) { return task_.visible_keys({row, row + 1}); };
-    if (visible_keys(panel.end - 1).begin <= keys.begin &&
-        visible_keys(panel.begin).end >= keys.end)
-      return;
     for (i64 row = panel.begin; row < panel.end; ++row) {
-      const Range<i64> visible = visible_keys(row);
+      float* const own = scores + (row - panel.begin);
+      if (batch_.mask_keys > 0) {
+        add_mask<block_keys>(task_, task_.kv_heads.begin, row, keys, own, panel_rows);
+      }
+      const Range<i64> visible = visible_.of(row);
       const auto hide = [&](i64 begin, i64 end) {
-        for (i64 key = begin; key < end; ++key) {
-          scores[((key - keys.begin) * panel_rows) + row - panel.begin] = masked_score;
-        }
+        for (i64 key = begin; key < end; ++key) own[(key - keys.begin) * panel_rows] = masked_score;
       };
       hide(keys.begin, std::min(visible.begin, keys.end));
       hide(std::max(visible.end, keys.begin), keys.end);
@@ -252,11 +251,16 @@ class Worker {
   const Task& task_;
   const Batch& batch_;
   Scratch at_;
-  // The addresses of the next block's keys and values, which are not yet widened.
+  Visibility visible_;
+  i64 dk_ = batch_.d - batch_.d_rope;
+  // The next block, and the addresses of its keys and values, which are not yet widened.
+  Range<i64> next_{};
   const T* found_keys_[block_keys];
+  const T* found_ropes_[block_keys];
   const T* found_values_[block_keys];
   i64 found_ = 0;
-  Prefetcher<T> next_keys_{batch_.k, 1, batch_.d};
+  Prefetcher<T> next_keys_{batch_.k, 1, dk_};
+  Prefetcher<T> next_ropes_{batch_.k_rope, 1, batch_.d_rope};
   Prefetcher<T> next_values_{batch_.v, 1, batch_.dv};
 };
 

@@ -36,12 +36,25 @@ i64 splits_for(Method method, i64 rows, i64 keys) {
   return std::max<i64>(std::min<i64>(ceil_div(keys, keys_per_split), max_partials / rows), 1);
 }
 
+/// The least range that holds the keys of all of a sequence's queries.
+Range<i64> keys_seen(const Batch& batch, const Sequence<i64>& sequence) {
+  const Range<i64> none{};
+  if (!batch.masking.has_spans) {
+    return none.hull(batch.visible_keys<i64>(sequence, 0, sequence.q_len - 1, batch.masking));
+  }
+  Range<i64> keys = none;
+  for (i64 query = 0; query < sequence.q_len; ++query) {
+    keys = keys.hull(batch.keys_of(sequence, query, batch.masking));
+  }
+  return keys;
+}
+
 /// The workspace: each thread's scratch, then the partials.
 struct Workspace {
   Workspace(const Batch& batch, Method method)
       : scratch_floats(attention::scratch_floats(batch, method == Method::adaptive)),
         floats_per_partial(partial_floats(batch.dv)) {
-    const i64 splits = splits_for(method, 1, batch.kv_rows * batch.page_size);
+    const i64 splits = splits_for(method, 1, batch.most_keys());
     const i64 rows = std::min(max_partials, result_rows(batch));
     if (splits > 1) partials = std::min(max_partials, rows * splits);
   }
@@ -60,12 +73,12 @@ struct Workspace {
 /// How one sequence is cut along its KV heads, its rows and its keys.
 struct Partition {
   Partition() = default;
-  Partition(const Batch& batch, Method method, const Sequence<i64>& whole) : sequence(whole) {
-    const Range<i64> visible = batch.visible_keys<i64>(sequence, 0, sequence.q_len - 1);
-    keys = {visible.begin, std::max(visible.begin, visible.end)};
+  Partition(const Batch& batch, Method method, const Sequence<i64>& whole)
+      : sequence(whole), keys(keys_seen(batch, whole)) {
     rows = sequence.q_len * (batch.heads / batch.kv_heads);
     splits = splits_for(method, rows * batch.kv_heads, keys.size());
-    has_few_rows = method == Method::adaptive && rows <= max_few_rows;
+    // The few_rows loop reads a key in place, so it needs it in one piece.
+    has_few_rows = method == Method::adaptive && rows <= max_few_rows && batch.d_rope == 0;
     // The rows for each task that would give the whole call tasks_per_thread tasks a thread.
     const i64 fair = ceil_div(result_rows(batch), tasks_per_thread * cpu::thread_count()) * splits;
     if (has_few_rows) {
@@ -88,7 +101,7 @@ struct Partition {
 
   /// Neighbouring tasks share their keys. The last rows come first, since under a causal mask they
   /// take longest.
-  [[nodiscard]] Task task(const Batch& batch, DType dtype, i64 index, float* partials,
+  [[nodiscard]] Task task(const Batch& batch, DTypes dtypes, i64 index, float* partials,
                           float* scratch) const {
     const i64 tiles = ceil_div(rows, rows_per_task);
     const i64 row = (tiles - 1 - (index % tiles)) * rows_per_task;
@@ -97,7 +110,7 @@ struct Partition {
     const i64 split_keys = round_up(ceil_div(keys.size(), splits), key_step);
     const i64 key = keys.begin + (split * split_keys);
     return {.batch = batch,
-            .dtype = dtype,
+            .dtypes = dtypes,
             .sequence = sequence,
             .kv_heads = {kv_head, std::min(kv_head + heads_per_task, batch.kv_heads)},
             .rows = {row, std::min(row + rows_per_task, rows)},
@@ -123,8 +136,8 @@ struct Partition {
 /// together. So neither has to grow with the batch.
 class Scheduler {
  public:
-  Scheduler(const Batch& batch, DType dtype, const Workspace& layout, float* workspace)
-      : batch_(batch), dtype_(dtype), layout_(layout), workspace_(workspace) {}
+  Scheduler(const Batch& batch, DTypes dtypes, const Workspace& layout, float* workspace)
+      : batch_(batch), dtypes_(dtypes), layout_(layout), workspace_(workspace) {}
 
   void add(const Partition& partition) {
     const bool fits =
@@ -168,14 +181,14 @@ class Scheduler {
             while (index >= entry->first_task + entry->partition.tasks) ++entry;
             float* const partials = workspace_ + layout_.partials_start() +
                                     (entry->first_partial * layout_.floats_per_partial);
-            body(entry->partition.task(batch_, dtype_, index - entry->first_task, partials,
+            body(entry->partition.task(batch_, dtypes_, index - entry->first_task, partials,
                                        scratch));
           }
         });
   }
 
   const Batch& batch_;
-  DType dtype_;
+  DTypes dtypes_;
   const Workspace& layout_;
   float* workspace_;
   Entry entries_[128];
@@ -213,7 +226,11 @@ class CpuAttention final : public CpuKernel {
     const Workspace layout(batch, method_);
     void* start = bindings.workspace;
     std::size_t room = layout.bytes() + cache_line;
-    Scheduler scheduler(batch, call.q->dtype, layout,
+    const DTypes dtypes{.q = call.q->dtype,
+                        .cache = call.k->dtype,
+                        .mask = call.mask ? call.mask->dtype : DType::boolean,
+                        .out = call.output->dtype};
+    Scheduler scheduler(batch, dtypes, layout,
                         static_cast<float*>(std::align(cache_line, layout.bytes(), start, room)));
     MinOffsets<i64> least;
     for (i64 index = 0; index < batch.padded_sequences(); ++index) {

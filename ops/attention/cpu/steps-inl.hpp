@@ -43,13 +43,78 @@ HWY_INLINE void cap_scores(float* scores, i64 count, const Batch& batch) {
   }
 }
 
-/// The factor that q is multiplied by, so that its dot products with the keys are the scores.
-inline float score_scale(const Batch& batch) { return batch.scale * number_at(batch.k_scale); }
+/// Adds a row's mask to its scores of up to `MostKeys` keys, which lie `stride` apart.
+template <i64 MostKeys>
+HWY_NOINLINE void add_mask(const Task& task, i64 kv_head, i64 row, Range<i64> keys, float* scores,
+                           i64 stride) {
+  const Batch& batch = task.batch;
+  const i64 first = std::max(keys.begin, task.sequence.kv_len - batch.mask_keys);
+  const i64 count = keys.end - first;
+  if (count <= 0) return;
+  const i64 column = batch.mask.column;
+  const i64 offset =
+      batch.mask_offset(task.sequence, row / task.group(), task.head_of(kv_head, row)) +
+      (first * column);
+  scores += (first - keys.begin) * stride;
+  if (batch.masking.mask == MaskKind::boolean) {
+    // A table, since a branch on a model's own mask would often be mispredicted.
+    static constexpr float biases[] = {masked_score, 0};
+    const auto* seen = static_cast<const std::uint8_t*>(batch.mask.data) + offset;
+    for (i64 i = 0; i < count; ++i) scores[i * stride] += biases[seen[i * column] != 0 ? 1 : 0];
+    return;
+  }
+  float biases[MostKeys];
+  with_element_type(task.dtypes.mask, [&]<class T>(std::type_identity<T>) HWY_ATTR {
+    widen(static_cast<const T*>(batch.mask.data) + offset, column, count, biases);
+  });
+  for (i64 i = 0; i < count; ++i) scores[i * stride] += biases[i];
+}
 
-/// Reads a row of q times `scale` into `to`, and pads it with zeros to a whole vector.
-inline void read_query(const Task& task, i64 kv_head, i64 row, float scale, float* to) {
+/// Which of a task's keys each of its rows sees, whatever the mask.
+class Visibility {
+ public:
+  explicit Visibility(const Task& task)
+      : rows_(task.rows), has_gaps_(task.batch.masking.has_spans) {
+    for (i64 row = rows_.begin; row < rows_.end; ++row) {
+      ranges_[row - rows_.begin] =
+          task.batch.keys_of(task.sequence, row / task.group(), task.batch.masking)
+              .within(task.keys);
+    }
+    all_ = among(task.keys, rows_);
+  }
+
+  [[nodiscard]] Range<i64> of(i64 row) const { return ranges_[row - rows_.begin]; }
+
+  /// From the first to the last of `keys` that any of `rows` sees.
+  [[nodiscard]] Range<i64> among(Range<i64> keys, Range<i64> rows) const {
+    Range<i64> seen{};
+    for (i64 row = rows.begin; row < rows.end; ++row) seen = seen.hull(of(row).within(keys));
+    return seen;
+  }
+
+  /// The keys that are left from `key` on. They start at one that some row sees.
+  [[nodiscard]] Range<i64> from(i64 key) const {
+    const Range<i64> left{std::max(key, all_.begin), all_.end};
+    return has_gaps_ ? among(left, rows_) : left;
+  }
+
+ private:
+  Range<i64> rows_;
+  bool has_gaps_;
+  Range<i64> all_;
+  Range<i64> ranges_[max_tile_rows];
+};
+
+/// The factor that q is multiplied by, so that its dot products with the keys are the scores.
+inline float score_scale(const Batch& batch, i64 kv_head) {
+  return batch.scale * number_at(batch.q_scale, kv_head) * number_at(batch.k_scale, kv_head);
+}
+
+/// Reads a row of q times its score_scale() into `to`, and pads it with zeros to a whole vector.
+inline void read_query(const Task& task, i64 kv_head, i64 row, float* to) {
   const HeadTensor& q = task.batch.q;
-  with_element_type(task.dtype, [&]<class T>(std::type_identity<T>) HWY_ATTR {
+  const float scale = score_scale(task.batch, kv_head);
+  with_stored_type(task.dtypes.q, [&]<class T>(std::type_identity<T>) HWY_ATTR {
     const T* from = static_cast<const T*>(q.data) + task.offset_in(q, kv_head, row);
     for_each_vector(task.batch.d, [&](i64 i, i64 count) HWY_ATTR {
       const Floats values = load(from + (i * q.column), count, q.column);
@@ -75,8 +140,8 @@ inline void write_results(const Task& task, i64 kv_head, i64 row, SoftmaxState s
   }
   // A row that sees no key is zero, even beside rows whose values are NaN.
   const bool sees_keys = state.sum != 0;
-  const Floats scale = all(sees_keys ? correction / sum * number_at(batch.v_scale) : 0);
-  with_element_type(task.dtype, [&]<class T>(std::type_identity<T>) HWY_ATTR {
+  const Floats scale = all(sees_keys ? correction / sum * number_at(batch.v_scale, kv_head) : 0);
+  with_element_type(task.dtypes.out, [&]<class T>(std::type_identity<T>) HWY_ATTR {
     T* to = static_cast<T*>(batch.out.data) + task.offset_in(batch.out, kv_head, row);
     const i64 stride = batch.out.column;
     for_each_vector(batch.dv, [&](i64 i, i64 count) HWY_ATTR {
@@ -95,19 +160,33 @@ HWY_NOINLINE inline void finish_row(const Task& task, i64 kv_head, i64 row, Soft
   state_in(partial, task.batch.dv) = state;
 }
 
-/// Writes the address in `cache` of each of `keys` to `starts`, for the task's first KV head.
+/// Writes the address in `cache` of each of `keys` to `starts`, for the task's first KV head, and
+/// counts them. Slots outside the caches are dropped, as no mask needs the positions of the rest.
 template <class T>
-void locate(const Task& task, const HeadTensor& cache, Range<i64> keys, const T** starts) {
+i64 locate(const Task& task, const HeadTensor& cache, Range<i64> keys, const T** starts) {
   const Batch& batch = task.batch;
+  const auto* const data = static_cast<const T*>(cache.data);
+  const i64 kv_head = task.kv_heads.begin;
+  i64 count = 0;
+  if (batch.indexing.is_sparse) {
+    for (i64 key = keys.begin; key < keys.end; ++key) {
+      const i64 slot = batch.page_table.at_offset((task.sequence.index * batch.table_row_stride) +
+                                                  (key * batch.page_table.stride));
+      if (slot < 0 || slot >= batch.pages * batch.page_size) continue;
+      starts[count++] =
+          data + cache.offset(slot / batch.page_size, slot % batch.page_size, kv_head);
+    }
+    return count;
+  }
   const bool paged = batch.indexing.is_paged;
-  for (i64 key = keys.begin; key < keys.end;) {
-    const T* first = static_cast<const T*>(cache.data) +
-                     batch.key_offset(cache, task.sequence, key, task.kv_heads.begin);
+  while (count < keys.size()) {
+    const i64 key = keys.begin + count;
+    const T* first = data + batch.key_offset(cache, task.sequence, key, kv_head);
     const i64 left = keys.end - key;
     const i64 run = paged ? std::min(left, batch.page_size - (key % batch.page_size)) : left;
-    for (i64 i = 0; i < run; ++i) *starts++ = first + (i * cache.row);
-    key += run;
+    for (i64 i = 0; i < run; ++i) starts[count++] = first + (i * cache.row);
   }
+  return count;
 }
 
 /// Prefetches the next block of keys or values a little at a time, so that it arrives during the

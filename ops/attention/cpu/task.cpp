@@ -1,6 +1,7 @@
 // Runs one task with the best SIMD target of this processor.
 #include <algorithm>
 #include <cmath>
+#include <cstdint>
 
 #include "cpu/simd_targets.hpp"
 #include "ops/attention/cpu/task.hpp"
@@ -18,8 +19,7 @@ HWY_BEFORE_NAMESPACE();
 namespace opkiln::attention::HWY_NAMESPACE {
 
 void attend_task(const Task& task) {
-  const DType cached = task.batch.has_float8_cache ? DType::float8_e4m3fn : task.dtype;
-  with_stored_type(cached, [&]<class T>(std::type_identity<T>) HWY_ATTR {
+  with_stored_type(task.dtypes.cache, [&]<class T>(std::type_identity<T>) HWY_ATTR {
     task.has_few_rows ? few_rows::Worker<T>(task).run() : many_rows::Worker<T>(task).run();
   });
 }

@@ -40,9 +40,16 @@ inline SoftmaxState& state_in(float* partial, i64 dv) {
   return reinterpret_cast<SoftmaxState*>(partial + partial_floats(dv))[-1];
 }
 
+struct DTypes {
+  DType q;
+  DType cache;
+  DType mask;
+  DType out;
+};
+
 struct Task {
   const Batch& batch;
-  DType dtype;  ///< Of q and the output.
+  DTypes dtypes;
   Sequence<i64> sequence;
   Range<i64> kv_heads;
   Range<i64> rows;
@@ -54,13 +61,6 @@ struct Task {
   float* scratch;   ///< Starts on a cache line.
 
   [[nodiscard]] i64 group() const { return batch.heads / batch.kv_heads; }
-
-  /// The task's keys that any of a run of rows sees.
-  [[nodiscard]] Range<i64> visible_keys(Range<i64> run) const {
-    const Range<i64> visible =
-        batch.visible_keys(sequence, run.begin / group(), (run.end - 1) / group());
-    return {std::max(visible.begin, keys.begin), std::min(visible.end, keys.end)};
-  }
 
   [[nodiscard]] i64 head_of(i64 kv_head, i64 row) const {
     return (kv_head * group()) + (row % group());
