@@ -1,19 +1,39 @@
-"""attention, varlen_attention and paged_attention, on every kernel that takes each call.
+"""attention, varlen_attention and paged_attention, on every kernel that takes each call."""
 
-A new dtype, width, head ratio or page size, or a softcap, costs a GPU run some compiles. Lengths,
-layouts and the other settings cost none, so most tests vary those on one model.
-"""
-
-import contextlib
 import functools
 import itertools
 import math
-from typing import NamedTuple
 
 import opkiln
 import pytest
 import torch
 import torch.nn.functional as F
+from attention_calls import (
+    DECODE,
+    FP8,
+    LATENT,
+    MIXED,
+    SCENES,
+    SLACK,
+    SPECULATIVE,
+    USUAL,
+    Batch,
+    Model,
+    RisingPair,
+    Stage,
+    assert_batch_invariant,
+    assert_every_kernel_waits,
+    assert_refuses,
+    assert_right,
+    fake,
+    for_each_kernel,
+    hold,
+    indices,
+    ints,
+    noting,
+    scenes,
+    with_flat_table,
+)
 from support import (
     assert_near,
     assert_same_bits,
@@ -23,263 +43,10 @@ from support import (
     relaid,
 )
 
-SLACK = 2  # A kernel may round the probabilities to the dtype of q.
-GUARD = 1 << 16  # Elements on each side of a result, and bytes on each side of a workspace.
-FP8 = torch.float8_e4m3fn
-MARK = 96  # Fills the guards, and the results before a run.
-
-
-# ---- Calls and their answers --------------------------------------------------------------------
-
-
-class Model(NamedTuple):
-    heads: int = 8
-    kv_heads: int = 2
-    d: int = 128
-    dv: int = 128
-    dtype: torch.dtype = torch.bfloat16
-    page_size: int = 16
-    fp8: bool = False  # Of the caches.
-    latent: bool = False  # The values are the start of the keys.
-
-
-USUAL = Model()
-
-
-def exact_attention(
-    q, k, v, *, causal, sinks=None, scale=None, window=None, softcap=None, k_scale=1, v_scale=1, **_
-):
-    """The output and lse of q[..., sq, heads, d] in float64."""
-    (sq, heads, d), (sk, kv_heads, _) = q.shape[-3:], k.shape[-3:]
-    groups = q.double().unflatten(-2, (kv_heads, heads // kv_heads))
-    logits = torch.einsum("...qngd,...knd->...qngk", groups, k.double()).flatten(-3, -2)
-    logits *= float(k_scale) * (1 / math.sqrt(d) if scale is None else scale)
-    if softcap and softcap < math.inf:
-        logits = (logits / softcap).tanh() * softcap
-    visible = torch.ones(sq, sk, dtype=torch.bool)
-    if causal:
-        visible = visible.tril(sk - sq)
-    if window:
-        visible = visible.triu(sk - sq - min(window, sk) + 1)
-    logits.masked_fill_(~visible[:, None], -math.inf)
-    sink = torch.tensor(-math.inf) if sinks is None else sinks
-    logits = torch.cat([logits, sink.double().expand(logits.shape[:-1])[..., None]], -1)
-    lse = logits.logsumexp(-1)
-    weights = logits.softmax(-1)[..., :-1].masked_fill(lse.isneginf()[..., None], 0)
-    live = v.double().masked_fill(~visible.any(0)[:, None, None], 0)
-    output = torch.einsum(
-        "...qngk,...knd->...qngd", weights.unflatten(-2, groups.shape[-3:-1]), live
-    )
-    return output.flatten(-3, -2) * float(v_scale), lse
-
-
-def ints(values):
-    return torch.tensor(values, dtype=torch.int32)
-
-
-def bounds(lengths, first=0):
-    return ints([*itertools.accumulate(lengths, initial=first)])
-
-
-class Batch:
-    """Random sequences, which a test may edit through q, k and v before it asks for `arguments`.
-
-    The form is "dense", "packed", "paged", or "decode", which is paged without q_offsets. `padding`
-    counts rows of NaN before and after the sequences. The answers never pass through a page table.
-    """
-
-    def __init__(self, form, q_lens, kv_lens, model=USUAL, padding=(0, 0)):
-        self.form, self.q_lens, self.kv_lens = form, q_lens, kv_lens
-        self.model, self.padding = model, padding
-        ops = {"dense": opkiln.attention, "packed": opkiln.varlen_attention}
-        self.op = ops.get(form, opkiln.paged_attention)
-        self.q = normal(sum(q_lens), model.heads, model.d, dtype=model.dtype)
-        self.k = normal(sum(kv_lens), model.kv_heads, model.d, dtype=model.dtype)
-        self.v = normal(sum(kv_lens), model.kv_heads, model.dv, dtype=model.dtype)
-        if model.fp8:
-            self.k, self.v = (rows.to(FP8).to(model.dtype) for rows in (self.k, self.v))
-        if model.latent:
-            self.v = self.k[..., : model.dv]
-
-    def sequences(self):
-        parts = self.q.split(self.q_lens), self.k.split(self.kv_lens), self.v.split(self.kv_lens)
-        return list(zip(*parts, strict=True))
-
-    def page_counts(self):
-        return [math.ceil(length / self.model.page_size) for length in self.kv_lens]
-
-    def arguments(self):
-        if self.form == "dense":
-            q = self.q.unflatten(0, (len(self.q_lens), self.q_lens[0]))
-            k, v = (t.unflatten(0, (len(q), self.kv_lens[0])) for t in (self.k, self.v))
-            return {"q": q, "k": k, "v": v}
-        given = {"q": self._padded(self.q)}
-        if self.form != "decode":
-            given["q_offsets"] = bounds(self.q_lens, self.padding[0])
-        if self.form != "packed":
-            return given | self._pages()
-        kv_offsets = bounds(self.kv_lens, self.padding[0])
-        return given | {
-            "k": self._padded(self.k),
-            "v": self._padded(self.v),
-            "kv_offsets": kv_offsets,
-        }
-
-    def exact(self, **settings):
-        settings.setdefault("causal", self.op is opkiln.paged_attention)
-        if self.form == "dense":
-            return exact_attention(**self.arguments(), **settings)
-        before, after = (
-            (self.q.new_zeros(rows, *self.q.shape[1:]), self.k[:0], self.v[:0])
-            for rows in self.padding
-        )
-        parts = [exact_attention(*one, **settings) for one in (before, *self.sequences(), after)]
-        return tuple(map(torch.cat, zip(*parts, strict=True)))
-
-    def rows_outside(self, *sequences):
-        """Selects, along the first axis of a result, the sequences but those given."""
-        kept = torch.tensor([index not in sequences for index in range(len(self.q_lens))])
-        if self.form == "dense":
-            return kept
-        return F.pad(kept.repeat_interleave(ints(self.q_lens)), self.padding)
-
-    def _padded(self, rows):
-        return F.pad(rows, (0, 0, 0, 0, *self.padding), value=math.nan)
-
-    def _pages(self):
-        """Shuffled pages. Dead slots are NaN, and dead entries lie outside the cache."""
-        size, counts, lens = self.model.page_size, self.page_counts(), ints(self.kv_lens)
-        places = torch.arange(max(counts) + 2)
-        table = torch.where(places % 2 == 0, -1, 2**30).repeat(len(counts), 1)
-        # The first and last pages stay dead, as those are where a clamped entry leads.
-        table[places < ints(counts)[:, None]] = torch.randperm(sum(counts)) + 1
-        owners, keys = (torch.arange(max(self.kv_lens)) < lens[:, None]).nonzero().T
-        given = {"page_table": table.int(), "kv_lens": lens}
-        for name, rows in (("k_cache", self.k), ("v_cache", self.v)):
-            given[name] = rows.new_full((sum(counts) + 2, size, *rows.shape[1:]), math.nan)
-            given[name][table[owners, keys // size], keys % size] = rows
-            if self.model.fp8:
-                given[name] = given[name].to(FP8)
-        if self.model.latent:
-            given["v_cache"] = given["k_cache"][..., : self.model.dv]
-        return given
-
-
-def with_flat_table(batch, arguments):
-    counts, table = batch.page_counts(), arguments["page_table"]
-    live = table[torch.arange(table.size(1)) < ints(counts)[:, None]]
-    flat = F.pad(live, (3, 0), value=-1)
-    return arguments | {"page_table": flat, "page_offsets": bounds(counts, 3)}
-
-
-# Lengths on both sides of the edges of tiles, pages and the most queries that count as decoding.
-MIXED = [1, 200, 0, 8, 9, 65, 3, 1], [700, 260, 5, 8, 300, 65, 0, 33]
-SPECULATIVE = [4, 8, 1, 0, 5, 2], [513, 8, 17, 40, 3, 256]
-DECODE = [1] * 6, [0, 1, 17, 1500, 256, 15]
-SCENES = {
-    "dense prefill": ("dense", [150] * 2, [333] * 2),
-    "dense decode": ("dense", [2] * 3, [530] * 3),
-    "packed mixed": ("packed", *MIXED),
-    "packed speculative": ("packed", *SPECULATIVE),
-    "paged mixed": ("paged", *MIXED),
-    "paged speculative": ("paged", *SPECULATIVE),
-    "paged decode": ("decode", *DECODE),
-}
-
-
-def scenes(*forms):
-    """Runs a test with a `batch` for each scene of these forms, or of all."""
-    names = [name for name in SCENES if not forms or name.startswith(forms)]
-    return pytest.mark.parametrize("batch", names, indirect=True)
-
 
 @pytest.fixture
 def batch(request, device):
     return Batch(*SCENES[request.param])
-
-
-# ---- Running every kernel -----------------------------------------------------------------------
-
-
-def guarded(like, layout):
-    """A view laid out as `relaid` would, and the marked memory around it."""
-    model = relaid(like, **layout)
-    memory = like.new_full((model.untyped_storage().nbytes() // like.itemsize + 2 * GUARD,), MARK)
-    return memory.as_strided(like.shape, model.stride(), GUARD + model.storage_offset()), memory
-
-
-class Stage:
-    """One call with guarded results and a guarded, dirty workspace, for each kernel in turn."""
-
-    def __init__(self, op, arguments, layouts=({}, {})):
-        inferred = op.infer(**arguments)
-        fakes = inferred if arguments.get("return_lse") else (inferred,)
-        blanks = [torch.empty(each.shape, dtype=getattr(torch, each.dtype)) for each in fakes]
-        self.out, self.memories = zip(*map(guarded, blanks, layouts), strict=True)
-        self.arguments = arguments | {"out": self.out}
-        self.kernels = compiled_kernels(op, **self.arguments)
-
-    def prepare(self, kernel):
-        """Returns a function that runs the kernel."""
-        for memory in self.memories:
-            memory.fill_(MARK)
-        size = kernel.workspace_size(**self.arguments)
-        self.around_workspace = torch.full((size + 2 * GUARD,), MARK, dtype=torch.uint8)
-        workspace = self.around_workspace[GUARD:-GUARD].fill_(0xFF)
-        kernel.initialize_workspace(**self.arguments, workspace=workspace)
-        return functools.partial(kernel.run, **self.arguments, workspace=workspace)
-
-    def collect(self):
-        """Takes the last run's results, once it is clear that the run wrote nothing else."""
-        results = tuple(view.clone() for view in self.out)
-        for view, memory in zip(self.out, self.memories, strict=True):
-            view.fill_(MARK)
-            assert memory.eq(MARK).all().item(), f"wrote outside the result of shape {view.shape}"
-        guards = torch.cat([self.around_workspace[:GUARD], self.around_workspace[-GUARD:]])
-        assert guards.eq(MARK).all().item(), "wrote outside the workspace"
-        return results
-
-
-def for_each_kernel(kernels, test):
-    """Goes on after a failure, so that one run names every kernel at fault."""
-    failures = []
-    for kernel in kernels:
-        try:
-            test(kernel)
-        except AssertionError as error:
-            failures.append(f"{kernel.metadata.name}: {error}")
-        except Exception as error:
-            pytest.fail("\n".join([*failures, f"{kernel.metadata.name}: {error!r}"]))
-    if failures:
-        pytest.fail("\n".join(failures))
-
-
-@contextlib.contextmanager
-def noting(what):
-    try:
-        yield
-    except AssertionError as error:
-        raise AssertionError(f"{what}: {error}") from None
-
-
-def assert_right(results, answers, rows=slice(None)):
-    for name, result, answer in zip(("output", "lse"), results, answers, strict=False):
-        with noting(name):
-            assert_near(result[rows], answer[rows], SLACK)
-
-
-def hold(batch, arguments=None, *, rows=slice(None), layouts=({}, {}), return_lse=True, **settings):
-    """Every kernel gets `rows` of the batch right. `arguments` are another form of its own."""
-    answers = batch.exact(**settings)
-    given = (arguments or batch.arguments()) | settings | {"return_lse": return_lse}
-    stage = Stage(batch.op, given, layouts)
-
-    def test(kernel):
-        stage.prepare(kernel)()
-        with noting(", ".join([batch.form, *(f"{k}={v}" for k, v in settings.items())])):
-            assert_right(stage.collect(), answers, rows)
-
-    for_each_kernel(stage.kernels, test)
 
 
 @pytest.mark.parametrize(
@@ -366,7 +133,6 @@ def test_paged_models(name):
 # ---- fp8 caches and the latent head -------------------------------------------------------------
 
 FP8_MODEL = Model(fp8=True)
-LATENT = Model(16, 1, 576, 512, page_size=64, latent=True)
 LATENT_MODELS = {
     "16 heads": LATENT,
     "16 heads, fp8 cache": LATENT._replace(fp8=True),
@@ -834,24 +600,7 @@ def test_constant_indices(batch):
 
 @pytest.mark.parametrize("window", [None, 200])
 def test_an_invariant_kernel_gives_a_query_the_same_bits_in_decode_and_in_any_prefill(window):
-    batch = Batch("paged", [5, 450, 70], [300, 450, 70])
-    batch.k *= torch.linspace(0.1, 6, len(batch.k))[:, None, None]  # so that the peaks move
-    whole = batch.arguments() | {"window": window}
-
-    def last_of_the_second(queries, keys):
-        rows = slice(5 + keys - queries, 5 + keys)
-        alone = {"page_table": whole["page_table"][1:2], "kv_lens": torch.tensor([keys])}
-        return rows, whole | alone | {"q": whole["q"][rows], "q_offsets": bounds([queries], 0)}
-
-    def test(kernel):
-        general = kernel.metadata.name.endswith("_general")
-        expected = kernel.run(**whole) if general else opkiln.paged_attention(**whole)
-        for queries, keys in [(1, 450), (1, 257), (3, 130), (200, 333)]:
-            rows, part = last_of_the_second(queries, keys)
-            assert_same_bits(kernel.run(**part), expected[rows], f"{queries} over {keys}")
-
-    with opkiln.options(batch_invariant=True):
-        for_each_kernel(compiled_kernels(opkiln.paged_attention, **whole), test)
+    assert_batch_invariant(USUAL, window=window)
 
 
 def test_merged_parts_equal_the_whole():
@@ -1124,16 +873,6 @@ def test_a_chain_of_calls_may_share_a_workspace(batch, device):
     for_each_kernel(stage.kernels, test)
 
 
-def assert_every_kernel_waits(op, arguments, name, shape, view=lambda x: x):
-    """`view` turns what the previous kernel writes into the argument `name`."""
-
-    def test(kernel):
-        with noting(f"read {name} early"):
-            assert_waits_for_producer(lambda x: kernel.run(**arguments | {name: view(x)}), *shape)
-
-    for_each_kernel(compiled_kernels(op, **arguments), test)
-
-
 @scenes()
 def test_every_kernel_waits_for_its_floating_inputs(gpu, batch):
     arguments = batch.arguments() | {"sinks": normal(USUAL.heads)}
@@ -1142,23 +881,6 @@ def test_every_kernel_waits_for_its_floating_inputs(gpu, batch):
     for name, each in arguments.items():
         if torch.is_tensor(each) and each.is_floating_point():
             assert_every_kernel_waits(batch.op, arguments, name, each.shape)
-
-
-class RisingPair:
-    """Two neighbours in x that, as int32, are below and above every valid index.
-
-    They act as the least and the greatest index. NaN, which x holds until it is written, acts as
-    the greatest in both places.
-    """
-
-    def __init__(self):
-        self.first = None
-
-    def __call__(self, x):
-        words = x.view(torch.int32)
-        if self.first is None:
-            self.first = int(((words[:-1] < 0) & (words[1:] > 0)).nonzero()[0])
-        return words[self.first : self.first + 2]
 
 
 @pytest.mark.parametrize("queries", [2, 100])
@@ -1184,19 +906,6 @@ def test_every_kernel_waits_for_its_indices(gpu, name, queries):
 # ---- Refusals -----------------------------------------------------------------------------------
 
 
-def fake(*shape, dtype="bfloat16"):
-    return opkiln.fake(shape, dtype)
-
-
-def indices(*shape):
-    return fake(*shape, dtype="int32")
-
-
-def assert_refuses(op, arguments, message):
-    with pytest.raises(opkiln.ArgumentError, match=rf"^\[{op.name}\] .*{message}"):
-        op.infer(**arguments)
-
-
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -1211,7 +920,6 @@ def assert_refuses(op, arguments, message):
         ({"k": fake(2, 7, 0, 64), "v": fake(2, 7, 0, 32)}, "multiple of the 0 in k"),
         ({"sinks": fake(2)}, "sinks has 2 elements along heads, expected 8"),
         ({"sinks": indices(8)}, "sinks has dtype int32"),
-        ({"window": 4}, "window needs causal"),
         ({"window": -1, "causal": True}, "window is -1, expected at least 0"),
         ({"softcap": -2.0}, "softcap is -2, expected at least 0"),
         ({"softcap": math.nan}, "softcap is nan"),
@@ -1257,9 +965,8 @@ def test_varlen_attention_refuses(change, message):
         ({"q_offsets": indices(3)}, "q_offsets has 3 elements, expected one more than the 3"),
         ({"kv_lens": fake(3, dtype="float32")}, "kv_lens has dtype float32"),
         ({"q": fake(2, 8, 64)}, "q has 2 tokens, expected one for each of the 3"),
-        ({"k_scale": fake(2)}, r"k_scale has shape \[2\], expected one element"),
+        ({"k_scale": fake(8)}, r"k_scale has shape \[8\], expected one element, or \[2\]"),
         ({"v_scale": indices(1)}, "v_scale has dtype int32"),
-        ({"window": 4, "causal": False}, "window needs causal"),
     ],
 )
 def test_paged_attention_refuses(change, message):

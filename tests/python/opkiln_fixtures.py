@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-pytest.register_assert_rewrite("products", "support")
+pytest.register_assert_rewrite("attention_calls", "products", "support")
 
 
 def pytest_addoption(parser):
