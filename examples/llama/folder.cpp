@@ -160,7 +160,11 @@ opkiln::RopeScaling read_rope(const Field& root, const Config& config) {
     if (share.positive_or(1) != 1) share.refuse("1");
   }
   try {
-    const opkiln::RopeScaling scaling = opkiln::parse_rope_scaling(merged.dump());
+    opkiln::RopeScaling scaling = opkiln::parse_rope_scaling(merged.dump());
+    // Of the later types, some change as a sequence grows, which one table cannot follow.
+    if (scaling.type > opkiln::RopeScaling::Type::yarn) {
+      fail("{}: rope_type is not default, linear, llama3 or yarn", root.name());
+    }
     // An empty table checks the values before any weight is loaded.
     opkiln::rope_table(0, config.head_dim, opkiln::default_rope_base, scaling);
     return scaling;

@@ -244,6 +244,13 @@ OPKILN_API opkiln_status opkiln_request(const char* request, const opkiln_call* 
 OPKILN_API opkiln_status opkiln_rope_table(int64_t positions, int64_t width, double base,
                                            const char* scaling, float* table);
 
+/* The same from the JSON of a model's whole config. `layer_type` is null, or as "full_attention".
+ * Any output may be null, so ask for `width` first. `table` takes positions * width floats, and
+ * `pair_axes` width / 2 entries, all zero if the model's positions have one axis. */
+OPKILN_API opkiln_status opkiln_rope_from_config(const char* config, const char* layer_type,
+                                                 int64_t positions, int64_t* width, float* table,
+                                                 int32_t* pair_axes);
+
 /* ---- Devices, for a program without the CUDA toolkit. All of it works on the CPU too --------- */
 
 typedef struct opkiln_buffer opkiln_buffer;

@@ -3,17 +3,16 @@
 #include <cmath>
 #include <limits>
 #include <numbers>
-#include <string>
 
 #include "core/arithmetic.hpp"
-#include "core/fail.hpp"
 #include "cpu/thread_pool.hpp"
-#include "opkiln/internal/json.hpp"
 #include "opkiln/rope.hpp"
+#include "ops/kv_cache/refuse.hpp"
 
 namespace opkiln {
 namespace {
 
+using kv_cache::refuse;
 using Type = RopeScaling::Type;
 
 constexpr double full_turn = 2 * std::numbers::pi;
@@ -21,93 +20,63 @@ constexpr std::int64_t max_elements = std::int64_t{1} << 58;
 /// The least work that pays for handing it to another thread.
 constexpr std::int64_t elements_per_task = 4096;
 
-template <class... Arguments>
-[[noreturn]] void refuse(fmt::format_string<Arguments...> format, Arguments&&... arguments) {
-  fail(ErrorCode::invalid_argument, "[rope_table] {}",
-       fmt::format(format, std::forward<Arguments>(arguments)...));
-}
-
-/// Null for a key that is missing or null.
-const Json* find(const Json& config, const char* key) {
-  const Json* value = config.find(key);
-  return value == nullptr || value->is_null() ? nullptr : value;
-}
-
-std::optional<double> find_number(const Json& config, const char* key) {
-  const Json* value = find(config, key);
-  if (value == nullptr) return std::nullopt;
-  return JsonField(*value, fmt::format("[rope_table] {}", key)).number();
-}
-
-double required_number(const Json& config, const char* key) {
-  const std::optional<double> value = find_number(config, key);
-  if (!value) refuse("scaling has no {}, which its type needs", key);
-  return *value;
-}
-
-Type type_of(const Json& config) {
-  const Json* name = find(config, "rope_type");
-  if (name == nullptr) name = find(config, "type");
-  if (name == nullptr) {
-    for (const auto& [key, value] : *config.get_if<Json::Object>()) {
-      if (value.is<Json::Object>()) {
-        refuse("scaling has an entry for each kind of layer, such as {:.80}: pass one", key);
-      }
-    }
-    if (find(config, "factor") != nullptr) refuse("scaling has a factor, but no rope_type");
-    return Type::none;
-  }
-  const std::string type = JsonField(*name, "[rope_table] rope_type").text();
-  if (type == "default") return Type::none;
-  if (type == "linear") return Type::linear;
-  if (type == "llama3") return Type::llama3;
-  if (type == "yarn") return Type::yarn;
-  fail(ErrorCode::unsupported,
-       "[rope_table] rope_type is {}, expected default, linear, llama3 or yarn", name->shown());
-}
-
-void read_yarn(const Json& config, RopeScaling& scaling) {
-  // Configs write 0 for a beta that they leave at its default.
-  if (const double beta = find_number(config, "beta_fast").value_or(0); beta != 0) {
-    scaling.beta_fast = beta;
-  }
-  if (const double beta = find_number(config, "beta_slow").value_or(0); beta != 0) {
-    scaling.beta_slow = beta;
-  }
-  scaling.attention_factor = find_number(config, "attention_factor");
-  scaling.mscale = find_number(config, "mscale").value_or(0);
-  scaling.mscale_all_dim = find_number(config, "mscale_all_dim").value_or(0);
-  if (const Json* truncate = find(config, "truncate")) {
-    scaling.truncate = JsonField(*truncate, "[rope_table] truncate").flag();
-  }
-}
-
 void require_above(const char* name, double value, double limit) {
   if (std::isfinite(value) && value > limit) return;
   refuse("{} is {}, expected a finite number above {}", name, value, limit);
 }
 
-void check(double base, const RopeScaling& scaling) {
-  // YaRN divides by the base's logarithm.
-  require_above("base", base, scaling.type == Type::yarn ? 1 : 0);
-  if (scaling.type == Type::none) {
-    if (scaling.factor != 1) refuse("scaling has a factor, but no type");
-    return;
+/// The two may be equal, which leaves no band between them.
+void require_band(const char* low_name, double low, const char* high_name, double high) {
+  require_above(low_name, low, 0);
+  if (high != low) require_above(high_name, high, low);
+}
+
+void require_divisors(const char* name, const std::vector<double>& divisors, std::int64_t width) {
+  if (std::ssize(divisors) != width / 2) {
+    refuse("{} has {} entries, expected half the width of {}", name, divisors.size(), width);
   }
+  for (const double divisor : divisors) require_above(name, divisor, 0);
+}
+
+void check(std::int64_t width, double base, const RopeScaling& scaling) {
+  // YaRN divides by the base's logarithm, and longrope by the original context's.
+  require_above("base", base, scaling.type == Type::yarn ? 1 : 0);
   require_above("factor", scaling.factor, 0);
-  if (scaling.type == Type::linear) return;
-  require_above("original_max_position_embeddings", scaling.original_max_position_embeddings, 0);
-  if (scaling.type == Type::llama3) {
-    require_above("low_freq_factor", scaling.low_freq_factor, 0);
-    // The two may be equal, which leaves no band between them.
-    if (scaling.high_freq_factor != scaling.low_freq_factor) {
-      require_above("high_freq_factor", scaling.high_freq_factor, scaling.low_freq_factor);
-    }
-  } else {
-    require_above("beta_slow", scaling.beta_slow, 0);
-    if (scaling.beta_fast != scaling.beta_slow) {
-      require_above("beta_fast", scaling.beta_fast, scaling.beta_slow);
-    }
+  const auto require_context = [&](double limit) {
+    require_above("original_max_position_embeddings", scaling.original_max_position_embeddings,
+                  limit);
+  };
+  switch (scaling.type) {
+    case Type::axial:
+      if (width % 4 != 0) refuse("width is {}, expected a multiple of 4 for axial", width);
+      [[fallthrough]];
+    case Type::none:
+      if (scaling.factor != 1) refuse("scaling has a factor, but no type that takes one");
+      break;
+    case Type::linear:
+      break;
+    case Type::llama3:
+      require_context(0);
+      require_band("low_freq_factor", scaling.low_freq_factor, "high_freq_factor",
+                   scaling.high_freq_factor);
+      break;
+    case Type::yarn:
+      require_context(0);
+      require_band("beta_slow", scaling.beta_slow, "beta_fast", scaling.beta_fast);
+      break;
+    case Type::dynamic:
+      require_above(scaling.alpha ? "alpha" : "max_position_embeddings",
+                    scaling.alpha.value_or(scaling.max_position_embeddings), 0);
+      break;
+    case Type::longrope:
+      require_context(1);
+      require_divisors("short_factor", scaling.short_factor, width);
+      require_divisors("long_factor", scaling.long_factor, width);
+      break;
+    case Type::proportional:
+      if (const double share = scaling.partial_rotary_factor; !(share >= 0 && share <= 1)) {
+        refuse("partial_rotary_factor is {}, expected 0 to 1", share);
+      }
   }
 }
 
@@ -133,23 +102,54 @@ double yarn_share(double pair, double width, double base, const RopeScaling& sca
   return std::clamp((pair - first) / (last == first ? shortest_ramp : last - first), 0.0, 1.0);
 }
 
-/// A pair's angle for each position, in radians. A scaling divides a share of it by its factor.
-double frequency_of(double pair, double width, double base, const RopeScaling& scaling) {
+/// Dynamic NTK scaling raises the base, so that the slowest pair turns this much slower.
+double ntk_stretch(double positions, const RopeScaling& scaling) {
+  const double growth = std::max(positions / scaling.max_position_embeddings, 1.0);
+  return scaling.alpha.value_or(1 + (scaling.factor * (growth - 1)));
+}
+
+/// A pair's angle for each position, in radians, in a table of so many `positions`.
+double frequency_of(double pair, double width, double positions, double base,
+                    const RopeScaling& scaling) {
   const double plain = std::pow(base, -2 * pair / width);
-  double share = scaling.type == Type::linear ? 1 : 0;
-  if (scaling.type == Type::llama3) share = llama3_share(plain, scaling);
-  if (scaling.type == Type::yarn) share = yarn_share(pair, width, base, scaling);
-  return (plain * (1 - share)) + (plain * share / scaling.factor);
+  const auto scaled = [&](double share) {
+    return (plain * (1 - share)) + (plain * share / scaling.factor);
+  };
+  switch (scaling.type) {
+    case Type::none:
+      break;
+    case Type::linear:
+      return scaled(1);
+    case Type::llama3:
+      return scaled(llama3_share(plain, scaling));
+    case Type::yarn:
+      return scaled(yarn_share(pair, width, base, scaling));
+    case Type::dynamic:
+      return plain / std::pow(ntk_stretch(positions, scaling), 2 * pair / std::max(width - 2, 1.0));
+    case Type::longrope: {
+      const bool is_long = positions > scaling.original_max_position_embeddings;
+      const std::vector<double>& divisors = is_long ? scaling.long_factor : scaling.short_factor;
+      return plain / divisors[static_cast<std::size_t>(pair)];
+    }
+    case Type::proportional:
+      return pair < std::floor(scaling.partial_rotary_factor * width / 2) ? scaled(1) : 0;
+    case Type::axial:
+      return std::pow(base, -4 * std::fmod(pair, width / 4) / width);
+  }
+  return plain;
 }
 
 double amplitude_of(const RopeScaling& scaling) {
-  if (scaling.type != Type::yarn) return 1;
-  const auto growth = [&](double weight) {
-    return 1 + (0.1 * weight * std::log(std::max(scaling.factor, 1.0)));
-  };
-  const bool weighted = scaling.mscale != 0 && scaling.mscale_all_dim != 0;
-  const double amplitude = scaling.attention_factor.value_or(
-      weighted ? growth(scaling.mscale) / growth(scaling.mscale_all_dim) : growth(1));
+  if (scaling.type != Type::yarn && scaling.type != Type::longrope) return 1;
+  const double stretch = std::log(std::max(scaling.factor, 1.0));
+  const auto growth = [&](double weight) { return 1 + (0.1 * weight * stretch); };
+  double implied = growth(1);
+  if (scaling.type == Type::longrope) {
+    implied = std::sqrt(1 + (stretch / std::log(scaling.original_max_position_embeddings)));
+  } else if (scaling.mscale != 0 && scaling.mscale_all_dim != 0) {
+    implied = growth(scaling.mscale) / growth(scaling.mscale_all_dim);
+  }
+  const double amplitude = scaling.attention_factor.value_or(implied);
   require_above("attention_factor", amplitude, 0);
   if (amplitude > std::numeric_limits<float>::max()) {
     refuse("attention_factor is {}, which is too large for float32", amplitude);
@@ -158,25 +158,6 @@ double amplitude_of(const RopeScaling& scaling) {
 }
 
 }  // namespace
-
-RopeScaling parse_rope_scaling(std::string_view json) {
-  const Json config = Json::parse(json, "[rope_table] scaling");
-  if (config.is_null()) return {};
-  if (!config.is<Json::Object>()) refuse("scaling is {:.80}, expected a JSON object or null", json);
-  RopeScaling scaling{.type = type_of(config), .rope_theta = find_number(config, "rope_theta")};
-  if (scaling.type == Type::none) return scaling;
-  scaling.factor = required_number(config, "factor");
-  if (scaling.type == Type::linear) return scaling;
-  scaling.original_max_position_embeddings =
-      required_number(config, "original_max_position_embeddings");
-  if (scaling.type == Type::llama3) {
-    scaling.low_freq_factor = required_number(config, "low_freq_factor");
-    scaling.high_freq_factor = required_number(config, "high_freq_factor");
-  } else {
-    read_yarn(config, scaling);
-  }
-  return scaling;
-}
 
 std::vector<float> rope_table(std::int64_t positions, std::int64_t width, double base,
                               const RopeScaling& scaling) {
@@ -191,15 +172,15 @@ std::vector<float> rope_table(std::int64_t positions, std::int64_t width, double
     }
     base = *scaling.rope_theta;
   }
-  check(base, scaling);
+  check(width, base, scaling);
   const double amplitude = amplitude_of(scaling);
 
   std::vector<float> table(static_cast<std::size_t>(positions * width));
   if (table.empty()) return table;
   std::vector<double> frequencies(static_cast<std::size_t>(width / 2));
   for (std::size_t pair = 0; pair < frequencies.size(); ++pair) {
-    frequencies[pair] =
-        frequency_of(static_cast<double>(pair), static_cast<double>(width), base, scaling);
+    frequencies[pair] = frequency_of(static_cast<double>(pair), static_cast<double>(width),
+                                     static_cast<double>(positions), base, scaling);
     if (!std::isfinite(frequencies[pair] * static_cast<double>(positions))) {
       refuse("a base of {} with this scaling gives angles that are not finite", base);
     }
@@ -217,6 +198,10 @@ std::vector<float> rope_table(std::int64_t positions, std::int64_t width, double
                       }
                     });
   return table;
+}
+
+std::vector<float> rope_table(std::int64_t positions, const RopeConfig& config) {
+  return rope_table(positions, config.width, default_rope_base, config.scaling);
 }
 
 }  // namespace opkiln

@@ -23,6 +23,26 @@ TEST(RopeTable, IsTheSameFromAStructAndFromJsonThroughC) {
   }
 }
 
+TEST(RopeTable, ComesFromAWholeConfigThroughC) {
+  const char* config = R"({"head_dim": 16, "partial_rotary_factor": 0.5, "rope_theta": 100,
+                           "rope_scaling": {"type": "mrope", "mrope_section": [2, 1, 1]}})";
+  std::int64_t width = 0;
+  ASSERT_EQ(opkiln_rope_from_config(config, nullptr, 3, &width, nullptr, nullptr), OPKILN_OK);
+  ASSERT_EQ(width, 8);
+  std::vector<float> table(24);
+  std::vector<std::int32_t> axes(4);
+  ASSERT_EQ(opkiln_rope_from_config(config, nullptr, 3, nullptr, table.data(), axes.data()),
+            OPKILN_OK);
+  EXPECT_EQ(table, rope_table(3, 8, 100));
+  EXPECT_EQ(axes, (std::vector{0, 0, 1, 2}));
+
+  const char* plain = R"({"head_dim": 8, "rope_theta": 100})";
+  ASSERT_EQ(opkiln_rope_from_config(plain, "", 0, nullptr, nullptr, axes.data()), OPKILN_OK);
+  EXPECT_EQ(axes, (std::vector{0, 0, 0, 0}));
+  EXPECT_EQ(opkiln_rope_from_config(nullptr, nullptr, 3, &width, nullptr, nullptr),
+            OPKILN_ERROR_INVALID_ARGUMENT);
+}
+
 TEST(RopeTable, RefusesWhatItCannotUse) {
   std::array<float, 2> table{};
   EXPECT_EQ(opkiln_rope_table(1, 2, 100, nullptr, nullptr), OPKILN_ERROR_INVALID_ARGUMENT);
@@ -30,7 +50,7 @@ TEST(RopeTable, RefusesWhatItCannotUse) {
   EXPECT_EQ(opkiln_rope_table(1, 2, 100, "{yarn", table.data()), OPKILN_ERROR_INVALID_ARGUMENT);
   EXPECT_STREQ(opkiln_last_error(),
                "[rope_table] scaling is not valid JSON at column 2, after \"{y\"");
-  EXPECT_EQ(opkiln_rope_table(1, 2, 100, R"({"type": "su"})", table.data()),
+  EXPECT_EQ(opkiln_rope_table(1, 2, 100, R"({"type": "cubic"})", table.data()),
             OPKILN_ERROR_UNSUPPORTED);
   EXPECT_ANY_THROW(rope_table(1, 2, 100, {.factor = 2}));
 }

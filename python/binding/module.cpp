@@ -56,15 +56,29 @@ void define_warnings(nb::module_& module) {
   });
 }
 
-/// The float32 elements, in memory that a tensor of any library can take over.
+/// What `make` returns without the GIL, in memory that a tensor of any library can take over.
+nb::bytearray bytes_of(const auto& make) {
+  const auto values = [&] {
+    const Unlocked unlocked;
+    return make();
+  }();
+  return nb::bytearray(values.data(), values.size() * sizeof(values[0]));
+}
+
 nb::bytearray rope_table_bytes(std::int64_t positions, std::int64_t width, double base,
                                const std::string& scaling) {
-  std::vector<float> table;
-  {
-    const Unlocked unlocked;
-    table = rope_table(positions, width, base, parse_rope_scaling(scaling));
-  }
-  return nb::bytearray(table.data(), table.size() * sizeof(float));
+  return bytes_of([&] { return rope_table(positions, width, base, parse_rope_scaling(scaling)); });
+}
+
+/// With its width.
+nb::tuple model_rope_table(std::int64_t positions, const std::string& json,
+                           const std::string& layer_type) {
+  const RopeConfig config = parse_rope_config(json, layer_type);
+  return nb::make_tuple(bytes_of([&] { return rope_table(positions, config); }), config.width);
+}
+
+nb::bytearray model_pair_axes(const std::string& json, const std::string& layer_type) {
+  return bytes_of([&] { return rope_pair_axes(json, layer_type); });
 }
 
 }  // namespace
@@ -98,4 +112,6 @@ NB_MODULE(_core, module) {  // NOLINT(performance-unnecessary-value-param)
   module.attr("version") = opkiln::version();
   module.def("add_nvrtc_folder", opkiln::add_nvrtc_folder);
   module.def("rope_table_bytes", opkiln::python::rope_table_bytes);
+  module.def("model_rope_table", opkiln::python::model_rope_table);
+  module.def("model_pair_axes", opkiln::python::model_pair_axes);
 }

@@ -33,7 +33,7 @@ from opkiln._ops import *  # noqa: F403
 from opkiln._options import options
 from opkiln._plan import Plan
 from opkiln._program import Program, record
-from opkiln._rope_table import rope_table
+from opkiln._rope_table import rope_pair_axes, rope_table
 from opkiln._weights.reading import read_experts, read_weight
 from opkiln._weights.weight import QuantizedWeight
 
@@ -69,6 +69,7 @@ __all__ = [
     "read_experts",
     "read_weight",
     "record",
+    "rope_pair_axes",
     "rope_table",
     "stats",
 ]

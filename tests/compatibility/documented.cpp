@@ -29,7 +29,11 @@ bool rope_tables() {
   const auto parsed = opkiln::parse_rope_scaling(R"({"rope_type": "linear", "factor": 4})");
   const opkiln::RopeScaling filled{.type = opkiln::RopeScaling::Type::linear, .factor = 4};
   const std::vector<float> cos_sin = opkiln::rope_table(64, 128, 5e5, parsed);
-  return cos_sin == opkiln::rope_table(64, 128, 5e5, filled);
+  const char* json = R"({"head_dim": 128, "rope_theta": 5e5,
+                         "rope_scaling": {"rope_type": "linear", "factor": 4}})";
+  const opkiln::RopeConfig config = opkiln::parse_rope_config(json, "full_attention");
+  return cos_sin == opkiln::rope_table(64, 128, 5e5, filled) && config.width == 128 &&
+         cos_sin == opkiln::rope_table(64, config) && opkiln::rope_pair_axes(json).empty();
 }
 
 bool programs() {

@@ -86,7 +86,11 @@ Seeds rope_seeds() {
               "original_max_position_embeddings": 8192, "rope_theta": 500000})",
           R"({"rope_type": "yarn", "factor": 40, "original_max_position_embeddings": 4096,
               "beta_fast": 32, "beta_slow": 1, "mscale": 1, "mscale_all_dim": 0.7,
-              "attention_factor": null, "truncate": false, "rope_theta": 10000})"};
+              "attention_factor": null, "truncate": false, "rope_theta": 10000})",
+          R"({"rope_type": "dynamic", "factor": 2, "max_position_embeddings": 2})",
+          R"({"rope_type": "proportional", "partial_rotary_factor": 0.25})",
+          R"({"rope_type": "longrope", "factor": 4, "original_max_position_embeddings": 2,
+              "short_factor": [1, 1, 1, 1, 1, 1, 1, 1], "long_factor": [1, 2, 3, 4, 5, 6, 7, 8]})"};
 }
 
 void run_rope(std::string_view input) {
@@ -95,12 +99,27 @@ void run_rope(std::string_view input) {
   }
 }
 
+Seeds rope_config_seeds() {
+  return {R"({"model_type": "qwen2_vl", "hidden_size": 64, "num_attention_heads": 4,
+              "rope_theta": 100, "rope_scaling": {"type": "mrope", "mrope_section": [2, 3, 3]}})",
+          R"({"text_config": {"head_dim": 8, "layer_types": ["full_attention"],
+              "per_layer_config": {"0": {"head_dim": 16}}, "partial_rotary_factor": 0.5,
+              "rope_parameters": {"full_attention": {"rope_type": "axial", "rope_theta": 100}}}})"};
+}
+
+void run_rope_config(std::string_view input) {
+  const auto width = parse_rope_config(input, "full_attention").width;
+  const auto axes = rope_pair_axes(input, "full_attention");
+  require(axes.empty() || 2 * std::ssize(axes) == width, "pair_axes does not fit the table");
+}
+
 }  // namespace
 
 std::vector<Fuzzer> text_fuzzers() {
   return {{"expression", Syntax::bytes, expression_seeds, run_expression},
           {"signature", Syntax::bytes, signature_seeds, run_signature},
-          {"rope", Syntax::json, rope_seeds, run_rope}};
+          {"rope", Syntax::json, rope_seeds, run_rope},
+          {"rope_config", Syntax::json, rope_config_seeds, run_rope_config}};
 }
 
 }  // namespace opkiln::fuzz
