@@ -6,6 +6,7 @@
 
 #include "cpu/simd_targets.hpp"
 #include "ops/kv_cache/declared.hpp"
+#include "ops/kv_cache/limits.hpp"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "ops/kv_cache/cpu.cpp"
@@ -101,16 +102,18 @@ template <class R>
 struct Head {
   R from;
   R to;
-  R weight;  ///< Without data, there is no norm.
+  bool is_normed = false;
+  R weight;  ///< Without data, the offset is the whole weight.
   float weight_offset = 0;
   float norm_scale = 1;
   float divisor = 1;
 
   [[nodiscard]] HWY_INLINE Floats get(i64 column, i64 count) const {
     const Floats x = read(from, column, count);
-    if (weight.data == nullptr) return x;
-    return hn::Mul(hn::Mul(x, hn::Set(f32, norm_scale)),
-                   hn::Add(read(weight, column, count), hn::Set(f32, weight_offset)));
+    if (!is_normed) return x;
+    Floats factor = hn::Set(f32, weight_offset);
+    if (weight.data != nullptr) factor = hn::Add(read(weight, column, count), factor);
+    return hn::Mul(hn::Mul(x, hn::Set(f32, norm_scale)), factor);
   }
   HWY_INLINE void put(Floats value, i64 column, i64 count) const {
     write(divisor == 1 ? value : hn::Div(value, hn::Set(f32, divisor)), to, column, count);
@@ -119,7 +122,7 @@ struct Head {
 
 /// Sums in float32 within a block and float64 across them, so the error does not grow with the row.
 template <class R>
-HWY_INLINE float mean_square(const R& row, i64 width) {
+HWY_INLINE float norm_scale_of(const R& row, i64 width, float eps) {
   constexpr i64 block_size = 1024;
   double total = 0;
   for (i64 begin = 0; begin < width; begin += block_size) {
@@ -130,13 +133,13 @@ HWY_INLINE float mean_square(const R& row, i64 width) {
     });
     total += sum_of_lanes(sum);
   }
-  return static_cast<float>(total / static_cast<double>(width));
+  return 1 / std::sqrt(static_cast<float>(total / static_cast<double>(width)) + eps);
 }
 
 /// Moves the columns that are not rotated, as bits if nothing changes them.
 void copy_columns(const Head<Row>& head, i64 begin, i64 end) {
   const i64 size = end - begin;
-  if (head.weight.data != nullptr || head.divisor != 1 || head.from.dtype != head.to.dtype) {
+  if (head.is_normed || head.divisor != 1 || head.from.dtype != head.to.dtype) {
     return for_each_vector(size, [&](i64 i, i64 count) HWY_ATTR {
       head.put(head.get(begin + i, count), begin + i, count);
     });
@@ -196,9 +199,7 @@ HWY_INLINE void rotate_neighbours(const Head<R>& head, const Angles& angles, i64
 /// Writes the rotated features, and returns the norm's scale for the rest.
 template <class R, class Angles>
 HWY_INLINE float rotate_head(const Arguments& p, Head<R> head, const Angles angles) {
-  if (head.weight.data != nullptr) {
-    head.norm_scale = 1 / std::sqrt(mean_square(head.from, p.d) + p.eps);
-  }
+  if (head.is_normed) head.norm_scale = norm_scale_of(head.from, p.d, p.eps);
   p.interleaved ? rotate_neighbours(head, angles, p.r / 2) : rotate_halves(head, angles, p.r / 2);
   return head.norm_scale;
 }
@@ -211,6 +212,7 @@ template <class T>
 float rotate_dense_head(const Arguments& p, const Head<Row>& head, const Row& angles) {
   const Head<DenseRow<T>> dense{.from = {head.from.at<T>(0)},
                                 .to = {head.to.at<T>(0)},
+                                .is_normed = head.is_normed,
                                 .weight = {head.weight.at<T>(0)},
                                 .weight_offset = head.weight_offset,
                                 .divisor = head.divisor};
@@ -231,30 +233,55 @@ auto choose_rotation(const Head<Row>& head, const Row& angles) {
 
 /// The heads [begin, end) of a token's queries, keys or values. `from` and `to` are the rows of its
 /// first head. Values have no `angles`.
-void write_heads(const Arguments& p, const auto& to, const auto& from, const Row& weight,
-                 const auto& divisor_of, const Row* angles, i64 begin, i64 end) {
+void write_heads(const Arguments& p, const auto& to, const auto& from, bool is_normed,
+                 const auto& weight, const auto& divisor_of, const Row* angles, i64 begin,
+                 i64 end) {
   if (from.size == 0) return;
-  const Head<Row> first{Row::of(from), Row::of(to), weight, p.weight_offset};
-  const auto rotate_one = angles != nullptr ? choose_rotation(first, *angles) : nullptr;
+  const Head<Row> first{Row::of(from), Row::of(to), is_normed, Row::of(weight.row()),
+                        weight.number + p.weight_offset};
   const i64 rotated = angles != nullptr ? p.r : 0;
+  const auto rotate_one = rotated > 0 ? choose_rotation(first, *angles) : nullptr;
   Head<Row> head = first;
   for (i64 index = begin; index < end; ++index) {
     head.from = first.from.moved(index * from.tensor->strides[1]);
     head.to = first.to.moved(index * to.tensor->strides[to.tensor->rank - 2]);
     head.divisor = divisor_of(index);
-    if (rotated > 0 || weight.data != nullptr) head.norm_scale = rotate_one(p, head, *angles);
+    if (rotated > 0) {
+      head.norm_scale = rotate_one(p, head, *angles);
+    } else if (is_normed) {
+      head.norm_scale = norm_scale_of(head.from, from.size, p.eps);
+    }
     if (rotated < from.size) copy_columns(head, rotated, from.size);
   }
 }
 
+/// A token's row of the table. With pair_axes it comes from several rows, and lies in `gathered`.
+Row angles_of(const Arguments& p, i64 token, float* gathered) {
+  constexpr float not_a_number = std::numeric_limits<float>::quiet_NaN();
+  const auto row_for = [&](i64 axis) {
+    const auto positions = p.positions.row(axis);
+    return p.cos_sin.row(positions.size > 0 ? positions[token] : -1);
+  };
+  auto* const bytes = reinterpret_cast<std::byte*>(gathered);
+  if (!p.has_pair_axes) {
+    if (const auto row = row_for(0); row.size > 0) return Row::of(row);
+    *gathered = not_a_number;
+    return {.data = bytes, .stride = 0};
+  }
+  for (i64 pair = 0; pair < p.pairs; ++pair) {
+    const auto row = row_for(p.pair_axes.get(pair));
+    for (const i64 i : {pair, p.pairs + pair}) gathered[i] = row.size > 0 ? row[i] : not_a_number;
+  }
+  return {.data = bytes, .stride = 1};
+}
+
 /// The tasks [begin, end) of one token.
 void run_token(const Arguments& p, i64 token, i64 begin, i64 end) {
-  static float not_a_number = std::numeric_limits<float>::quiet_NaN();
-  Row angles = Row::of(p.cos_sin.row(p.positions.get(token)));
-  if (angles.data == nullptr) angles.data = reinterpret_cast<std::byte*>(&not_a_number);
-  write_heads(
-      p, p.y.row(token, 0), p.q.row(token, 0), Row::of(p.q_norm.row()), [](i64) { return 1.0F; },
-      &angles, begin, std::min(end, p.q_heads));
+  float gathered[2 * max_gathered_pairs];
+  const Row angles = angles_of(p, token, gathered);
+  const auto unscaled = [](i64 /*head*/) { return 1.0F; };
+  write_heads(p, p.y.row(token, 0), p.q.row(token, 0), p.has_q_norm, p.q_norm, unscaled, &angles,
+              begin, std::min(end, p.q_heads));
 
   const i64 slot = p.slots.get(token);
   if (slot < 0 || slot >= p.pages * p.page_size) return;
@@ -264,10 +291,10 @@ void run_token(const Arguments& p, i64 token, i64 begin, i64 end) {
   const auto each_head = [](const auto& scales) {
     return [&scales](i64 head) { return scales.get(scales.size(0) > 1 ? head : 0); };
   };
-  write_heads(p, p.k_cache.row(page, offset, 0), p.k.row(token, 0), Row::of(p.k_norm.row()),
+  write_heads(p, p.k_cache.row(page, offset, 0), p.k.row(token, 0), p.has_k_norm, p.k_norm,
               each_head(p.k_scale), &angles, first, end - p.q_heads);
-  write_heads(p, p.v_cache.row(page, offset, 0), p.v.row(token, 0), {}, each_head(p.v_scale),
-              nullptr, first, end - p.q_heads);
+  write_heads(p, p.v_cache.row(page, offset, 0), p.v.row(token, 0), p.has_v_norm, p.v_norm,
+              each_head(p.v_scale), nullptr, first, end - p.q_heads);
 }
 
 }  // namespace

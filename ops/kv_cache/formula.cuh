@@ -13,29 +13,41 @@ TILE_PORTABLE void set_scaled(const Row<To>& to, i64 i, Real value, float scale)
   to.set(clamp(value / scale, -largest, largest), i);
 }
 
-template <class Real, class To, class From, class Team>
-TILE_PORTABLE void append_row(const Row<To>& to, const Row<From>& from, float scale, Team team) {
-  if (scale == 1 && to.tensor->has_dtype_of(*from.tensor)) return team.copy(to, from);
-  team.each(from.size, [&](i64 i) { set_scaled<Real>(to, i, from[i], scale); });
+/// Returns a function that reads a head's features, through an RMSNorm if `is_normed`.
+template <class Real, class From, class Weight, class Team>
+TILE_PORTABLE auto features_of(const Arguments& p, const Row<From>& from, bool is_normed,
+                               const Weight& weight, Team team) {
+  const auto square = [&](i64 i) { return Real(from[i]) * from[i]; };
+  const Real factor =
+      is_normed ? 1 / sqrt((team.sum(from.size, square) / Real(from.size)) + p.eps) : 1;
+  return [&p, from, is_normed, &weight, factor](i64 i) -> Real {
+    return is_normed ? from[i] * factor * (Real(weight.get(i)) + p.weight_offset) : from[i];
+  };
 }
 
-/// Normalises a head if `norm` has elements, and rotates its first r features.
-template <class Real, class To, class From, class Norm, class Team>
+template <class Real, class To, class From, class Weight, class Team>
+TILE_PORTABLE void append_row(const Arguments& p, const Row<To>& to, const Row<From>& from,
+                              bool is_normed, const Weight& weight, float scale, Team team) {
+  if (!is_normed && scale == 1 && to.tensor->has_dtype_of(*from.tensor)) return team.copy(to, from);
+  const auto get = features_of<Real>(p, from, is_normed, weight, team);
+  team.each(from.size, [&](i64 i) { set_scaled(to, i, get(i), scale); });
+}
+
+/// Rotates a head's first r features.
+template <class Real, class To, class From, class Weight, class Team>
 TILE_PORTABLE void rotate_row(const Arguments& p, i64 token, const Row<To>& to,
-                              const Row<From>& from, const Row<Norm>& norm, float scale,
-                              Team team) {
-  const auto square = [&](i64 i) { return Real(from[i]) * from[i]; };
-  const Real factor = norm.size > 0 ? 1 / sqrt((team.sum(p.d, square) / Real(p.d)) + p.eps) : 1;
-  const auto get = [&](i64 i) -> Real {
-    return norm.size > 0 ? from[i] * factor * (Real(norm[i]) + p.weight_offset) : from[i];
-  };
-  const auto angles = p.cos_sin.row(p.positions.get(token));
-  const auto angle = [&](i64 i) { return angles.size > 0 ? angles[i] : bit_cast<float>(~0U); };
+                              const Row<From>& from, bool is_normed, const Weight& weight,
+                              float scale, Team team) {
+  const auto get = features_of<Real>(p, from, is_normed, weight, team);
   team.each(p.r / 2, [&](i64 pair) {
     const i64 first = p.interleaved ? 2 * pair : pair;
     const i64 second = first + (p.interleaved ? 1 : p.r / 2);
     const Real a = get(first);
     const Real b = get(second);
+    // Without pair_axes, every entry reads as 0.
+    const auto positions = p.positions.row(p.pair_axes.get(pair));
+    const auto angles = p.cos_sin.row(positions.size > 0 ? positions[token] : -1);
+    const auto angle = [&](i64 i) { return angles.size > 0 ? angles[i] : bit_cast<float>(~0U); };
     const Real cosine = angle(pair);
     const Real sine = angle((p.r / 2) + pair);
     // Fused as in the fast kernel, so that both give the same bits.
@@ -48,8 +60,8 @@ TILE_PORTABLE void rotate_row(const Arguments& p, i64 token, const Row<To>& to,
 template <class Real, class Team>
 TILE_PORTABLE void formula(const Arguments& p, i64 token, i64 head, Team team) {
   if (p.has_q && head < p.q_heads) {
-    return rotate_row<Real>(p, token, p.y.row(token, head), p.q.row(token, head), p.q_norm.row(), 1,
-                            team);
+    return rotate_row<Real>(p, token, p.y.row(token, head), p.q.row(token, head), p.has_q_norm,
+                            p.q_norm, 1, team);
   }
   const i64 slot = p.slots.get(token);
   if (!p.has_slots || slot < 0 || slot >= p.pages * p.page_size) return;
@@ -60,9 +72,10 @@ TILE_PORTABLE void formula(const Arguments& p, i64 token, i64 head, Team team) {
   const auto k = p.k.row(token, kv_head);
   const float k_scale = scale_for(p.k_scale, kv_head);
   if (p.has_cos_sin) {
-    rotate_row<Real>(p, token, row_in(p.k_cache), k, p.k_norm.row(), k_scale, team);
+    rotate_row<Real>(p, token, row_in(p.k_cache), k, p.has_k_norm, p.k_norm, k_scale, team);
   } else {
-    append_row<Real>(row_in(p.k_cache), k, k_scale, team);
+    append_row<Real>(p, row_in(p.k_cache), k, p.has_k_norm, p.k_norm, k_scale, team);
   }
-  append_row<Real>(row_in(p.v_cache), p.v.row(token, kv_head), scale_for(p.v_scale, kv_head), team);
+  append_row<Real>(p, row_in(p.v_cache), p.v.row(token, kv_head), p.has_v_norm, p.v_norm,
+                   scale_for(p.v_scale, kv_head), team);
 }

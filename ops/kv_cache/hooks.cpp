@@ -1,4 +1,4 @@
-// What kv_cache.op cannot say: the shape of a scale, and the layouts and indices of the examples.
+// What kv_cache.op cannot say: the shapes of scales and positions, and what the examples hold.
 #include <algorithm>
 #include <numeric>
 #include <random>
@@ -6,6 +6,7 @@
 #include "core/fail.hpp"
 #include "core/reading.hpp"
 #include "ops/kv_cache/declared.hpp"
+#include "ops/kv_cache/limits.hpp"
 
 namespace opkiln::kv_cache {
 
@@ -22,6 +23,20 @@ void check_scales(Inference& inference) {
     call.op->refuse(
         fmt::format("{} has shape {}, expected one element, or [{}] for the heads of k_cache", name,
                     to_string(scale->shape), heads));
+  }
+}
+
+void check_axes(Inference& inference) {
+  const CallView call(inference);
+  const Op& op = *inference.call.op;
+  if (call.positions->rank() > 2 || (!call.pair_axes && call.axes != 1)) {
+    op.refuse(
+        fmt::format("positions has shape {}, expected [tokens], or [axes, tokens] with pair_axes",
+                    to_string(call.positions->shape)));
+  }
+  if (call.pairs > max_gathered_pairs) {
+    op.refuse(fmt::format("pair_axes has {} elements, expected at most {}", call.pairs,
+                          max_gathered_pairs));
   }
 }
 
@@ -56,13 +71,19 @@ void fill_slots(const Call& host, std::uint64_t seed) {
   while (token < tokens) give(-1);
 }
 
-/// Consecutive positions, as a prompt has, from anywhere in the table.
+/// Consecutive positions, as a prompt has, from anywhere in the table. The pairs take the axes in
+/// turn.
 void fill_positions(const Call& host, std::uint64_t seed) {
   const CallView call(host);
   const auto rows = std::max<std::uint64_t>(call.cos_sin->size(0), 1);
   const std::uint64_t first = std::mt19937_64(seed)() % rows;
-  for (i64 token = 0; token < call.positions->size(0); ++token) {
-    write_element(*call.positions, token, static_cast<double>((first + token) % rows));
+  for (i64 i = 0; i < call.positions->numel(); ++i) {
+    write_element(*call.positions, i, static_cast<double>((first + i) % rows));
+  }
+  if (!call.pair_axes) return;
+  const i64 axes = call.positions->rank() > 1 ? std::max<i64>(call.positions->size(0), 1) : 1;
+  for (i64 pair = 0; pair < call.pair_axes->numel(); ++pair) {
+    write_element(*call.pair_axes, pair, static_cast<double>(pair % axes));
   }
 }
 

@@ -48,11 +48,19 @@ def tensors_for(
     } | (norms if normed else {})
 
 
-def exact_rope(x, positions, cos_sin, interleaved=False):
+def exact_rope(x, positions, cos_sin, interleaved=False, pair_axes=None):
     """As a product of complex numbers."""
+
+    def rows_or(fill, tensor, indices):
+        rows = torch.cat([tensor, tensor.new_full((1, tensor.shape[1]), fill)])
+        return rows[indices.masked_fill((indices < 0) | (indices >= len(tensor)), -1)]
+
     r = cos_sin.shape[1]
-    rows = torch.cat([cos_sin.double(), torch.full((1, r), math.nan)])
-    rows = rows[positions.masked_fill((positions < 0) | (positions >= len(cos_sin)), -1)]
+    axes = torch.zeros(r // 2, dtype=torch.long) if pair_axes is None else pair_axes
+    by_pair = rows_or(-1, torch.atleast_2d(positions), axes).T
+    columns = cos_sin.double().flatten()[:, None]
+    places = by_pair.long().clamp(-1, len(cos_sin)).repeat(1, 2) * r + torch.arange(r)
+    rows = rows_or(math.nan, columns, places)[..., 0]
     order = torch.arange(r)
     first, second = order.view(r // 2, 2).T if interleaved else order.view(2, r // 2)
     y = x.to(torch.double, copy=True)
@@ -79,23 +87,30 @@ def exact_fused(
     k_scale=1.0,
     v_scale=1.0,
     constant_indices=False,
+    pair_axes=None,
+    v_norm=None,
 ):
     """The result and both caches."""
 
+    def normed(x, weight):
+        if weight is None:
+            return x
+        x = x.double() * (x.double().square().mean(-1, keepdim=True) + eps).rsqrt()
+        return x * (torch.as_tensor(weight, dtype=torch.double) + weight_offset)
+
     def turned(x, weight):
-        if weight is not None:
-            x = x.double() * (x.double().square().mean(-1, keepdim=True) + eps).rsqrt()
-            x = x * (weight.double() + weight_offset)
-        return exact_rope(x, positions, cos_sin, interleaved)
+        return exact_rope(normed(x, weight), positions, cos_sin, interleaved, pair_axes)
 
     def appended(cache, rows, scale):
         kept = (slots >= 0) & (slots < math.prod(cache.shape[:2]))
         flat = cache.flatten(0, 1).to(torch.double, copy=True)
-        flat[slots[kept]] = rows[kept].double() / torch.as_tensor(scale, dtype=torch.double).reshape(-1, 1)
+        flat[slots[kept]] = rows[kept].double() / torch.as_tensor(
+            scale, dtype=torch.double
+        ).reshape(-1, 1)
         return flat.reshape(cache.shape)
 
     keys = appended(k_cache, turned(k, k_norm), k_scale)
-    return turned(q, q_norm), keys, appended(v_cache, v, v_scale)
+    return turned(q, q_norm), keys, appended(v_cache, normed(v, v_norm), v_scale)
 
 
 def outcome(run, arguments, **more):
@@ -160,6 +175,91 @@ def test_a_score_depends_on_distance_alone():
 )
 def test_widths(d, r, dv, interleaved):
     hold(**tensors_for(7, d=d, r=r, dv=dv, pages=1, normed=True), interleaved=interleaved)
+
+
+@pytest.mark.parametrize(
+    ("d", "r", "dv", "interleaved"),
+    [(512, 512, 512, False), (400, 296, 264, False), (320, 64, 8, True), (64, 64, 512, True)],
+)
+def test_wide_heads_and_values(d, r, dv, interleaved):
+    tensors = tensors_for(7, heads=5, d=d, r=r, dv=dv, pages=1, normed=True)
+    assert fused.kernels(**tensors, target="sm_90")[0].metadata.name != "cuda_general"
+    hold(**tensors, interleaved=interleaved, v_norm=normal(dv), k_scale=0.5 + torch.rand(5))
+
+
+def test_rope_of_wide_heads():
+    tensors = tensors_for(11, d=512)
+    hold_rope(tensors["q"], tensors["positions"], tensors["cos_sin"])
+
+
+@pytest.mark.parametrize(("d", "dv"), [(128, 72), (46, 19)])
+def test_a_norm_of_the_values(d, dv):
+    tensors = tensors_for(20, d=d, dv=dv)
+    hold(**tensors, v_norm=1)
+    hold(**tensors, v_norm=0.5, weight_offset=1.0, eps=4.0, v_scale=0.3)
+    hold(**tensors, v_norm=normal(dv, dtype=torch.float32), weight_offset=1.0)
+
+
+def test_it_is_the_attention_inputs_of_gemma_4():
+    """In its global layers, the values are the keys before their norm."""
+    gemma = pytest.importorskip("transformers.models.gemma4.modeling_gemma4")
+    config, kind = gemma.Gemma4TextConfig(), "full_attention"
+    tensors = tensors_for(9, d=512, normed=True, dtype=torch.float32)
+    tensors |= {"v": tensors["k"], "positions": torch.arange(9) % 3, "slots": torch.arange(9)}
+    tensors["cos_sin"] = opkiln.rope_table(9, config=config, layer_type=kind)
+    y, k_cache, v_cache = outcome(fused, tensors, v_norm=1)
+
+    norm = gemma.Gemma4RMSNorm(512, with_scale=False)
+    angles = gemma.Gemma4TextRotaryEmbedding(config)(y, tensors["positions"][None], kind)
+    for name, actual in (("q", y), ("k", k_cache[0, :9])):
+        normed = norm(tensors[name]) * tensors[f"{name}_norm"]
+        expected = gemma.apply_rotary_pos_emb(normed[None], *angles, unsqueeze_dim=2)[0]
+        torch.testing.assert_close(actual, expected)
+    torch.testing.assert_close(v_cache[0, :9], norm(tensors["k"]))
+
+
+def with_axes(tensors, axes=3):
+    tokens, r = len(tensors["q"]), tensors["cos_sin"].shape[1]
+    positions = torch.randint(TABLE_ROWS, (axes, tokens))
+    return tensors | {"positions": positions, "pair_axes": torch.randint(axes, (r // 2,)).int()}
+
+
+@pytest.mark.parametrize(
+    ("d", "r", "axes", "interleaved"),
+    [(72, 72, 2, False), (128, 64, 32, True), (512, 320, 3, False), (46, 10, 33, False)],
+)
+def test_each_pair_turns_by_its_own_axis(d, r, axes, interleaved):
+    tensors = with_axes(tensors_for(11, d=d, r=r), axes)
+    settings = {"interleaved": interleaved, "pair_axes": tensors["pair_axes"]}
+    hold_rope(tensors["q"], tensors["positions"], tensors["cos_sin"], **settings)
+
+
+@pytest.mark.parametrize("constant_indices", [False, True])
+def test_wild_axes_and_their_wild_positions_give_nan(constant_indices):
+    tensors = with_axes(tensors_for(9, d=256, r=64, normed=True))
+    positions, pair_axes = tensors["positions"], tensors["pair_axes"].long()
+    positions[1, :5] = torch.tensor([-1, TABLE_ROWS, 2**32, 2**63 - 1, -(2**63)])
+    pair_axes[::4] = torch.tensor([-1, 3, 31, 32, 2**32, 2**32 + 1, 2**63 - 1, -(2**63)])
+    tensors["positions"] = relaid(positions, order=(1, 0), gaps=(1, 2), padding=7)
+    tensors["pair_axes"] = relaid(pair_axes, gaps=(2,), offset=1, padding=1)
+    tensors["cos_sin"] = tensors["cos_sin"].half()
+    hold(**tensors, constant_indices=constant_indices)
+
+
+def test_equal_axes_give_the_bits_of_one():
+    tensors = tensors_for(20, normed=True)
+    spread = with_axes(tensors) | {"positions": tensors["positions"].expand(3, -1)}
+    assert_same_bits(outcome(fused, spread), outcome(fused, tensors))
+
+
+def test_one_plan_serves_smaller_batches_of_several_axes():
+    tensors = with_axes(tensors_for(40))
+    plan = fused.plan(**tensors, up_to=True)
+    for tokens in (1, 17):
+        some = tensors | {name: tensors[name][:tokens] for name in PER_TOKEN}
+        for positions in (view := tensors["positions"][:, :tokens], view.contiguous()):
+            some["positions"] = positions
+            assert_near(outcome(plan, some), exact_fused(**some))
 
 
 @pytest.mark.parametrize(
@@ -348,6 +448,14 @@ def test_the_choice_of_kernel_follows_the_batch(tokens, name):
     assert chosen.metadata.name == f"cuda_heads_{name}"
 
 
+@pytest.mark.parametrize("target", ["sm_80", "sm_89", "sm_90", "sm_100", "sm_120"])
+@pytest.mark.parametrize("op", [opkiln.append_kv, rope, fused], ids=lambda op: op.name)
+def test_no_workload_needs_the_general_kernel(op, target):
+    for workload in op.workloads:
+        best = op.kernels(**op._example(workload, {}, None), target=target)[0]
+        assert best.metadata.name != "cuda_general", workload
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -359,6 +467,13 @@ def test_the_choice_of_kernel_follows_the_batch(tokens, name):
         ({"positions": fake(4, dtype="int64")}, "positions has 4 elements along tokens"),
         ({"positions": fake(5)}, "positions has dtype bfloat16, expected int32 or int64"),
         ({"k_norm": fake(128)}, "k_norm has 128 elements along d, expected 64"),
+        ({"v_norm": fake(64)}, "v_norm has 64 elements along dv, expected 32"),
+        ({"positions": fake(3, 5, dtype="int64")}, r"positions has shape \[3, 5\], .* pair_axes"),
+        ({"pair_axes": fake(64, dtype="int32")}, "pair_axes has 64 elements, expected half the 64"),
+        (
+            {"positions": fake(3, 2, 5, dtype="int64"), "pair_axes": fake(32, dtype="int32")},
+            r"positions has shape \[3, 2, 5\]",
+        ),
         ({"eps": -1.0}, "eps is -1"),
         ({"k_scale": fake(4)}, r"k_scale has shape \[4\], expected one element"),
     ],
@@ -366,6 +481,12 @@ def test_the_choice_of_kernel_follows_the_batch(tokens, name):
 def test_a_bad_call_is_explained(change, message):
     with pytest.raises(opkiln.ArgumentError, match=rf"^\[rope_append_kv\] {message}"):
         fused.infer(**fakes() | change)
+
+
+def test_pair_axes_has_a_limit():
+    call = fake(1, 1, 4098), fake(1, dtype="int32"), fake(1, 4098)
+    with pytest.raises(opkiln.ArgumentError, match="has 2049 elements, expected at most 2048"):
+        rope.infer(*call, pair_axes=fake(2049, dtype="int32"))
 
 
 def test_the_result_may_be_the_queries_but_not_the_keys():
@@ -403,6 +524,17 @@ def test_every_kernel_waits_for_its_input(gpu, name, constant_indices):
             return (y, *(tensors[cache].clone() for cache in CACHES))
 
         assert_waits_for_producer(consume, *tensors[name].shape)
+
+
+def test_every_kernel_waits_for_the_weight_of_the_values(gpu):
+    tensors = with_axes(tensors_for(144))
+    for kernel in compiled_kernels(fused, **tensors, v_norm=normal(128)):
+
+        def consume(x, kernel=kernel):
+            kernel.run(**tensors, v_norm=x)
+            return tensors["v_cache"].clone()
+
+        assert_waits_for_producer(consume, 128)
 
 
 def test_every_kernel_waits_for_its_positions_and_table(gpu):

@@ -23,8 +23,9 @@ KernelMetadata metadata_for(const Op& op, const std::string& name,
                           .design = std::move(design),
                           .batch_invariant = true};
   const CallView call(op);
-  for (const TensorArgument& tensor : {call.q, call.k, call.v, call.cos_sin, call.k_cache,
-                                       call.v_cache, call.q_norm, call.k_norm, call.y}) {
+  for (const TensorArgument& tensor :
+       {call.q, call.k, call.v, call.cos_sin, call.k_cache, call.v_cache, call.q_norm, call.k_norm,
+        TensorArgument{call.v_norm.slot}, call.y}) {
     if (tensor.slot == no_slot) continue;
     metadata.needs.push_back({.slot = tensor.slot,
                               .contiguous_rows = true,
@@ -72,7 +73,7 @@ void bind_append(Launch& launch, AppendOperands& to, const CallView& call) {
 }
 
 void bind_rope(Launch& launch, RopeOperands& to, const CallView& call) {
-  to = {.position_stride = call.positions->stride(0),
+  to = {.position_stride = call.positions->stride(-1),
         .table_shape = {call.max_positions, call.r},
         .table_strides = {call.cos_sin->stride(0), call.cos_sin->stride(1)}};
   bind_rows(launch, to.queries, call.q, call.y, {});
@@ -80,9 +81,21 @@ void bind_rope(Launch& launch, RopeOperands& to, const CallView& call) {
   launch.bind_pointer(to.table, call.cos_sin.slot);
   if (call.q_norm) launch.bind_pointer(to.query_norm, call.q_norm.slot);
   if (call.k_norm) launch.bind_pointer(to.key_norm, call.k_norm.slot);
+  if (call.v_norm.tensor != nullptr) {
+    launch.bind_pointer(to.value_norm, call.v_norm.slot);
+  } else if (call.has_v_norm) {
+    launch.bind_number(to.value_weight, call.v_norm.slot);
+  }
   if (!call.has_eps) return;
   launch.bind_number(to.eps, call.eps.slot);
   launch.bind_number(to.weight_offset, call.weight_offset.slot);
+}
+
+void bind_axes(Launch& launch, AxisOperands& to, const CallView& call) {
+  to = {.pair_stride = call.pair_axes->stride(0),
+        .axis_stride = call.positions->stride(0),
+        .count = static_cast<u32>(call.axes)};
+  launch.bind_pointer(to.pair_axes, call.pair_axes.slot);
 }
 
 /// A call with no tokens still has caches, so it is not an empty problem. It gets one idle block.
@@ -155,11 +168,12 @@ class RopeKernel final : public CudaKernel {
   [[nodiscard]] KernelSource source(const Problem& problem, const Target& target) const override {
     const CallView call(problem);
     const DType stored = (call.k_cache ? call.k_cache : call.q)->dtype;
-    const std::string rope =
-        cuda::templated("Rope", call.q.tensor, call.positions.tensor, call.cos_sin.tensor,
-                        call.q_norm.tensor, call.k_norm.tensor, call.k_cache.tensor,
-                        call.slots.tensor, call.k_scale.tensor, call.v_scale.tensor, call.d, call.r,
-                        call.dv, lane_heads_, call.interleaved, call.constant_indices);
+    const std::string rope = cuda::templated(
+        "Rope", call.q.tensor, call.positions.tensor, call.pair_axes.tensor, call.cos_sin.tensor,
+        call.q_norm.tensor, call.k_norm.tensor, call.v_norm.tensor, call.k_cache.tensor,
+        call.slots.tensor, call.k_scale.tensor, call.v_scale.tensor, call.d, call.r, call.dv,
+        lane_heads_, lane_keys(call, lane_heads_), call.has_v_norm, call.interleaved,
+        call.constant_indices);
     // Before Hopper, unless told that one block is enough, ptxas spills to fit one more on an SM.
     const int resident_blocks = target.architecture < 90 ? 1 : 0;
     return cuda::instantiate("ops/kv_cache/cuda/rope.cuh",
@@ -175,7 +189,7 @@ class RopeKernel final : public CudaKernel {
     auto& p = launch.parameters<RopeParameters>() = {
         .warps = static_cast<u32>(warps),
         .token_warps = divisor_of(token_warps(call, lane_heads_)),
-        .query_warps = static_cast<u32>(warps_for(call, call.q_heads, lane_heads_)),
+        .query_warps = static_cast<u32>(warps_for(call.q_heads, call.d, lane_heads_)),
         .query_heads = static_cast<u32>(call.q_heads),
         .key_heads = static_cast<u32>(call.heads),
         .page_size = divisor_of(call.page_size),
@@ -183,31 +197,37 @@ class RopeKernel final : public CudaKernel {
         .releases_early = warps <= sm_warps / 4 * target.sm_count};
     bind_rope(launch, p.rope, call);
     if (call.slots) bind_append(launch, p.append, call);
+    if (call.pair_axes) bind_axes(launch, p.axes, call);
   }
 
  private:
   static constexpr i64 sm_warps = 64;
-  static constexpr int widest = tile::warp_size * lane_features;
 
-  static i64 head_lanes(const CallView& call) { return head_lanes_of(static_cast<int>(call.d)); }
-  static i64 warps_for(const CallView& call, i64 heads, int lane_heads) {
-    return ceil_div(heads, tile::warp_size / head_lanes(call) * lane_heads);
+  static i64 key_width(const CallView& call) { return std::max(call.d, call.dv); }
+  static i64 warps_for(i64 heads, i64 width, i64 lane_heads) {
+    const i64 side_by_side = tile::warp_size / head_lanes_of(static_cast<int>(width));
+    return ceil_div(heads, side_by_side * lane_heads);
+  }
+  /// No more than there are. Four of the widest, with their values, would take 130 registers.
+  static i64 lane_keys(const CallView& call, int lane_heads) {
+    const int most = std::min(lane_heads, key_width(call) > widest_head / 2 ? 2 : 4);
+    return std::clamp<i64>(warps_for(call.heads, key_width(call), 1), 1, most);
   }
   static i64 token_warps(const CallView& call, int lane_heads) {
-    return warps_for(call, call.q_heads, lane_heads) + warps_for(call, call.heads, lane_heads);
+    return warps_for(call.q_heads, call.d, lane_heads) +
+           warps_for(call.heads, key_width(call), lane_keys(call, lane_heads));
   }
 
   Status accepts(const Problem& problem, const Target& /*target*/) const override {
     const CallView call(problem);
-    if (call.d == 0 || call.d > widest) {
-      return decline("d is {}, needs {} to {}", call.d, lane_features, widest);
-    }
+    if (call.d == 0) return decline("d is 0, needs at least {}", lane_features);
     for (const auto& [name, width] : {std::pair{"d", call.d}, {"r", call.r}, {"dv", call.dv}}) {
-      if (width % lane_features == 0) continue;
-      return decline("{} is {}, needs a multiple of {}", name, width, lane_features);
+      if (width % lane_features == 0 && width <= widest_head) continue;
+      return decline("{} is {}, needs a multiple of {} up to {}", name, width, lane_features,
+                     widest_head);
     }
-    if (const i64 most = head_lanes(call) * lane_features; call.dv > most) {
-      return decline("dv is {}, needs at most {} beside a d of {}", call.dv, most, call.d);
+    if (call.axes < 1 || call.axes > tile::warp_size) {
+      return decline("positions has {} axes, needs 1 to {}", call.axes, tile::warp_size);
     }
     if (call.max_positions > max_count) {
       return decline("cos_sin has {} rows, needs at most {}", call.max_positions, max_count);

@@ -48,13 +48,15 @@ struct AppendParameters {
   tile::Divisor page_size;
 };
 
-/// In the rope kernel, a lane holds this much of a head.
+/// In the rope kernel, a lane holds this much of a head, or twice as much of one wider than a warp.
 inline constexpr int lane_pairs = 4;
 inline constexpr int lane_features = 2 * lane_pairs;
+inline constexpr int widest_head = 2 * tile::warp_size * lane_features;
 inline constexpr int rope_threads = 128;
 
-TILE_PORTABLE constexpr int head_lanes_of(int d) {
-  return tile::ceil_power_of_two(d / lane_features);
+/// The lanes that share a head. A key's lanes hold its value too, so the wider of the two counts.
+TILE_PORTABLE constexpr int head_lanes_of(int width) {
+  return tile::min(tile::ceil_power_of_two(width / lane_features), tile::warp_size);
 }
 
 struct RopeOperands {
@@ -66,9 +68,17 @@ struct RopeOperands {
   i64 table_strides[2];
   const void* query_norm;
   const void* key_norm;
-  i64 padding[2];  ///< Keeps the parameter offsets that the kernel was tuned with.
+  const void* value_norm;
+  float value_weight;  ///< In place of `value_norm`, if the call gives a number.
   float eps;
   float weight_offset;
+};
+
+struct AxisOperands {
+  const void* pair_axes;
+  i64 pair_stride;
+  i64 axis_stride;  ///< Of the positions.
+  u32 count;
 };
 
 struct RopeParameters {
@@ -82,6 +92,7 @@ struct RopeParameters {
   bool releases_early;
   RopeOperands rope;
   AppendOperands append;
+  AxisOperands axes;
 };
 
 }  // namespace opkiln::kv_cache
