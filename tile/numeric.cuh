@@ -149,6 +149,13 @@ TILE_DEVICE u32 widen_float8_pair(u16 pair) {
   return word;
 }
 
+/// The same for pair 0 or 1 of a word. Unlike a shift, the choice costs no instruction.
+TILE_DEVICE u32 widen_float8_pair(u32 word, int pair) {
+  u16 pairs[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(pairs[0]), "=h"(pairs[1]) : "r"(word));
+  return widen_float8_pair(pairs[pair]);
+}
+
 /// Rounds to nearest even.
 template <class T>
 TILE_DEVICE T from_float(float value) {

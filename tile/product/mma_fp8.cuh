@@ -219,9 +219,7 @@ class Fp8Decoder : public DenseDecoder<T, config> {
       const int rows = side == Side::left ? i % 2 : i / 2;
       const int pair = side == Side::left ? i / 2 : i % 2;
       const u32 word = codes.blocks[side == Side::left ? 2 * half + rows : 2 * rows + half];
-      u16 pairs[2];
-      asm("mov.b32 {%0, %1}, %2;" : "=h"(pairs[0]), "=h"(pairs[1]) : "r"(word));
-      const Vector<float16, 2> halves{widen_float8_pair(pairs[pair])};
+      const Vector<float16, 2> halves{widen_float8_pair(word, pair)};
       wide.blocks[i] =
           is_same<Wide, float16> ? halves.words[0] : pack_pair<Wide>(halves[0], halves[1]);
     }

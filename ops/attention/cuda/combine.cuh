@@ -22,7 +22,7 @@ TILE_DEVICE void combine_partials(const SplitParameters& p) {
   tile::wait_for_predecessor();
   const auto partial = tile::bit_cast<Partial>(
       tile::load_vector<sizeof(Partial) / 4>(reinterpret_cast<const u32*>(p.partials + slot)));
-  const float v_scale = read(p.batch.v_scale);
+  const float v_scale = read(p.batch.v_scale, partial.first_head / config.group);
 
   // This warp takes the vectors [begin, end), `width` at once. If that leaves lanes idle, several
   // lanes share a vector, and each sums it over some of the workers.

@@ -1,4 +1,5 @@
-// The host side of the two stream-k kernels: split_keys, and wgmma_latent for DeepSeek's head.
+#include "ops/attention/cuda/decode.hpp"
+
 #include <algorithm>
 #include <bit>
 #include <cmath>
@@ -6,74 +7,44 @@
 #include "core/arithmetic.hpp"
 #include "core/fail.hpp"
 #include "cuda/general.hpp"
-#include "ops/attention/cuda/support.hpp"
 
 namespace opkiln::attention {
 namespace {
 
-/// A warp takes two m16 tiles if it may have over 16 rows and both fit in registers. They do not
-/// fit with wide heads, or if it has to widen an fp8 cache on a GPU before Hopper.
-int m_tiles_of(const Job& job) {
+int block_bytes(const Config& config, const Tiling& tiling) {
+  return split_warps / tiling.slices * tiling.mma_bytes(config);
+}
+
+/// A warp's step is about 8 KiB. More than two in flight for each only lengthen DRAM's queues.
+Tiling split_tiling(const Job& job) {
   const Config& config = job.config;
+  const auto fits = [&](const Tiling& tiling) { return job.fits(block_bytes(config, tiling)); };
+  Tiling tiling{.rows = 16,
+                .keys = config.key_and_value_bytes() <= 256 ? 32 : 16,
+                .stages = 2,
+                .slices = config.is_wide() ? split_warps : 1};
+  if (!config.is_wide() && !fits(tiling)) tiling.slices = 2;
+  Tiling deeper = tiling;
+  deeper.keys = 32;
+  if (config.is_wide() && config.key_and_value_bytes() <= 1280 && fits(deeper)) tiling = deeper;
+
+  // A warp takes two m16 tiles if it may have over 16 rows and both fit in registers. They do not
+  // fit with many columns, or if it has to widen an fp8 cache on a GPU before Hopper.
+  Tiling taller = tiling;
+  taller.rows = 32;
   const bool one_is_enough = job.has_single_queries() && config.group <= 16;
-  const bool two_fit = config.d + config.dv <= 256 && config.dv <= 128 &&
+  const bool two_fit = (tiling.slices > 1 || config.d + config.dv <= 256) &&
+                       config.dv <= 128 * tiling.slices && fits(taller) &&
                        (!config.has_float8_cache || job.target.architecture >= 90);
-  return two_fit && !one_is_enough ? 2 : 1;
+  return two_fit && !one_is_enough ? taller : tiling;
 }
 
-/// Pairs of blocks multicast their keys if a KV head's rows always fill an even number of tiles.
-int cluster_size_of(const Job& job) {
-  return job.config.group % (2 * latent_tiling.rows) == 0 ? 2 : 1;
+/// Blocks work in pairs on the same keys if a KV head's rows always fill an even number of tiles.
+int team_of(const Config& config) { return config.group % (2 * wide_tiling(config).rows) == 0 ? 2 : 1; }
+
+int cluster_size_of(const Config& config) {
+  return WideKernel::has_boxes(config) ? team_of(config) : 1;
 }
-
-class Latent : public StreamK {
- public:
-  static constexpr int widest_head = latent_d;
-
-  Latent(const Job& job, int max_queries)
-      : StreamK(job, max_queries, latent_tiling,
-                job.target.sm_count / cluster_size_of(job) * cluster_size_of(job),
-                cluster_size_of(job)) {}
-
-  [[nodiscard]] Status accepts() const {
-    if (job_.config.d != latent_d || job_.config.dv != latent_dv) {
-      return decline("d is {} and dv is {}, needs {} and {}", job_.config.d, job_.config.dv,
-                     latent_d, latent_dv);
-    }
-    if (members_ == 0) return decline("needs two SMs");
-    const Status status = job_.can_map({job_.call.q, job_.call.k, job_.call.v});
-    return status ? can_count_steps() : status;
-  }
-
-  [[nodiscard]] double estimate() const {
-    constexpr double launch_and_combine = 8;
-    constexpr double step_microseconds = 1.6;  // On one SM. Below two row tiles, DRAM is the limit.
-    const Batch& batch = job_.batch;
-    const double keys = std::min(mean_kv_len(batch), real(batch.window));
-    const double steps = real(batch.sequences * batch.kv_heads) * keys / tiling_.keys;
-    const double tiles = std::ceil(mean_q_len(batch) * job_.config.group / tiling_.rows);
-    return launch_and_combine +
-           (steps * std::max(tiles, 2.0) * step_microseconds / job_.target.sm_count);
-  }
-
-  [[nodiscard]] KernelSource source() const {
-    const cuda::Entry entry{job_.entry_name("wgmma_latent"),
-                            job_.function("attend_latent", cluster_size_of(job_)),
-                            "LatentParameters", latent_threads, 1};
-    return cuda::instantiate("ops/attention/cuda/latent.cuh", {entry, combine_entry()});
-  }
-
-  void describe(LaunchList& launches) const {
-    Launch& launch = cuda::add_launch(launches, members_, latent_threads, cluster_size_of(job_));
-    auto& p = launch.parameters<LatentParameters>();
-    bind(launch, p.split);
-    job_.bind_map(launch, p.q, job_.call.q, latent_box_rows(job_.config.group), 1);
-    job_.bind_map(launch, p.k, job_.call.k, 1, latent_box_rows(job_.config.page_size));
-    job_.bind_map(launch, p.v, job_.call.v, 1, latent_box_rows(job_.config.page_size));
-    launch.shared_bytes = latent_bytes;
-    describe_combine(launches);
-  }
-};
 
 }  // namespace
 
@@ -96,7 +67,7 @@ Status StreamK::can_count_steps() const {
   const Batch& batch = job_.batch;
   const i64 queries = job_.has_single_queries() ? batch.q_rows - batch.sequences + 1 : batch.q_rows;
   const i64 passes = ceil_div(row_tiles(std::min<i64>(queries, max_queries_)), 1 << team_shift_);
-  const i64 keys = std::min(batch.kv_rows * batch.page_size, batch.window + queries);
+  const i64 keys = std::min(batch.most_keys(), batch.window + queries);
   const double steps = real(batch.padded_sequences()) * real(passes) *
                        real(start_cost(job_.config) + 2 + ceil_div(keys, tiling_.keys));
   return steps < 0x1p31 - 0x1p16 ? Status() : decline("its sequences could take 2^31 steps");
@@ -131,43 +102,48 @@ void StreamK::describe_combine(LaunchList& launches) const {
   launch.entry = 1;
 }
 
-SplitKeys::SplitKeys(const Job& job, int max_queries)
-    : StreamK(job, max_queries, split_tiling(job.config, m_tiles_of(job)),
-              job.target.sm_count * split_warps, split_warps) {}
-
-Status SplitKeys::accepts() const {
-  if (split_warps * tiling_.tile_bytes(job_.config) > job_.target.shared_memory_per_block) {
-    return decline("d is {} and dv is {}, too wide for the shared memory of {}", job_.config.d,
-                   job_.config.dv, to_string(job_.target));
-  }
-  return can_count_steps();
-}
-
-double SplitKeys::reading_microseconds() const {
+double StreamK::reading_microseconds() const {
   constexpr double sm_bytes_per_microsecond = 2.35e4;
   const Batch& batch = job_.batch;
   const double keys = std::min(mean_kv_len(batch), real(batch.window) + mean_q_len(batch));
-  return real(batch.sequences * batch.kv_heads) *
-         (keys + (start_cost(job_.config) * tiling_.keys)) * job_.config.key_and_value_bytes() /
-         (sm_bytes_per_microsecond * job_.target.sm_count);
+  const Config& config = job_.config;
+  const int key_bytes = config.is_latent() ? row_bytes(config.d, config.has_float8_cache)
+                                           : config.key_and_value_bytes();
+  return real(batch.sequences * batch.kv_heads) * (keys + (start_cost(config) * tiling_.keys)) *
+         key_bytes / (sm_bytes_per_microsecond * job_.target.sm_count);
+}
+
+double StreamK::risk() const {
+  const Batch& batch = job_.batch;
+  const bool may_be_long = max_queries_ == any_queries && batch.indexing.has_q_offsets &&
+                           batch.sequences > 1 && batch.q_rows > batch.sequences + max_split_queries;
+  return may_be_long ? 4 : 1;
+}
+
+SplitKeys::SplitKeys(const Job& job, int max_queries)
+    : SplitKeys(job, max_queries, split_tiling(job)) {}
+
+SplitKeys::SplitKeys(const Job& job, int max_queries, const Tiling& tiling)
+    : StreamK(job, max_queries, tiling, job.target.sm_count * split_warps / tiling.slices,
+              split_warps / tiling.slices) {}
+
+Status SplitKeys::accepts() const {
+  Status status = job_.fits(block_bytes(job_.config, tiling_));
+  if (status) status = job_.can_slice(tiling_.slices);
+  return status ? can_count_steps() : status;
 }
 
 double SplitKeys::estimate() const {
   constexpr double launch_and_combine = 5;
-  constexpr double rows_at_dram_rate = 24;
-  const Batch& batch = job_.batch;
-  const double rows = std::ceil(mean_q_len(batch) * job_.config.group / 16) * 16;
-  // The offsets may hold a sequence with many queries, which only a prefill kernel runs well.
-  const bool risks_long_sequence = max_queries_ == any_queries && batch.indexing.has_q_offsets &&
-                                   batch.sequences > 1 &&
-                                   batch.q_rows > batch.sequences + max_split_queries;
+  const double rows_at_dram_rate = job_.config.is_latent() ? 10 : 24;
+  const double rows = std::ceil(mean_q_len(job_.batch) * job_.config.group / 16) * 16;
   return (launch_and_combine + (reading_microseconds() * std::max(1.0, rows / rows_at_dram_rate))) *
-         (risks_long_sequence ? 4 : 1);
+         risk();
 }
 
 KernelSource SplitKeys::source() const {
   const cuda::Entry entry{job_.entry_name("split_keys"),
-                          job_.function("attend_split", m_tiles_of(job_)), "SplitParameters",
+                          job_.function("attend_split", source_of(tiling_)), "SplitParameters",
                           split_warps * tile::warp_size, 1};
   return cuda::instantiate("ops/attention/cuda/split_keys.cuh", {entry, combine_entry()});
 }
@@ -181,8 +157,40 @@ void SplitKeys::describe(LaunchList& launches) const {
   const bool takes_whole_sm =
       (job_.call.constant_indices || !job_.has_single_queries()) && reading_microseconds() > 8;
   launch.shared_bytes =
-      static_cast<std::size_t>(std::max(split_warps * tiling_.tile_bytes(job_.config),
+      static_cast<std::size_t>(std::max(block_bytes(job_.config, tiling_),
                                         takes_whole_sm ? cuda::over_half_an_sm(job_.target) : 0));
+  describe_combine(launches);
+}
+
+WideDecode::WideDecode(const Job& job, int max_queries)
+    : StreamK(job, max_queries, wide_tiling(job.config),
+              std::max(job.target.sm_count / team_of(job.config), 1) * team_of(job.config),
+              team_of(job.config)),
+      kernel_(job, {.cluster_size = cluster_size_of(job.config), .splits_keys = true}) {}
+
+Status WideDecode::accepts() const {
+  const Status status = kernel_.accepts();
+  return status ? can_count_steps() : status;
+}
+
+double WideDecode::estimate() const {
+  constexpr double launch_and_combine = 8;
+  const Batch& batch = job_.batch;
+  const double keys = std::min(mean_kv_len(batch), real(batch.window) + mean_q_len(batch));
+  const double tiles = std::ceil(mean_q_len(batch) * job_.config.group / tiling_.rows);
+  const double steps = real(batch.sequences * batch.kv_heads) * tiles * keys / tiling_.keys;
+  const double working = steps * kernel_.block_microseconds() / job_.target.sm_count;
+  return (launch_and_combine + std::max(working, reading_microseconds())) * risk();
+}
+
+KernelSource WideDecode::source() const {
+  return cuda::instantiate("ops/attention/cuda/wide.cuh",
+                           {kernel_.entry("wgmma_latent"), combine_entry()});
+}
+
+void WideDecode::describe(LaunchList& launches) const {
+  Launch& launch = cuda::add_launch(launches, members_, wide_threads, cluster_size_of(job_.config));
+  bind(launch, kernel_.bind(launch));
   describe_combine(launches);
 }
 
@@ -190,10 +198,9 @@ void provide_decode_kernels(const Op& op, const Target& /*target*/, KernelList& 
   const KernelMetadata split{
       .name = "split_keys", .targets = any_gpu, .design = {{"block_warps", split_warps}}};
   kernels.push_back(std::make_unique<TensorCoreKernel<SplitKeys>>(op, split, any_queries));
-  if (!CallView(op).has_page_table) return;
-  const KernelMetadata latent{
-      .name = "wgmma_latent", .targets = hopper, .design = {{"tile_rows", latent_tiling.rows}}};
-  kernels.push_back(std::make_unique<TensorCoreKernel<Latent>>(op, latent, any_queries));
+  const KernelMetadata wide{
+      .name = "wgmma_latent", .targets = hopper, .design = {{"tile_rows", tile::wgmma_rows}}};
+  kernels.push_back(std::make_unique<TensorCoreKernel<WideDecode>>(op, wide, any_queries));
 }
 
 }  // namespace opkiln::attention

@@ -68,13 +68,14 @@ struct RowMap {
   int first_row;  ///< The warp's first row within the tile.
 };
 
-/// Normalises and stores a warp's 16 rows. Work that needs no sums runs before `wait_for_sums()`.
-template <class T, int dv, tile::ColumnOrder order = tile::ColumnOrder::pairs, int pack, int count,
-          class Wait>
+/// Normalises and stores `width` columns of a warp's 16 rows. Work that needs no sums runs before
+/// `wait_for_sums()`.
+template <class T, Config config, int width, tile::ColumnOrder order = tile::ColumnOrder::pairs,
+          int pack, int count, class Wait>
 TILE_DEVICE void store_results(const Batch& batch, const Sequence<int>& sequence,
                                const RowMap<pack>& rows, const tile::OnlineSoftmax& softmax,
                                float (&sums)[count], tile::PromotedSums<count>& promoted,
-                               Wait wait_for_sums) {
+                               Wait wait_for_sums, int first_column = 0) {
   const int quad_lane = tile::lane_index() % 4;
   // The even lanes finish the first row while the odd ones finish the second.
   const int own = quad_lane % 2;
@@ -82,21 +83,21 @@ TILE_DEVICE void store_results(const Batch& batch, const Sequence<int>& sequence
   const tile::SoftmaxState own_state{own == 0 ? states[0].max : states[1].max,
                                      own == 0 ? states[0].sum : states[1].sum};
   float own_factor = batch.v_scale.number * reciprocal_or_zero(own_state.sum);
-  T* const outs[2] = {rows.result(sequence, 0).template out<T>(batch),
-                      rows.result(sequence, 1).template out<T>(batch)};
+  T* const outs[2] = {rows.result(sequence, 0).template out<T>(batch) + first_column,
+                      rows.result(sequence, 1).template out<T>(batch) + first_column};
   wait_for_sums();
   // The rare cases share one branch, which the usual call skips.
   if (batch.has_slow_epilogue || !promoted.is_empty()) {
     promoted.restore(sums);
-    own_factor =
-        read(batch.v_scale) *
-        rows.result(sequence, own).finish(batch, own_state, quad_lane < 2 && rows.is_live(own));
+    const bool stores_lse = quad_lane < 2 && rows.is_live(own) && first_column == 0;
+    own_factor = read(batch.v_scale, rows.first_head / config.group) *
+                 rows.result(sequence, own).finish(batch, own_state, stores_lse);
   }
 #pragma unroll
   for (int h = 0; h < 2; ++h) {
     const bool is_live = rows.is_live(h);
     const float factor = __shfl_sync(tile::all_lanes, own_factor, h, 4);
-    tile::store_row<dv, order>(outs[h], is_live, factor, sums, h);
+    tile::store_row<width, order>(outs[h], is_live, factor, sums, h);
   }
 }
 

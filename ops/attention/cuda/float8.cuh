@@ -16,13 +16,14 @@ using tile::u32;
 template <int rows_, int columns_>
 struct Float8Tile {
   using Element = tile::float16;
+  static constexpr int rows = rows_;
   static constexpr int columns = columns_;
 
   TILE_DEVICE tile::Fragment fragment(tile::Side /*right*/, int row, int column) const {
     u32 words[2];
     tile::load_blocks<false>(words, address(row, column));
-    return {{tile::widen_float8_pair(words[0]), tile::widen_float8_pair(words[0] >> 16),
-             tile::widen_float8_pair(words[1]), tile::widen_float8_pair(words[1] >> 16)}};
+    return {{tile::widen_float8_pair(words[0], 0), tile::widen_float8_pair(words[0], 1),
+             tile::widen_float8_pair(words[1], 0), tile::widen_float8_pair(words[1], 1)}};
   }
 
   /// What this lane gives ldmatrix for the 16 by 16 bytes at (row, column).
@@ -45,8 +46,8 @@ struct Float8Values {
     tile::load_blocks<true>(words, bytes.address(key, column));
 #pragma unroll
     for (u32& word : words) word = __byte_perm(word, 0, 0x3120);
-    return {{tile::widen_float8_pair(words[0]), tile::widen_float8_pair(words[1]),
-             tile::widen_float8_pair(words[0] >> 16), tile::widen_float8_pair(words[1] >> 16)}};
+    return {{tile::widen_float8_pair(words[0], 0), tile::widen_float8_pair(words[1], 0),
+             tile::widen_float8_pair(words[0], 1), tile::widen_float8_pair(words[1], 1)}};
   }
 
   const Float8Tile<keys, width>& bytes;
@@ -63,35 +64,61 @@ TILE_DEVICE Float8Tile<rows, columns>& bytes_in(tile::SharedTile<T, rows, column
   return reinterpret_cast<Float8Tile<rows, columns>*>(&to + 1)[-1];
 }
 
-/// By one warp: widens `count` rows from bytes_in(to) into `to` itself.
-template <class T, int rows, int columns>
+/// By one warp: widens `count` rows from bytes_in(to) into `to` itself. With `loads_ahead` it holds
+/// a second batch in registers, since a load takes long while wgmma reads shared memory.
+template <bool loads_ahead = false, class T, int rows, int columns>
 TILE_DEVICE void widen_in_place(tile::SharedTile<T, rows, columns>& to, int first_row = 0,
                                 int count = rows) {
   constexpr int panels = tile::SharedTile<T, rows, columns>::panel_count;
-  // A pass takes four rows, and this many are in flight together.
+  // A pass takes four rows, and a batch is this many passes.
   constexpr int passes = panels > 4 ? 1 : panels > 2 ? 2 : 4;
-  const int own_column = tile::lane_index() % 8 * 8;
-#pragma unroll 1
-  for (int first = first_row; first < first_row + count; first += 4 * passes) {
-    const auto row_of = [&](int i) { return first + i / panels * 4 + tile::lane_index() / 8; };
-    const auto column_of = [&](int i) { return i % panels * tile::tile_depth + own_column; };
-    uint2 chunks[passes * panels];
+  using Chunks = uint2[passes * panels];
+  const u32 lane = tile::fresh_lane_index();
+  // Batches start a swizzle pattern, or are one pass.
+  const auto chunk_of = [&](auto& tile, u32 first, int i, int divisor) -> auto& {
+    const u32 row = (passes == 1 ? first : first / 8 * 8) + i / panels * 4 + lane / 8;
+    return tile.at(row, (i % panels * tile::tile_depth + lane % 8 * 8) / divisor);
+  };
+  const auto load = [&](Chunks& chunks, u32 first) {
 #pragma unroll
     for (int i = 0; i < passes * panels; ++i) {
-      chunks[i] =
-          *reinterpret_cast<const uint2*>(&bytes_in(to).pairs.at(row_of(i), column_of(i) / 2));
+      chunks[i] = *reinterpret_cast<const uint2*>(&chunk_of(bytes_in(to).pairs, first, i, 2));
     }
-    __syncwarp();
+  };
+  const auto store = [&](const Chunks& chunks, u32 first) {
+    __syncwarp();  // A row overwrites its own bytes, which other lanes read.
 #pragma unroll
     for (int i = 0; i < passes * panels; ++i) {
-      const auto widen = [](u32 pair) {
-        const tile::Vector<tile::float16, 2> halves{{tile::widen_float8_pair(pair)}};
+      const auto widen = [](u32 word, int pair) {
+        const tile::Vector<tile::float16, 2> halves{{tile::widen_float8_pair(word, pair)}};
         return tile::is_same<T, tile::float16> ? halves.words[0]
                                                : tile::pack_pair<T>(halves[0], halves[1]);
       };
       const auto [low, high] = chunks[i];
-      *reinterpret_cast<uint4*>(&to.at(row_of(i), column_of(i))) = {widen(low), widen(low >> 16),
-                                                                    widen(high), widen(high >> 16)};
+      *reinterpret_cast<uint4*>(&chunk_of(to, first, i, 1)) = {
+          widen(low, 0), widen(low, 1), widen(high, 0), widen(high, 1)};
+    }
+  };
+  constexpr int batch = 4 * passes;
+  const int end = first_row + count;
+  Chunks even;
+  if constexpr (loads_ahead) {
+    static_assert(rows % batch == 0 && batch % 8 == 0);
+    Chunks odd;
+    load(even, first_row);
+#pragma unroll 1
+    for (int first = first_row; first < end; first += 2 * batch) {
+      const bool has_odd = count % (2 * batch) == 0 || first + batch < end;
+      if (has_odd) load(odd, first + batch);
+      store(even, first);
+      if (first + 2 * batch < end) load(even, first + 2 * batch);
+      if (has_odd) store(odd, first + batch);
+    }
+  } else {
+#pragma unroll 1
+    for (int first = first_row; first < end; first += batch) {
+      load(even, first);
+      store(even, first);
     }
   }
 }

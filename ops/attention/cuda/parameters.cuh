@@ -5,62 +5,78 @@
 
 namespace opkiln::attention {
 
+/// A row in shared memory takes whole lines.
+TILE_PORTABLE constexpr int row_bytes(int width, bool is_float8 = false) {
+  return tile::ceil_div(is_float8 ? width : 2 * width, tile::line_bytes) * tile::line_bytes;
+}
+
 /// What the tensor-core kernels compile in.
 struct Config {
   int d;
   int dv;
+  int d_rope;     ///< The keys' last columns, if they have a cache of their own.
   int group;      ///< Query heads to a KV head.
   int page_size;  ///< 0 without pages.
   Indexing indexing;
+  Masking masking;
   bool has_softcap;
-  bool has_float8_cache = false;
+  bool has_float8_cache;
+  bool has_float8_queries;
+  bool has_head_scales;  ///< Whether the scores' scale differs between KV heads.
+  bool has_int64_slots;
+
+  [[nodiscard]] TILE_PORTABLE constexpr bool has_mask() const {
+    return masking.mask != MaskKind::none;
+  }
+  /// Whether a row's sums are too many for one warp, so that several share its columns.
+  [[nodiscard]] TILE_PORTABLE constexpr bool is_wide() const { return tile::max(d, dv) > 256; }
+  /// Whether the values may be the keys' first columns. Only the pointers can tell if they are.
+  [[nodiscard]] TILE_PORTABLE constexpr bool is_latent() const { return is_wide() && dv < d; }
 
   /// How many heads of a GQA group are packed into one prefill tile, as rows of each token.
   [[nodiscard]] TILE_PORTABLE constexpr int pack() const {
-    int heads = tile::min(group, 8);
+    int heads = tile::min(group, is_wide() || indexing.is_sparse ? 32 : 8);
     while (group % heads != 0) --heads;
     return heads;
   }
-  /// This config with a 16-bit cache: the wgmma prefill kernel widens fp8 in shared memory.
-  [[nodiscard]] TILE_PORTABLE constexpr Config widened() const {
-    Config wide = *this;
-    wide.has_float8_cache = false;
-    return wide;
-  }
-  [[nodiscard]] TILE_PORTABLE constexpr int q_row_bytes() const {
-    return tile::ceil_div(d, tile::tile_depth) * tile::line_bytes;
-  }
   [[nodiscard]] TILE_PORTABLE constexpr int key_and_value_bytes() const {
-    const int line = has_float8_cache ? tile::line_bytes : tile::tile_depth;
-    return (tile::ceil_div(d, line) + tile::ceil_div(dv, line)) * tile::line_bytes;
+    return row_bytes(d, has_float8_cache) + row_bytes(dv, has_float8_cache);
   }
 };
 
-/// The rows and keys that a block multiplies at once. In split_keys, each warp has such a tile.
+/// The rows and keys that a block multiplies at once. In split_keys, each member has such a tile.
 struct Tiling {
   int rows;
   int keys;
   int stages = 1;
   bool q_in_registers = false;
+  int slices = 1;  ///< With mma.sync: the warps that share a row, by its columns.
 
-  [[nodiscard]] TILE_PORTABLE constexpr int tile_bytes(const Config& config) const {
-    return (rows * config.q_row_bytes()) + (stages * keys * config.key_and_value_bytes());
+  /// With mma.sync the queries are held in 16 bits, and the cache as it is. Slices add the partial
+  /// scores that they exchange.
+  [[nodiscard]] TILE_PORTABLE constexpr int mma_bytes(const Config& config) const {
+    const int exchanged = slices > 1 ? slices * keys * int{sizeof(float)} : 0;
+    return (rows * (row_bytes(config.d) + exchanged)) +
+           (stages * keys * config.key_and_value_bytes());
   }
-  /// A prefill kernel adds a kilobyte for its barriers and work tiles.
-  [[nodiscard]] TILE_PORTABLE constexpr int shared_bytes(const Config& config) const {
-    return tile_bytes(config) + 1024;
+  /// With wgmma, fp8 is widened in shared memory unless both q and k have it.
+  [[nodiscard]] TILE_PORTABLE constexpr int wgmma_bytes(const Config& config) const {
+    return ((rows + (stages * keys)) * row_bytes(config.d, config.has_float8_queries)) +
+           (stages * keys * row_bytes(config.dv));
   }
   [[nodiscard]] TILE_PORTABLE constexpr int wgmma_threads() const {
     return ((rows / tile::wgmma_rows) + 1) * tile::warpgroup_size;
   }
   /// The keys in one TMA box, which must divide a page. 0 if the keys cannot come by TMA.
   [[nodiscard]] TILE_PORTABLE constexpr int box_keys(const Config& config) const {
-    int box = config.has_float8_cache ? 0 : keys;
+    int box = config.indexing.is_sparse ? 0 : keys;
     while (box > 0 && (keys % box != 0 || config.page_size % box != 0)) box -= 8;
     return box;
   }
 };
 
+/// What a prefill kernel adds to its tiles, for barriers and work tiles.
+inline constexpr int bookkeeping_bytes = 1024;
 inline constexpr int mma_warps = 4;
 
 struct PrefillParameters {
@@ -78,21 +94,16 @@ struct WgmmaParameters {
 inline constexpr int split_warps = 4;
 inline constexpr int combine_threads = 256;
 
-/// A stream-k worker's fixed cost for each tile (prologue and epilogue), in steps. With few latent
+/// A stream-k worker's fixed cost for each tile (prologue and epilogue), in steps. With few wide
 /// heads it is 0, since that work overlaps the loads.
 TILE_PORTABLE constexpr int start_cost(const Config& config) {
-  if (config.dv > 256) return config.group < 64 ? 0 : 2;
+  if (config.is_wide()) return config.group < 64 ? 0 : 2;
   return config.has_float8_cache ? 3 : 2;
 }
 
-/// The latent head's partial results have many more rows and columns.
+/// A wide head's partial results have many more rows and columns.
 TILE_PORTABLE constexpr int combine_warps_per_partial(const Config& config) {
-  return config.dv > 256 ? 32 : 2;
-}
-
-/// A step is about 8 KiB. More than two in flight for each warp only lengthen DRAM's queues.
-TILE_PORTABLE constexpr Tiling split_tiling(const Config& config, int m_tiles) {
-  return {.rows = 16 * m_tiles, .keys = config.key_and_value_bytes() <= 256 ? 32 : 16, .stages = 2};
+  return config.is_wide() ? 32 : 2;
 }
 
 /// Describes a partial result: one tile of rows over the keys that one stream-k worker took.
@@ -123,25 +134,30 @@ struct SplitParameters {
   bool constant_indices;
 };
 
-inline constexpr int latent_d = 576;
-inline constexpr int latent_dv = 512;
-inline constexpr Tiling latent_tiling{.rows = 64, .keys = 64, .stages = 3, .q_in_registers = true};
-inline constexpr int latent_threads = 3 * tile::warpgroup_size;
-inline constexpr int latent_bytes = tile::hopper_shared_bytes;
+TILE_PORTABLE constexpr Tiling wide_tiling(const Config& config) {
+  return {.rows = 64, .keys = 64, .stages = config.dv > 256 ? 3 : 4, .q_in_registers = true};
+}
+inline constexpr int wide_threads = 3 * tile::warpgroup_size;
 
-/// The rows of a TMA box: the most that divide both a stage and `run`, which is the keys of a page
-/// or the heads of a group.
-TILE_PORTABLE constexpr int latent_box_rows(int run) {
-  int box = latent_tiling.keys;
-  while (run % box != 0) box /= 2;
+/// The heads in a TMA box of the wide kernel's queries: the most that divide a tile and a group.
+TILE_PORTABLE constexpr int wide_box_heads(const Config& config) {
+  int box = wide_tiling(config).rows;
+  while (config.group % box != 0) box /= 2;
   return box;
 }
 
-struct LatentParameters {
+/// How the blocks of the wide kernel share the work.
+struct WidePlan {
+  int cluster_size;  ///< Two blocks multicast their keys to each other.
+  bool splits_keys;  ///< As stream-k workers. Otherwise each block takes whole tiles.
+};
+
+struct WideParameters {
   tile::TensorMap q;
   tile::TensorMap k;
+  tile::TensorMap k_rope;
   tile::TensorMap v;
-  SplitParameters split;
+  SplitParameters split;  ///< With whole tiles, it has only `batch`, and `max_queries` to skip.
 };
 
 }  // namespace opkiln::attention

@@ -1,52 +1,67 @@
-// The host side of the two prefill kernels, on wgmma and on mma.sync.
+// The host side of the prefill kernels: on wgmma, for wide heads on wgmma, and on mma.sync.
 #include <algorithm>
 #include <bit>
 #include <cmath>
 
 #include "core/arithmetic.hpp"
 #include "core/fail.hpp"
-#include "ops/attention/cuda/support.hpp"
+#include "ops/attention/cuda/decode.hpp"
 
 namespace opkiln::attention {
 namespace {
 
+enum class Kind : std::uint8_t { wgmma, wide, mma };
+
 struct Variant {
-  bool is_wgmma;
-  int rows;
-  /// Whether the decode kernel runs first, and takes the short sequences of a call with offsets.
+  [[nodiscard]] std::string_view kind_name() const {
+    if (kind == Kind::mma) return "mma";
+    return kind == Kind::wide ? "wide" : "wgmma";
+  }
+
+  Kind kind;
+  int rows;  ///< Of a block, or of the wide kernel's cluster.
+  /// Whether a decode kernel runs first, and takes the short sequences of a call with offsets.
   bool is_mixed;
 };
 
 Tiling wgmma_tiling(const Config& config, int rows) {
   Tiling tiling{.rows = rows,
-                .keys = config.dv > 128 ? 80 : 128,
+                .keys = config.dv > 128 ? 80 : (config.dv > 64 && config.dv <= 80 && xx("96")) ? 96 : 128,
                 .stages = 3,
                 .q_in_registers = config.d <= 128 && config.dv <= 192 && rows <= 128};
-  if (tiling.shared_bytes(config.widened()) > tile::hopper_shared_bytes) tiling.stages = 2;
+  if (tiling.wgmma_bytes(config) + bookkeeping_bytes > tile::hopper_shared_bytes) tiling.stages = 2;
   return tiling;
 }
 
 /// As many keys as the registers hold, and two blocks to an SM where they fit.
 Tiling mma_tiling(const Config& config, int rows) {
+  if (rows < 64) return {.rows = rows, .keys = 16, .slices = mma_warps};
   const int keys = rows > 64 && config.dv > 64 ? 48 : 64;
   return {.rows = rows, .keys = config.d > 192 ? 32 : keys};
 }
 
+Tiling tiling_of(const Config& config, const Variant& variant) {
+  if (variant.kind == Kind::wide) return wide_tiling(config);
+  return (variant.kind == Kind::wgmma ? wgmma_tiling : mma_tiling)(config, variant.rows);
+}
+
+/// `Decode` is the kernel for short sequences.
+template <class Decode>
 class Prefill {
  public:
-  static constexpr int widest_head = SplitKeys::widest_head;
-
   Prefill(const Job& job, const Variant& variant)
       : job_(job),
         batch_(job.batch),
         config_(job.config),
         variant_(variant),
-        tiling_((variant.is_wgmma ? wgmma_tiling : mma_tiling)(config_, variant.rows)),
+        tiling_(tiling_of(config_, variant)),
         decode_(job, max_split_queries) {}
 
   [[nodiscard]] Status accepts() const {
     if (variant_.is_mixed && !batch_.indexing.has_q_offsets) return decline("needs q_offsets");
-    const Status status = variant_.is_wgmma ? wgmma_accepts() : mma_accepts();
+    const Status status = is(Kind::wide)    ? wide().accepts()
+                          : is(Kind::wgmma) ? wgmma_accepts()
+                                            : mma_accepts();
     return status && variant_.is_mixed ? decode_.accepts() : status;
   }
 
@@ -60,7 +75,7 @@ class Prefill {
     }
     // If memory is the bottleneck, the last term breaks the tie in favour of faster compute.
     const double time = 2 + std::max(working, decode_.reading_microseconds()) + (working / 100);
-    if (batch_.indexing.is_dense()) return time;
+    if (batch_.indexing.is_uniform()) return time;
     // Among batches that look like decoding, still prefer the kernel with the better prefill.
     const double mixed = 3 + (q_len > max_split_queries ? time : decode_.estimate() + (time / 100));
     if (variant_.is_mixed) return mixed;
@@ -70,16 +85,17 @@ class Prefill {
   }
 
   [[nodiscard]] KernelSource source() const {
-    const std::string kind = variant_.is_wgmma ? "wgmma" : "mma";
-    const std::string tiling = fmt::format("Tiling{{{}, {}, {}, {}}}", tiling_.rows, tiling_.keys,
-                                           tiling_.stages, tiling_.q_in_registers);
+    const std::string name = fmt::format("{}_{}x{}", variant_.kind_name(), variant_.rows, tiling_.keys);
+    const std::string function = fmt::format("prefill_{}", variant_.kind_name());
     KernelSource source = variant_.is_mixed ? decode_.source() : KernelSource{};
-    source.module += cuda::instantiate("ops/attention/cuda/prefill_" + kind + ".cuh", {}).module;
+    source.module +=
+        cuda::instantiate(fmt::format("ops/attention/cuda/{}.cuh", is(Kind::wide) ? "wide" : function), {}).module;
     cuda::add_entry(source,
-                    {job_.entry_name(fmt::format("{}_{}x{}", kind, tiling_.rows, tiling_.keys)),
-                     job_.function("prefill_" + kind, tiling),
-                     variant_.is_wgmma ? "WgmmaParameters" : "PrefillParameters", threads(),
-                     variant_.is_wgmma ? 1 : 2});
+                    is(Kind::wide)
+                        ? wide().entry(name)
+                        : cuda::Entry{job_.entry_name(name), job_.function(function, source_of(tiling_)),
+                                      is(Kind::wgmma) ? "WgmmaParameters" : "PrefillParameters",
+                                      threads(), is(Kind::wgmma) || tiling_.slices > 1 ? 1 : 2});
     return source;
   }
 
@@ -89,28 +105,47 @@ class Prefill {
 
   void describe(LaunchList& launches) const {
     if (variant_.is_mixed) decode_.describe(launches);
-    const i64 row_tiles = ceil_div(batch_.q_rows, tokens());
-    const i64 most_tiles = batch_.heads / config_.pack() *
-                           (batch_.indexing.is_dense() ? batch_.sequences * row_tiles
-                                                       : row_tiles + batch_.padded_sequences());
-    const bool two_fit =
-        !variant_.is_wgmma && 2 * shared_bytes() < job_.target.shared_memory_per_block;
-    const i64 resident_blocks = i64{two_fit ? 2 : 1} * job_.target.sm_count;
-    Launch& launch = cuda::add_launch(launches, std::min(most_tiles, resident_blocks), threads());
+    const i64 most_tiles =
+        batch_.indexing.is_uniform()
+            ? batch_.sequences * tiles(batch_.indexing.is_sparse ? 1 : batch_.q_rows)
+            : tiles(batch_.q_rows) + (batch_.padded_sequences() * tiles(1));
+    const bool two_fit = is(Kind::mma) && 2 * shared_bytes() < job_.target.shared_memory_per_block;
+    const i64 resident = i64{two_fit ? 2 : 1} * job_.target.sm_count / cluster_size();
+    Launch& launch = cuda::add_launch(launches, std::min(most_tiles, resident) * cluster_size(),
+                                      threads(), cluster_size());
     launch.entry = variant_.is_mixed ? 2 : 0;
+    const int split_queries = variant_.is_mixed ? max_split_queries : 0;
+    if (is(Kind::wide)) {
+      SplitParameters& p = wide().bind(launch);
+      job_.bind_batch(launch, p.batch);
+      p.max_queries = split_queries;
+      return;
+    }
     launch.shared_bytes = static_cast<std::size_t>(shared_bytes());
-    auto& p = variant_.is_wgmma ? bind_maps(launch) : launch.parameters<PrefillParameters>();
+    auto& p = is(Kind::wgmma) ? bind_maps(launch) : launch.parameters<PrefillParameters>();
     job_.bind_batch(launch, p.batch);
-    p.split_queries = variant_.is_mixed ? max_split_queries : 0;
+    p.split_queries = split_queries;
   }
 
  private:
-  [[nodiscard]] int tokens() const { return tiling_.rows / config_.pack(); }
+  [[nodiscard]] bool is(Kind kind) const { return variant_.kind == kind; }
+  [[nodiscard]] int cluster_size() const { return variant_.rows / tiling_.rows; }
+  [[nodiscard]] WideKernel wide() const {
+    return {job_, {.cluster_size = cluster_size(), .splits_keys = false}};
+  }
+  [[nodiscard]] int tokens() const { return variant_.rows / config_.pack(); }
+  /// The tiles of a sequence with this many queries.
+  [[nodiscard]] i64 tiles(i64 queries) const {
+    return is(Kind::wide) ? batch_.kv_heads * ceil_div(queries * config_.group, variant_.rows)
+                          : batch_.heads / config_.pack() * ceil_div(queries, tokens());
+  }
   [[nodiscard]] int threads() const {
-    return variant_.is_wgmma ? tiling_.wgmma_threads() : mma_warps * tile::warp_size;
+    if (is(Kind::wide)) return wide_threads;
+    return is(Kind::wgmma) ? tiling_.wgmma_threads() : mma_warps * tile::warp_size;
   }
   [[nodiscard]] int shared_bytes() const {
-    return tiling_.shared_bytes(variant_.is_wgmma ? config_.widened() : config_);
+    return bookkeeping_bytes +
+           (is(Kind::wgmma) ? tiling_.wgmma_bytes(config_) : tiling_.mma_bytes(config_));
   }
 
   PrefillParameters& bind_maps(Launch& launch) const {
@@ -127,12 +162,14 @@ class Prefill {
   [[nodiscard]] double block_microseconds() const {
     const int widths = config_.d + config_.dv;
     // With 16 rows to a warp, mma.sync takes as long to read shared memory as to multiply.
-    if (!variant_.is_wgmma) return (tiling_.rows + 40) * tiling_.keys * (widths + 64.0) / 2e6;
+    if (is(Kind::mma)) return (tiling_.rows + 40) * tiling_.keys * (widths + 64.0) / 2e6;
+    // Without multicast, L2 cannot keep up.
+    if (is(Kind::wide)) return wide().block_microseconds() * (cluster_size() > 1 ? 1 : 1.2);
     constexpr double cycles_per_microsecond = 1600;
     const int warpgroups = tiling_.rows / tile::wgmma_rows;
     const double products = tiling_.keys * widths / 32.0;
     const double softmax = tiling_.keys * 4.5;
-    const double widening = config_.has_float8_cache ? 3 * products : 0;
+    const double widening = config_.has_float8_cache ? 1.5 * products : 0;
     // The bound is the tensor cores, the exponential units, the loaders or one warpgroup's latency.
     return std::max({warpgroups * products, warpgroups * softmax, widening,
                      products + softmax + (100 * warpgroups)}) /
@@ -142,14 +179,13 @@ class Prefill {
   /// The time of the products and the softmax, for this many sequences of one length.
   [[nodiscard]] double microseconds(i64 sequences, double q_len) const {
     const double kv_len = std::max(mean_kv_len(batch_), batch_.indexing.is_dense() ? 0 : q_len);
-    const double most_keys = std::min(kv_len, real(batch_.window) + tokens());
+    const double most_keys = std::min(kv_len, (real(batch_.window) * (batch_.masking.is_two_sided ? 2 : 1)) + tokens());
     const auto blocks_of_tile = [&](double later_queries) {
       const double keys = std::clamp(kv_len - (batch_.causal ? later_queries : 0), 0.0, most_keys);
       return (keys / tiling_.keys) + 1;
     };
-    const i64 packs = batch_.heads / config_.pack();
-    const double tiles = real(sequences * packs) * std::ceil(q_len / tokens());
-    const int sms = job_.target.sm_count;
+    const double tiles = real(sequences * this->tiles(static_cast<i64>(std::ceil(q_len))));
+    const int sms = job_.target.sm_count / cluster_size();
     // Short causal tiles fill the idle SMs of the last wave, but tiles of equal length do not.
     return block_microseconds() *
            std::max({blocks_of_tile(0), tiles * blocks_of_tile(q_len / 2) / sms,
@@ -158,35 +194,27 @@ class Prefill {
 
   [[nodiscard]] Status wgmma_accepts() const {
     const auto [d, dv] = std::pair(config_.d, config_.dv);
-    const bool is_float8 = config_.has_float8_cache;
-    // TMA pads a head's last panel of 64 columns with zeros.
-    const auto fits = [&](int width) {
-      const bool ends_in_second_panel = width > 64 && width < 128 && width % tile::wgmma_depth == 0;
-      return width % tile::tile_depth == 0 || (ends_in_second_panel && !is_float8);
-    };
-    if (!fits(d) || !fits(dv)) {
-      return decline("d is {} and dv is {}, each needs to be a multiple of 64{}", d, dv,
-                     is_float8 ? " with an fp8 cache" : ", or 80, 96 or 112");
-    }
+    if (config_.is_wide()) return decline("d is {} and dv is {}, needs at most 256", d, dv);
+    if (config_.d_rope > 0) return decline("takes no k_rope_cache");
     if (tiling_.rows > 128) {
-      if (std::max(d, dv) > 64) {
-        return decline("d is {} and dv is {}, needs at most 64 for three warpgroups", d, dv);
+      if (std::max(d, dv) > 80) {
+        return decline("d is {} and dv is {}, needs at most 80 for three warpgroups", d, dv);
       }
-      if (is_float8) return decline("needs a 16-bit cache for three warpgroups");
+      if (config_.has_float8_cache) return decline("needs a 16-bit cache for three warpgroups");
       if (tiling_.box_keys(config_) == 0) {
-        return decline("page_size is {}, needs a multiple of 8 for three warpgroups",
-                       config_.page_size);
+        return decline("needs pages of a multiple of 8 keys for three warpgroups");
       }
     }
-    if (shared_bytes() > tile::hopper_shared_bytes) {
-      return decline("d is {} and dv is {}, too wide for {} rows", d, dv, tiling_.rows);
-    }
-    return is_float8 ? job_.can_map({job_.call.q})
-                     : job_.can_map({job_.call.q, job_.call.k, job_.call.v});
+    const Status status = job_.fits(shared_bytes());
+    return status ? job_.can_map({job_.call.q, job_.call.k, job_.call.v}) : status;
   }
 
   [[nodiscard]] Status mma_accepts() const {
-    if (tiling_.rows == 64) return {};
+    if (config_.is_wide() != (tiling_.slices > 1)) {
+      return decline("d is {} and dv is {}, needs {} 256 for {} rows", config_.d, config_.dv,
+                     config_.is_wide() ? "at most" : "one over", tiling_.rows);
+    }
+    if (tiling_.rows <= 64) return job_.can_slice(tiling_.slices);
     if (hopper.contains(job_.target) && config_.dv > 64 &&
         !std::has_single_bit(static_cast<unsigned>(config_.pack()))) {
       return decline("a head ratio of {} would spill registers on Hopper", config_.group);
@@ -201,26 +229,34 @@ class Prefill {
   const Config& config_;
   Variant variant_;
   Tiling tiling_;
-  SplitKeys decode_;
+  Decode decode_;
 };
 
 }  // namespace
 
 void provide_prefill_kernels(const Op& op, const Target& target, KernelList& kernels) {
   const auto add = [&](const Variant& variant) {
-    const auto [is_wgmma, rows, is_mixed] = variant;
+    const auto [kind, rows, is_mixed] = variant;
     // Kernels agree bit for bit if they take the same blocks of keys, as all the wgmma ones do.
     const KernelMetadata metadata{
-        .name = fmt::format("{}_{}{}", is_wgmma ? "wgmma" : "mma", rows, is_mixed ? "_mixed" : ""),
-        .targets = is_wgmma ? hopper : any_gpu,
+        .name = fmt::format("{}_{}{}", variant.kind_name(), rows, is_mixed ? "_mixed" : ""),
+        .targets = kind == Kind::mma ? any_gpu : hopper,
         .design = {{"tile_rows", rows}},
-        .batch_invariant = !is_mixed && (is_wgmma || (rows == 64 && !hopper.contains(target)))};
-    kernels.push_back(std::make_unique<TensorCoreKernel<Prefill, Variant>>(op, metadata, variant));
+        .batch_invariant =
+            !is_mixed && (kind != Kind::mma || (rows <= 64 && !hopper.contains(target)))};
+    if (kind == Kind::wide) {
+      kernels.push_back(
+          std::make_unique<TensorCoreKernel<Prefill<WideDecode>, Variant>>(op, metadata, variant));
+    } else {
+      kernels.push_back(
+          std::make_unique<TensorCoreKernel<Prefill<SplitKeys>, Variant>>(op, metadata, variant));
+    }
   };
   for (const bool is_mixed : {false, true}) {
     if (is_mixed && !CallView(op).has_q_offsets) break;
-    for (const int rows : {64, 128, 192}) add({true, rows, is_mixed});
-    for (const int rows : {64, 128}) add({false, rows, is_mixed});
+    for (const int rows : {64, 128, 192}) add({Kind::wgmma, rows, is_mixed});
+    for (const int rows : {64, 128}) add({Kind::wide, rows, is_mixed});
+    for (const int rows : {32, 64, 128}) add({Kind::mma, rows, is_mixed});
   }
 }
 

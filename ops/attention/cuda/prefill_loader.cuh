@@ -14,16 +14,21 @@ inline constexpr int work_stages = 4;
 template <class T, Config config, Tiling tiling>
 struct WgmmaShared {
   static constexpr int consumer_warps = tiling.rows / 16;
+  /// With fp8 queries, Q K^T runs on the fp8 tensor cores. P V never does.
+  using Query = typename Cache<T, config.has_float8_queries>::Element;
+  using Key = tile::Conditional<config.has_float8_queries, Query, Operand<T, config>>;
 
   TILE_DEVICE void initialize() {
+#pragma unroll
+    for (tile::Barrier& barrier : landed) barrier.initialize(1);
     work_ring.initialize(1, consumer_warps + tiling.stages);
     q_ring.initialize(1, consumer_warps);
     k_ring.initialize(1, consumer_warps);
     v_ring.initialize(1, consumer_warps);
   }
 
-  tile::SharedTile<T, tiling.rows, config.d> q;
-  tile::SharedTile<Operand<T, config>, tiling.keys, config.d> k[tiling.stages];
+  tile::SharedTile<Query, tiling.rows, config.d> q;
+  tile::SharedTile<Key, tiling.keys, config.d> k[tiling.stages];
   tile::SharedTile<Operand<T, config>, tiling.keys, config.dv> v[tiling.stages];
   WorkTile work[work_stages];
 
@@ -31,6 +36,7 @@ struct WgmmaShared {
   tile::StageBarriers<1> q_ring;
   tile::StageBarriers<tiling.stages> k_ring;
   tile::StageBarriers<tiling.stages> v_ring;
+  tile::Barrier landed[tiling.stages];  ///< For TMA loads that their warp has yet to finish.
 };
 
 /// By the whole block: zeroes the last rows of q, which are too few for another token's heads. No
@@ -58,8 +64,8 @@ TILE_DEVICE void schedule_tiles(const WgmmaParameters& p, WgmmaShared<T, config,
   ScanState scan_state;
   for (u32 round = 0;; ++round) {
     const auto at = tile::PipelineState<work_stages>::after(round);
-    // A dense call's tiles follow from its shapes, so it can be scheduled before the PDL wait.
-    if (!is_dense) tile::wait_for_predecessor();
+    // Tiles that follow from shapes can be scheduled before the PDL wait.
+    if (!config.indexing.is_uniform() || config.masking.has_spans) tile::wait_for_predecessor();
     const WorkTile work = Scheduler::at(p.prefill, round, scan_state);
     if (is_leader) {
       shared.work_ring.wait_until_free(at);
@@ -70,12 +76,12 @@ TILE_DEVICE void schedule_tiles(const WgmmaParameters& p, WgmmaShared<T, config,
     tile::wait_for_predecessor();
     if (is_leader) {
       shared.q_ring.acquire(tile::PipelineState<1>::after(round),
-                            Scheduler::tokens * Scheduler::pack * config.q_row_bytes());
+                            Scheduler::tokens * Scheduler::pack * (sizeof(shared.q) / tiling.rows));
 #pragma unroll
       for (int panel = 0; panel < shared.q.panel_count; ++panel) {
         tile::load_box(
             &shared.q.panels[panel], p.q,
-            {panel * tile::tile_depth, work.first_head, work.sequence.q_begin + work.first_token,
+            {panel * shared.q.panel_columns, work.first_head, work.sequence.q_begin + work.first_token,
              is_dense ? work.sequence.index : 0},
             shared.q_ring.full(0));
       }
@@ -84,82 +90,117 @@ TILE_DEVICE void schedule_tiles(const WgmmaParameters& p, WgmmaShared<T, config,
   }
 }
 
-/// By one warp for each stage: loads that stage's keys and values. A block uses TMA if all its keys
-/// are live and the pages are large enough. Otherwise the warp gathers it with cp.async and widens
-/// any fp8. It can afford to wait for those copies, as the other stages have their own warps.
+/// One warp for each stage loads that stage's keys and values: by TMA if the pages are large
+/// enough, and otherwise with cp.async. It then widens any fp8, and zeroes dead values. It can
+/// afford to wait for its loads, as the other stages have their own warps.
 template <class T, Config config, Tiling tiling>
-TILE_DEVICE void load_kv(const WgmmaParameters& p, WgmmaShared<T, config, tiling>& shared,
-                         int stage) {
-  constexpr int box_keys = tiling.box_keys(config);
-  // Three consumer warpgroups leave few registers, but then only a sequence's ends are gathered.
-  constexpr int unrolling = tiling.rows > 128 ? 1 : 4;
-  const Batch& batch = p.prefill.batch;
-  const int lane = tile::lane_index();
+class StageLoader {
+ public:
+  TILE_DEVICE StageLoader(const WgmmaParameters& p, WgmmaShared<T, config, tiling>& shared,
+                          u32 stage)
+      : p_(p), shared_(shared), at_{stage} {}
 
-  tile::PipelineState<tiling.stages> at{static_cast<u32>(stage)};
-  tile::wait_for_predecessor();
-  int block = stage;
-  for (u32 round = 0;; ++round) {
-    const auto work_at = tile::PipelineState<work_stages>::after(round);
-    shared.work_ring.wait(work_at);
-    const WorkTile& work = shared.work[work_at.stage];
-    if (work.blocks == 0) return;
-    // Rebuilt from shared memory after each wait, as these warps have few registers.
-    const auto source_of = [&] { return KvLocator<T, config>(batch, work.sequence, work.kv_head); };
+  TILE_DEVICE void run() {
+    tile::wait_for_predecessor();
+    int block = at_.stage;
+    for (u32 round = 0;; ++round) {
+      const auto work_at = tile::PipelineState<work_stages>::after(round);
+      shared_.work_ring.wait(work_at);
+      const WorkTile& work = shared_.work[work_at.stage];
+      if (work.blocks == 0) return;
 #pragma unroll 1
-    for (; block < work.blocks; block += tiling.stages, at.phase ^= 1) {
-      const int first_key = work.last_key - block * tiling.keys;
-      const bool by_boxes = box_keys > 0 && source_of().are_live(first_key, tiling.keys);
-      // With TMA each of the first few lanes issues a box. Without, each lane finds one key.
-      const int own_key = first_key + lane * tile::max(box_keys, 1);
-      const int entry = source_of().entry_of(own_key);
-      const auto load = [&](auto& to, auto& ring, const tile::TensorMap& map,
-                            const HeadTensor& cache) {
-        ring.wait_until_free(at);
-        const auto source = source_of();
-        if (by_boxes) {
-          if (lane == 0) ring.full(stage).arrive_expecting(sizeof(to));
-          __syncwarp();
-#pragma unroll
-          for (int panel = 0; panel < to.panel_count; ++panel) {
-            if (lane * box_keys >= tiling.keys) break;
-            tile::load_box(to.panels[panel].from_row(lane * box_keys), map,
-                           source.coordinates(own_key, entry, panel * tile::tile_depth),
-                           ring.full(stage));
-          }
-          return;
-        }
-        int next_entry = entry;
-#pragma unroll 1
-        for (int row = 0; row < tiling.keys; row += tile::warp_size) {
-          const int key = first_key + row + lane;
-          const auto* own =
-              source.locate(cache, key, box_keys > 0 ? source.entry_of(key) : next_entry);
-          next_entry = source.entry_of(key + tile::warp_size);
-          const int count = tile::min(tiling.keys - row, tile::warp_size);
-          if constexpr (config.has_float8_cache) {
-            copy_rows<false, unrolling>(bytes_in(to), row, own, 0, count);
-          } else {
-            copy_rows<false, unrolling>(to, row, own, 0, count);
-          }
-        }
-        tile::commit_copies();
-        tile::wait_for_copies<0>();
-        if constexpr (config.has_float8_cache) {
-          __syncwarp();
-          widen_in_place(to);
-        }
-        tile::fence_async_proxy();
-        __syncwarp();
-        if (lane == 0) ring.full(stage).arrive();
-      };
-      load(shared.k[stage], shared.k_ring, p.k, batch.k);
-      load(shared.v[stage], shared.v_ring, p.v, batch.v);
+      for (; block < work.blocks; block += tiling.stages, at_.phase ^= 1) {
+        const int first_key = work.last_key - block * tiling.keys;
+        const int entry = source_of(work).entry_of(own_key(first_key));
+        load<false>(shared_.k[at_.stage], shared_.k_ring, work, first_key, entry);
+        load<true>(shared_.v[at_.stage], shared_.v_ring, work, first_key, entry);
+      }
+      block -= work.blocks;
+      __syncwarp();
+      shared_.work_ring.release(tile::PerThreadRelease{work_at.stage});
     }
-    block -= work.blocks;
-    __syncwarp();
-    shared.work_ring.release(tile::PerThreadRelease{work_at.stage});
   }
-}
+
+ private:
+  using Source = KvLocator<T, config>;
+  using Element = typename Source::Element;
+  static constexpr int box_keys = tiling.box_keys(config);
+
+  /// It is rebuilt from shared memory after each wait, as these warps have few registers.
+  TILE_DEVICE Source source_of(const WorkTile& work) const {
+    return {p_.prefill.batch, work.sequence, work.kv_head, work.keys};
+  }
+  /// With TMA each of the first few lanes issues a box. Without, each lane finds one key.
+  static TILE_DEVICE int own_key(int first_key) {
+    return first_key + tile::lane_index() * tile::max(box_keys, 1);
+  }
+
+  template <bool is_values, class Tile>
+  TILE_DEVICE void load(Tile& to, tile::StageBarriers<tiling.stages>& ring, const WorkTile& work,
+                        int first_key, int entry) {
+    constexpr bool widens = sizeof(Element) < sizeof(typename Tile::Element);
+    auto& landing = landing_in<Element>(to);
+    ring.wait_until_free(at_);
+    // A dead key does no harm, since the mask replaces its score.
+    const bool clears =
+        is_values && box_keys > 0 && source_of(work).brings_dead(first_key, tiling.keys);
+    if constexpr (box_keys > 0) {
+      const bool is_final = !widens && !clears;
+      tile::Barrier& barrier = is_final ? ring.full(at_.stage) : shared_.landed[at_.stage];
+      load_boxes(landing, is_values ? p_.v : p_.k, source_of(work), first_key, entry, barrier);
+      if (is_final) return;
+      barrier.wait(landed_phase_);
+      landed_phase_ ^= 1;
+    } else {
+      const Batch& batch = p_.prefill.batch;
+      gather(landing, is_values ? batch.v : batch.k, source_of(work), first_key, entry);
+    }
+    if constexpr (widens) {
+      widen_in_place<true>(to);
+      __syncwarp();
+    }
+    if (clears) source_of(work).clear_dead(to, first_key);
+    tile::fence_async_proxy();
+    __syncwarp();
+    if (tile::lane_index() == 0) ring.full(at_.stage).arrive();
+  }
+
+  template <class Tile>
+  static TILE_DEVICE void load_boxes(Tile& to, const tile::TensorMap& map, const Source& source,
+                                     int first_key, int entry, tile::Barrier& barrier) {
+    constexpr int panel_bytes = tiling.keys * tile::line_bytes;
+    const int row = tile::lane_index() * box_keys;
+    if (row == 0) barrier.arrive_expecting(sizeof(to));
+    __syncwarp();
+#pragma unroll
+    for (int panel = 0; panel < sizeof(to) / panel_bytes; ++panel) {
+      if (row >= tiling.keys) break;
+      const int column = panel * tile::line_bytes / sizeof(Element);
+      tile::load_box(reinterpret_cast<tile::u8*>(&to) + panel * panel_bytes + row * tile::line_bytes,
+                     map, source.coordinates(first_key + row, entry, column), barrier);
+    }
+    __syncwarp();
+  }
+
+  template <class Tile>
+  static TILE_DEVICE void gather(Tile& to, const HeadTensor& cache, const Source& source,
+                                 int first_key, int entry) {
+#pragma unroll 1
+    for (int row = 0; row < tiling.keys; row += tile::warp_size) {
+      const int key = own_key(first_key + row);
+      const Element* own = source.locate(cache, key, entry);
+      entry = source.entry_of(key + tile::warp_size);
+      copy_rows(to, row, own, 0, tile::min(tiling.keys - row, tile::warp_size));
+    }
+    tile::commit_copies();
+    tile::wait_for_copies<0>();
+    __syncwarp();
+  }
+
+  const WgmmaParameters& p_;
+  WgmmaShared<T, config, tiling>& shared_;
+  tile::PipelineState<tiling.stages> at_;
+  u32 landed_phase_ = 0;
+};
 
 }  // namespace opkiln::attention

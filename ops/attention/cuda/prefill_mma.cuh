@@ -10,23 +10,27 @@ namespace opkiln::attention {
 template <class T, Config config, Tiling tiling>
 TILE_DEVICE void prefill_mma(const PrefillParameters& p) {
   using Scheduler = TileScheduler<config, tiling>;
-  constexpr int warp_rows = tiling.rows / mma_warps;
-  using Attention = WarpAttention<T, config, Scheduler::pack, warp_rows / 16, tiling.keys>;
-  static_assert(tiling.keys <= mma_warps * copied_rows, "a warp copies its keys in one go");
+  constexpr int warp_rows = tiling.rows * tiling.slices / mma_warps;
+  constexpr int warp_keys = tiling.slices > 1 ? tiling.keys / mma_warps : copied_rows;
+  using Attention =
+      WarpAttention<T, config, Scheduler::pack, warp_rows / 16, tiling.keys, tiling.slices>;
+  static_assert(tiling.keys <= mma_warps * warp_keys, "a warp copies its keys in one go");
+  static_assert(tiling.slices == 1 || tiling.slices == mma_warps, "there is one exchange");
   // The scheduler's state is kept here too, since the main loop needs every register.
   struct Shared {
     tile::SharedTile<T, tiling.rows, config.d> q;
     typename Attention::KeyTile k;
     typename Attention::ValueTile v;
+    typename Attention::Exchange exchange;
     WorkTile work;
     ScanState scan_states[tile::warp_size];
   };
-  static_assert(sizeof(Shared) == tiling.shared_bytes(config));
+  static_assert(sizeof(Shared) == tiling.mma_bytes(config) + bookkeeping_bytes);
   Shared& shared = tile::shared_memory<Shared>();
   const Batch& batch = p.batch;
   const WorkTile& work = shared.work;
   const int warp = tile::warp_index();
-  const int first_row = warp * warp_rows;
+  const int first_row = warp / tiling.slices * warp_rows;
 
   if (warp == 0) shared.scan_states[threadIdx.x] = {};
   tile::wait_for_predecessor();
@@ -41,32 +45,34 @@ TILE_DEVICE void prefill_mma(const PrefillParameters& p) {
 
     const RowMap<Scheduler::pack> rows = Scheduler::rows_of(work, first_row);
     Attention::copy_queries(shared.q, first_row, batch, work.sequence, rows);
-    const auto copy = [&](auto& to, const HeadTensor& cache, int block_key) {
-      if (warp * copied_rows < tiling.keys) {
-        const KvLocator<T, config> source(batch, work.sequence, work.kv_head);
-        const int key = block_key + warp * copied_rows + tile::lane_index() % copied_rows;
-        copy_rows(to, warp * copied_rows, source.locate(cache, key, source.entry_of(key)), 0);
+    const auto copy = [&](bool is_values, int block_key) {
+      if (const int row = warp * warp_keys; row < tiling.keys) {
+        const KvLocator<T, config> source(batch, work.sequence, work.kv_head, work.keys);
+        const int key = block_key + row + tile::lane_index() % warp_keys;
+        const int entry = source.entry_of(key);
+        if (is_values) {
+          copy_rows(shared.v, row, source.locate(batch.v, key, entry), 0, warp_keys);
+        } else {
+          source.copy_keys(shared.k, row, key, entry, 0, warp_keys);
+        }
       }
       tile::commit_copies();
     };
-    copy(shared.k, batch.k, work.last_key);
-    const ScoreScale<config.has_softcap> scaling(batch);
-    if (scaling.negates_q) Attention::negate_queries(shared.q, first_row);
+    copy(false, work.last_key);
 
     typename Attention::Promoted memory;
-    Attention attention(batch, work.sequence, rows);
+    Attention attention(batch, work.sequence, rows, shared.exchange);
     attention.promote_to(memory);
-    attention.template convert_queries<0>(shared.q, first_row);
+    attention.template prepare_queries<0>(shared.q, first_row);
 #pragma unroll 1
     for (int left = work.blocks, key = work.last_key; left > 0; --left, key -= tiling.keys) {
       tile::wait_for_copies<0>();
       __syncthreads();
-      copy(shared.v, batch.v, key);
-      attention.score(shared.q, first_row, shared.k, scaling, key,
-                      tile::promotes_at<T, tiling.keys>(key));
+      copy(true, key);
+      attention.score(shared.q, first_row, shared.k, key, tile::promotes_at<T, tiling.keys>(key));
       tile::wait_for_copies<0>();
       __syncthreads();
-      if (left > 1) copy(shared.k, batch.k, key - tiling.keys);
+      if (left > 1) copy(false, key - tiling.keys);
       attention.add_values(shared.v);
     }
     attention.store(batch, work.sequence, Scheduler::rows_of(work, first_row));

@@ -7,8 +7,8 @@
 // first turn.
 #pragma once
 
+#include "ops/attention/cuda/masks.cuh"
 #include "ops/attention/cuda/prefill_loader.cuh"
-#include "ops/attention/cuda/scores.cuh"
 #include "tile/products.cuh"
 
 namespace opkiln::attention {
@@ -18,9 +18,11 @@ class Consumer {
  public:
   using Shared = WgmmaShared<T, config, tiling>;
   static constexpr int warpgroups = tiling.rows / tile::wgmma_rows;
+  /// The loads pad a head with zeros, up to whole steps of wgmma.
+  static constexpr int sum_count = tile::ceil_div(config.dv, 16) * 8;
 
   TILE_DEVICE Consumer(const Batch& batch, Shared& shared, int warp,
-                       tile::PromotedMemory<config.dv / 2>& promoted)
+                       tile::PromotedMemory<sum_count>& promoted)
       : batch_(batch), shared_(shared), scaling_(batch), warp_(warp), promoted_(promoted) {}
 
   TILE_DEVICE void run() {
@@ -36,7 +38,8 @@ class Consumer {
       int left = tile::uniform(work.blocks);
       if (left == 0) break;
       int key = work.last_key;
-      const RowMask mask(batch_, work.sequence, Scheduler::rows_of(work, 16 * warp_));
+      const Mask mask(batch_, work.sequence, Scheduler::rows_of(work, 16 * warp_));
+      if constexpr (config.has_head_scales) scaling_ = ScoreScale<config>(batch_, work.kv_head);
       load_q();
 
       shared_.k_ring.wait(k_at_);
@@ -74,8 +77,10 @@ class Consumer {
 
  private:
   using Scheduler = TileScheduler<config, tiling>;
-  static constexpr int depth_steps = config.d / tile::wgmma_depth;
-  static constexpr bool converts_q = !tile::is_same<Operand<T, config>, T>;
+  using Mask = RowMask<config, Scheduler::pack>;
+  static constexpr int depth = tile::instruction_depth<typename Shared::Key>;
+  static constexpr int depth_steps = tile::ceil_div(config.d, depth);
+  static constexpr bool converts_q = !tile::is_same<typename Shared::Query, typename Shared::Key>;
   // Named barriers: one for each warpgroup's ping-pong turn, then a private one for each.
   static constexpr int first_turn_barrier = 2;
   static constexpr int first_own_barrier = first_turn_barrier + warpgroups;
@@ -112,7 +117,7 @@ class Consumer {
       const auto& q = warpgroups > 1 ? k_at_.rematerialize(shared_.q) : shared_.q;
 #pragma unroll
       for (int step = 0; step < depth_steps; ++step) {
-        q_[step] = q.fragment(tile::Side::left, 16 * warp_, step * tile::wgmma_depth);
+        q_[step] = q.fragment(tile::Side::left, 16 * warp_, step * depth);
       }
     }
   }
@@ -120,7 +125,7 @@ class Consumer {
   /// Call it once the keys have arrived. It returns with this block's scores masked and ready, and
   /// the previous block's P V in flight.
   TILE_DEVICE void run_turn(bool is_first, bool has_values, bool is_last,
-                            const RowMask<Scheduler::pack>& mask, int key) {
+                            const Mask& mask, int key) {
     wait_for_turn();
     start_scores();
 
@@ -138,7 +143,7 @@ class Consumer {
     if (tiling.q_in_registers ? is_first : is_last) shared_.q_ring.release(0);
     if constexpr (converts_q) tile::scale_rows(scores_, row_scales_);
     scaling_.cap(scores_);
-    mask.apply(scores_, key);
+    mask.apply(scores_, key, scaling_);
   }
 
   TILE_DEVICE void start_scores() {
@@ -171,7 +176,7 @@ class Consumer {
   template <class Wait>
   TILE_DEVICE void store(u32 work_stage, Wait wait_for_sums) {
     const WorkTile& work = shared_.work[work_stage];
-    store_results<T, config.dv>(batch_, work.sequence, Scheduler::rows_of(work, 16 * warp_),
+    store_results<T, config, config.dv>(batch_, work.sequence, Scheduler::rows_of(work, 16 * warp_),
                                 softmax_, sums_, promoted_, wait_for_sums);
     __syncwarp();
     shared_.work_ring.release(tile::PerThreadRelease{work_stage});
@@ -179,7 +184,7 @@ class Consumer {
 
   const Batch& batch_;
   Shared& shared_;
-  const ScoreScale<config.has_softcap> scaling_;
+  ScoreScale<config> scaling_;
   const int warp_;
   tile::PipelineState<1> q_at_;
   tile::PipelineState<tiling.stages> k_at_;
@@ -190,15 +195,15 @@ class Consumer {
   tile::Fragment q_[depth_steps];
   float scores_[tiling.keys / 2];
   tile::Fragment weights_[tiling.keys / tile::wgmma_depth];
-  float sums_[config.dv / 2];
-  tile::PromotedSums<config.dv / 2> promoted_;
+  float sums_[sum_count];
+  tile::PromotedSums<sum_count> promoted_;
 };
 
 template <class T, Config config, Tiling tiling>
 TILE_DEVICE void prefill_wgmma(const WgmmaParameters& p) {
   using Shared = WgmmaShared<T, config, tiling>;
   constexpr int warpgroups = tiling.rows / tile::wgmma_rows;
-  static_assert(sizeof(Shared) == tiling.shared_bytes(config.widened()));
+  static_assert(sizeof(Shared) == tiling.wgmma_bytes(config) + bookkeeping_bytes);
   static_assert(tiling.stages < 4, "the last warpgroup has a warp for each stage, and one more");
   Shared& shared = tile::shared_memory<Shared>();
   const int warp = tile::warp_index();
@@ -221,12 +226,12 @@ TILE_DEVICE void prefill_wgmma(const WgmmaParameters& p) {
     if (stage < 0) {
       schedule_tiles(p, shared);
     } else if (stage < tiling.stages) {
-      load_kv(p, shared, stage);
+      StageLoader<T, config, tiling>(p, shared, stage).run();
     }
   } else {
     if constexpr (warpgroups > 1) tile::grow_registers_to<warpgroups == 2 ? 224 : 160>();
     tile::wait_for_predecessor();
-    tile::PromotedMemory<config.dv / 2> promoted;
+    tile::PromotedMemory<Consumer<T, config, tiling>::sum_count> promoted;
     Consumer<T, config, tiling>(p.prefill.batch, shared, warp, promoted).run();
   }
 }

@@ -7,7 +7,7 @@
 // a partial result for combine.cuh.
 #pragma once
 
-#include "ops/attention/cuda/scores.cuh"
+#include "ops/attention/cuda/masks.cuh"
 #include "ops/attention/cuda/work_scan.cuh"
 
 namespace opkiln::attention {
@@ -62,7 +62,8 @@ struct Segment {
   int kv_head;
   int first_row;
   StepRange steps;
-  u32 first_step;  ///< The tile's first block of keys. Above 0 only with a sliding window.
+  u32 first_step;   ///< The tile's first block of keys. Above 0 only with a window or spans.
+  Range<int> keys;  ///< Those that any query sees.
 };
 
 /// A sequence's steps. In each pass over its keys, a worker's members take one tile of rows each.
@@ -70,9 +71,18 @@ template <Config config, Tiling tiling>
 class SequenceWork {
  public:
   TILE_DEVICE SequenceWork(const SplitParameters& p, const Sequence<int>& sequence) {
-    const Range<int> keys = p.batch.visible_keys(sequence, 0, sequence.q_len - 1);
-    first_step_ = static_cast<u32>(keys.begin) / tiling.keys;
-    steps_ = tile::max<int>(tile::ceil_div<u32>(keys.end, tiling.keys) - first_step_, 1);
+    if constexpr (config.masking.has_spans) {
+      // Each lane may have a sequence of its own.
+      const int queries = sequence.q_len > p.max_queries ? 0 : sequence.q_len;
+#pragma unroll 2
+      for (int query = 0; query < queries; ++query) {
+        keys_ = keys_.hull(p.batch.keys_of(sequence, query, config.masking));
+      }
+    } else {
+      keys_ = p.batch.visible_keys(sequence, 0, sequence.q_len - 1, config.masking);
+    }
+    first_step_ = static_cast<u32>(keys_.begin) / tiling.keys;
+    steps_ = tile::max<int>(tile::ceil_div<u32>(keys_.end, tiling.keys) - first_step_, 1);
     row_tiles_ = tile::ceil_div<u32>(sequence.q_len * config.group, tiling.rows);
     passes_ =
         (static_cast<u32>(p.batch.kv_heads) * row_tiles_ + (1 << p.team_shift) - 1) >> p.team_shift;
@@ -80,7 +90,8 @@ class SequenceWork {
 
   /// A scan over the steps of all sequences.
   static TILE_DEVICE auto scan(const SplitParameters& p, ScanState& scan_state) {
-    return WorkScan(p.batch, config.indexing, scan_state,
+    constexpr bool is_even = config.indexing.is_uniform() && !config.masking.has_spans;
+    return WorkScan(p.batch, config.indexing, is_even, scan_state,
                     [&p](const Sequence<int>& sequence) -> u32 {
                       const SequenceWork work(p, sequence);
                       return sequence.q_len > p.max_queries ? 0 : work.passes_ * work.cost();
@@ -103,17 +114,25 @@ class SequenceWork {
     segment.first_row = (item - segment.kv_head * row_tiles_) * tiling.rows;
     segment.steps = {steps_begin, at, share, worker};
     segment.first_step = first_step_;
+    segment.keys = keys_;
     return true;
   }
 
  private:
   TILE_DEVICE u32 cost() const { return start_cost(config) + steps_; }
 
+  Range<int> keys_{};
   u32 first_step_;
   u32 steps_;
   u32 row_tiles_;
   u32 passes_;
 };
+
+/// Whether a schedule that is made before the PDL wait holds after it. If not, it is only a hint.
+template <Config config>
+TILE_DEVICE bool has_constant_schedule(const SplitParameters& p) {
+  return !config.masking.has_spans && (config.indexing.is_uniform() || p.constant_indices);
+}
 
 template <Config config>
 TILE_DEVICE float* partial_row(const SplitParameters& p, int partial, int row) {

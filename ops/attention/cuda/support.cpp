@@ -8,17 +8,19 @@ namespace opkiln::attention {
 
 KernelMetadata with_needs(KernelMetadata metadata, const Op& op) {
   const CallView call(op);
-  const DTypeSet cached =
-      call.has_page_table ? half_dtypes | DTypeSet{DType::float8_e4m3fn} : half_dtypes;
+  const DTypeSet loaded =
+      call.has_k_scale ? half_dtypes | DTypeSet{DType::float8_e4m3fn} : half_dtypes;
   metadata.op = op.name;
-  for (const Slot slot : {call.q.slot, call.k.slot, call.v.slot, call.output.slot}) {
-    metadata.needs.push_back(
-        {.slot = slot,
-         .dtypes = slot == call.k.slot || slot == call.v.slot ? cached : half_dtypes,
-         .contiguous_rows = true,
-         .row_alignment = 16,
-         .row_multiple = 16});
-  }
+  const auto need = [&](Slot slot, DTypeSet dtypes) {
+    metadata.needs.push_back({.slot = slot,
+                              .dtypes = dtypes,
+                              .contiguous_rows = true,
+                              .row_alignment = 16,
+                              .row_multiple = 16});
+  };
+  for (const Slot slot : {call.q.slot, call.k.slot, call.v.slot}) need(slot, loaded);
+  need(call.output.slot, half_dtypes);
+  if (call.has_k_rope_cache) need(call.k_rope_cache.slot, loaded);
   return metadata;
 }
 
@@ -29,11 +31,16 @@ Job::Job(const Problem& problem, const Target& target)
       batch(batch_of(call)),
       config{.d = static_cast<int>(call.d),
              .dv = static_cast<int>(call.dv),
+             .d_rope = static_cast<int>(batch.d_rope),
              .group = static_cast<int>(call.heads / std::max<i64>(call.kv_heads, 1)),
              .page_size = static_cast<int>(call.page_size),
              .indexing = batch.indexing,
+             .masking = batch.masking,
              .has_softcap = call.has_softcap,
-             .has_float8_cache = batch.has_float8_cache} {}
+             .has_float8_cache = batch.has_float8_cache,
+             .has_float8_queries = call.q->dtype == DType::float8_e4m3fn,
+             .has_head_scales = batch.q_scale.stride != 0 || batch.k_scale.stride != 0,
+             .has_int64_slots = call.slots && call.slots->dtype == DType::int64} {}
 
 std::string Job::entry_name(std::string_view kernel) const {
   return cuda::entry_name(problem.op().name, kernel, {call.q->dtype, call.k->dtype},
@@ -44,9 +51,31 @@ std::string Job::entry_name(std::string_view kernel) const {
 }
 
 std::string Job::config_source() const {
-  return fmt::format("Config{{{}, {}, {}, {}, {{{}, {}, {}}}, {}, {}}}", config.d, config.dv,
-                     config.group, config.page_size, call.has_q_offsets, call.has_kv_offsets,
-                     call.has_page_table, config.has_softcap, config.has_float8_cache);
+  const auto [has_q_offsets, has_kv_offsets, is_paged, is_sparse] = config.indexing;
+  const auto [is_two_sided, has_spans, mask] = config.masking;
+  return fmt::format(
+      "Config{{{}, {}, {}, {}, {}, {{{}, {}, {}, {}}}, {{{}, {}, MaskKind{{{}}}}}, {}, {}, {}, {}, {}}}",
+      config.d, config.dv, config.d_rope, config.group, config.page_size, has_q_offsets,
+      has_kv_offsets, is_paged, is_sparse, is_two_sided, has_spans, static_cast<int>(mask),
+      config.has_softcap, config.has_float8_cache, config.has_float8_queries,
+      config.has_head_scales, config.has_int64_slots);
+}
+
+std::string source_of(const Tiling& tiling) {
+  return fmt::format("Tiling{{{}, {}, {}, {}, {}}}", tiling.rows, tiling.keys, tiling.stages,
+                     tiling.q_in_registers, tiling.slices);
+}
+
+Status Job::can_slice(int slices) const {
+  if (slices == 1 || config.dv % (16 * slices) == 0) return {};
+  return decline("dv is {}, needs a multiple of {} for {} warps to share it", config.dv,
+                 16 * slices, slices);
+}
+
+Status Job::fits(int shared_bytes) const {
+  if (shared_bytes <= target.shared_memory_per_block) return {};
+  return decline("d is {} and dv is {}, too wide for the shared memory of {}", config.d, config.dv,
+                 to_string(target));
 }
 
 void Job::bind_batch(Launch& launch, Batch& to) const {
@@ -58,6 +87,7 @@ void Job::bind_batch(Launch& launch, Batch& to) const {
 
 Status Job::can_map(std::initializer_list<TensorArgument> tensors) const {
   for (const auto& [slot, tensor] : tensors) {
+    if (tensor == nullptr) continue;
     bool fits = tensor->numel() > 0;
     for (std::size_t axis = 0; axis < tensor->rank(); ++axis) {
       const i64 stride = tensor->strides[axis];
@@ -87,20 +117,25 @@ void Job::bind_map(Launch& launch, tile::TensorMap& map, const TensorArgument& t
   launch.bind_tensor_map(map, tensor.slot, spec);
 }
 
-Status Job::is_within_limits(int widest_head) const {
-  if (std::min(batch.d, batch.dv) == 0 || std::max(batch.d, batch.dv) > widest_head) {
-    return decline("d is {} and dv is {}, each needs to be from 8 to {}", batch.d, batch.dv,
-                   widest_head);
+Status Job::is_within_limits() const {
+  if (std::min(batch.d, batch.dv) == 0 || batch.d > 576 || batch.dv > 512) {
+    return decline("d is {} and dv is {}, needs from 8 to 576 and 512", batch.d, batch.dv);
   }
+  if (call.k_rope_cache &&
+      (call.dk * call.d_rope == 0 || call.dk * size_of(call.k->dtype) % tile::line_bytes != 0)) {
+    return decline("k_cache is {} wide beside k_rope_cache, needs a multiple of 128 bytes", call.dk);
+  }
+  if (batch.mask_keys > 1 && batch.mask.column != 1) return decline("mask needs a contiguous last axis");
   if (batch.heads == 0) return decline("q has no heads");
   // Positions are 32-bit, with room for a last partial tile.
   constexpr i64 limit = i64{1} << 30;
-  if (std::max({batch.sequences, result_rows(batch), batch.kv_rows * batch.page_size, batch.pages,
-                batch.page_size}) > limit) {
+  const i64 slots = call.slots ? batch.pages * batch.page_size : 0;
+  if (std::max({batch.sequences, result_rows(batch), batch.most_keys(), batch.pages,
+                batch.page_size, batch.mask_keys, slots}) > limit) {
     return decline("needs at most 2^30 sequences, pages, keys, and queries times heads");
   }
   for (const auto& [slot, indices] :
-       {call.q_offsets, call.kv_offsets, call.kv_lens, call.page_table}) {
+       {call.q_offsets, call.kv_offsets, call.kv_lens, call.page_table, call.slots, call.spans}) {
     if (indices != nullptr && indices->byte_range().end - indices->byte_range().begin > 4 * limit) {
       return decline("{} needs to lie within 4 GiB", problem.call().slot_name(slot));
     }

@@ -6,19 +6,67 @@
 // rounds (waves) and backward in odd ones, which balances their loads.
 #pragma once
 
-#include "ops/attention/cuda/scores.cuh"
+#include "ops/attention/cuda/masks.cuh"
 #include "ops/attention/cuda/work_scan.cuh"
 
 namespace opkiln::attention {
 
+/// A sequence's tiles form a grid: `packs` of heads, by as many tiles as its queries need.
+struct TilePlace {
+  u32 pack;
+  u32 tile;
+};
+
+/// By a whole warp: finds the tile that one of `takers` blocks or clusters has in `round`; false at
+/// the end of the work. Call it in order of round, with the same `scan_state`. A pack has `pack`
+/// heads, and `tiles_of(sequence)` tiles. Sequences of up to `skipped_queries` have none.
+template <Config config, int pack, class TilesOf>
+TILE_DEVICE bool find_tile(const Batch& batch, int skipped_queries, u32 round, u32 taker,
+                           u32 takers, ScanState& scan_state, TilesOf tiles_of,
+                           Sequence<int>& sequence, TilePlace& place) {
+  // The keys of a section take a third of L2: two sections are in flight where one ends, and each
+  // half of L2 may hold its own copy.
+  constexpr u32 l2_keys = (16 << 20) / config.key_and_value_bytes();
+  const u32 packs = static_cast<u32>(batch.heads) / pack;
+  WorkScan scan(batch, config.indexing, config.indexing.is_uniform(), scan_state,
+                [&](const Sequence<int>& each) -> u32 {
+                  return each.q_len > skipped_queries ? packs * tiles_of(each) : 0;
+                });
+  u32 offset;
+  if (!scan.seek(round * takers + (round % 2 == 0 ? taker : takers - 1 - taker), sequence, offset))
+    return false;
+
+  const u32 tiles = tiles_of(sequence);
+  const u32 held_keys = tile::max(tile::min(sequence.kv_len, static_cast<int>(batch.window)), 1);
+  const u32 width = tile::min(tile::max(l2_keys / held_keys, 1U) * (config.group / pack), packs);
+  const u32 sections = tile::ceil_div(packs, width);
+  const u32 section = offset / (width * tiles);
+  const u32 within = offset - section * width * tiles;
+  const u32 own_width = tile::min(width, packs - section * width);
+  const u32 later_sections =
+      (static_cast<u32>(batch.sequences) - sequence.index) * sections - 1 - section;
+  const u32 rank = within / own_width;
+  place = {section * width + within - rank * own_width,
+           later_sections % 2 == 0 ? tiles - 1 - rank : rank};
+  return true;
+}
+
+/// The blocks of `block_keys` that cover some keys. There is at least one, even if they are none.
+template <int block_keys>
+TILE_DEVICE Range<int> blocks_of(Range<int> keys) {
+  const int last = tile::max(keys.end - 1, 0) / block_keys;
+  return {tile::min(keys.begin / block_keys, last), last + 1};
+}
+
 /// A tile of queries, whose rows RowMap describes, and the blocks of keys that it sees.
 struct WorkTile {
   Sequence<int> sequence;
+  Range<int> keys;
   int first_token;
   int first_head;
   int kv_head;
   int last_key;  ///< The start of its last block of keys. The main loop runs backward from it.
-  int blocks;    ///< At least 1, even if all keys are masked. 0 marks the end of the work.
+  int blocks;    ///< 0 marks the end of the work.
 };
 
 template <Config config, Tiling tiling>
@@ -34,45 +82,25 @@ class TileScheduler {
 
   /// By a whole warp: this block's tile in `round`. Call it in order, with the same `scan_state`.
   static TILE_DEVICE WorkTile at(const PrefillParameters& p, u32 round, ScanState& scan_state) {
-    const Batch& batch = p.batch;
-    const u32 packs = static_cast<u32>(batch.heads) / pack;
-    const auto count_tiles = [&](const Sequence<int>& sequence) -> u32 {
-      return sequence.q_len > p.split_queries ? packs * tile::ceil_div<u32>(sequence.q_len, tokens)
-                                              : 0;
+    const auto tiles_of = [](const Sequence<int>& sequence) {
+      return tile::ceil_div<u32>(sequence.q_len, tokens);
     };
-    WorkScan scan(batch, config.indexing, scan_state, count_tiles);
-    const u32 place = round % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x;
     WorkTile work{};
-    u32 offset;
-    if (!scan.seek(round * gridDim.x + place, work.sequence, offset)) return work;
-    const Sequence<int>& sequence = work.sequence;
-
-    const u32 tiles = tile::ceil_div<u32>(sequence.q_len, tokens);
-    const u32 held_keys = tile::max(tile::min(sequence.kv_len, static_cast<int>(batch.window)), 1);
-    const u32 width = tile::min(tile::max(l2_keys / held_keys, 1U) * (config.group / pack), packs);
-    const u32 sections = tile::ceil_div(packs, width);
-    const u32 section = offset / (width * tiles);
-    const u32 within = offset - section * width * tiles;
-    const u32 own_width = tile::min(width, packs - section * width);
-    const u32 later_sections =
-        (static_cast<u32>(batch.sequences) - sequence.index) * sections - 1 - section;
-    const u32 rank = within / own_width;
-    work.first_token = (later_sections % 2 == 0 ? tiles - 1 - rank : rank) * tokens;
-    work.first_head = (section * width + within - rank * own_width) * pack;
+    TilePlace place;
+    if (!find_tile<config, pack>(p.batch, p.split_queries, round, blockIdx.x, gridDim.x, scan_state,
+                                 tiles_of, work.sequence, place)) {
+      return work;
+    }
+    work.first_token = place.tile * tokens;
+    work.first_head = place.pack * pack;
     work.kv_head = work.first_head / config.group;
-
-    const Range<int> keys = batch.visible_keys(
-        sequence, work.first_token, tile::min(work.first_token + tokens, sequence.q_len) - 1);
-    const int last_block = tile::max(keys.end - 1, 0) / tiling.keys;
-    work.last_key = last_block * tiling.keys;
-    work.blocks = tile::max(last_block - keys.begin / tiling.keys, 0) + 1;
+    const int last_token = rows_of(work, 0).end_token - 1;
+    work.keys = seen_keys<config>(p.batch, work.sequence, work.first_token, last_token).by_any;
+    const Range<int> blocks = blocks_of<tiling.keys>(work.keys);
+    work.last_key = (blocks.end - 1) * tiling.keys;
+    work.blocks = blocks.size();
     return work;
   }
-
- private:
-  /// The keys of a section take a third of L2: two sections are in flight where one ends, and each
-  /// half of L2 may hold its own copy.
-  static constexpr u32 l2_keys = (16 << 20) / config.key_and_value_bytes();
 };
 
 }  // namespace opkiln::attention

@@ -15,20 +15,23 @@ struct ScanState {
   MinOffsets<int> least;
 };
 
-/// A whole warp uses it together. `work_of(sequence)` gives a sequence's amount of work.
+/// A whole warp uses it together. `work_of(sequence)` gives a sequence's amount of work, which
+/// `is_even` if all have the same.
 template <class WorkOf>
 class WorkScan {
  public:
-  TILE_DEVICE WorkScan(const Batch& batch, Indexing indexing, ScanState& scan_state, WorkOf work_of)
+  TILE_DEVICE WorkScan(const Batch& batch, Indexing indexing, bool is_even, ScanState& scan_state,
+                       WorkOf work_of)
       : batch_(batch),
         indexing_(indexing),
-        count_(static_cast<int>(batch.sequences) + (indexing.is_dense() ? 0 : 2)),
+        is_even_(is_even),
+        count_(static_cast<int>(batch.sequences) + (indexing.is_uniform() ? 0 : 2)),
         state_(scan_state),
         work_of_(work_of) {}
 
   /// The work of all sequences. Call it before the first seek.
   TILE_DEVICE u32 total() {
-    if (indexing_.is_dense()) return count_ * dense_work();
+    if (is_even_) return count_ * even_work();
     advance();
     u32 sum = end_at(tile::warp_size - 1);
     if (count_ <= tile::warp_size) return sum;
@@ -46,8 +49,8 @@ class WorkScan {
   TILE_DEVICE bool seek(u32 position, Sequence<int>& sequence, u32& offset) {
     int index;
     MinOffsets<int> least;
-    if (indexing_.is_dense()) {
-      const u32 work_each = dense_work();
+    if (is_even_) {
+      const u32 work_each = even_work();
       if (position >= count_ * work_each) return false;
       index = position / work_each;
       offset = position - index * work_each;
@@ -67,7 +70,7 @@ class WorkScan {
   }
 
  private:
-  TILE_DEVICE u32 dense_work() const { return work_of_(batch_.read_sequence(0, indexing_)); }
+  TILE_DEVICE u32 even_work() const { return work_of_(batch_.read_sequence(0, indexing_)); }
   TILE_DEVICE u32 end_at(int lane) const { return __shfl_sync(tile::all_lanes, state_.end, lane); }
   TILE_DEVICE MinOffsets<int> least_at(MinOffsets<int> own, int lane) const {
     return {indexing_.has_q_offsets ? __shfl_sync(tile::all_lanes, own.q, lane) : 0,
@@ -95,6 +98,7 @@ class WorkScan {
 
   const Batch& batch_;
   Indexing indexing_;
+  bool is_even_;
   int count_;
   ScanState& state_;
   WorkOf work_of_;

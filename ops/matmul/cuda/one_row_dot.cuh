@@ -211,10 +211,7 @@ class Fp8Dot {
     return tile::min(Chunks::start(chunk), config.k - 1) / scale_block;
   }
   static TILE_DEVICE u32 widen_pair(const typename Chunks::Chunk& codes, int pair) {
-    // Unlike a shift, this move is folded into the conversion instruction.
-    tile::u16 halves[2];
-    asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(codes.words[pair / 2]));
-    return tile::widen_float8_pair(halves[pair % 2]);
+    return tile::widen_float8_pair(codes.words[pair / 2], pair % 2);
   }
 
   u32 a_[Chunks::count][8];

@@ -1,36 +1,37 @@
-// The Hopper kernel for DeepSeek's multi-head latent attention, whose values are the first 512 of
-// its keys' 576 columns. It is persistent, and each block is a member of a stream-k worker.
+// The Hopper kernel for heads wider than 256: Gemma 4's 512, and latent heads, whose values are the
+// first 512 or 256 of their keys' columns. It is persistent, and serves decode and prefill.
 //
 // One warpgroup holds 64 rows of q in registers, and computes Q K^T and the softmax. Two more hold
 // half of the output's columns each, and compute P V from the same stage of shared memory. With the
-// queries out of shared memory, three stages fit.
+// queries out of shared memory, at least three stages fit.
 #pragma once
 
 #include "ops/attention/cuda/combine.cuh"
-#include "ops/attention/cuda/latent_loader.cuh"
+#include "ops/attention/cuda/wide_loader.cuh"
 #include "tile/products.cuh"
 
 namespace opkiln::attention {
 
-template <class T, Config config>
+template <class T, Config config, WidePlan plan>
 class ScoreWarpgroup {
  public:
-  using Shared = LatentShared<T, config>;
+  using Shared = WideShared<T, config, plan>;
 
   TILE_DEVICE ScoreWarpgroup(const SplitParameters& p, Shared& shared, int warp)
       : p_(p),
         batch_(p.batch),
         shared_(shared),
         scaling_(batch_),
-        has_own_values_(has_own_values(batch_)),
+        has_own_values_(has_own_values<config>(batch_)),
         warp_(warp) {}
 
   TILE_DEVICE void run() {
-    if (threadIdx.x == 0) p_.partials[2 * blockIdx.x] = p_.partials[2 * blockIdx.x + 1] = {};
+    if (plan.splits_keys && threadIdx.x == 0)
+      p_.partials[2 * blockIdx.x] = p_.partials[2 * blockIdx.x + 1] = {};
     for (u32 index = 0;; ++index) {
-      if (__all_sync(tile::all_lanes, shared_.work(index).blocks == 0)) return;
-      if (warp_ == 0) schedule_segment(p_, shared_, index + Shared::lead);
-      attend(shared_.work(index));
+      if (__all_sync(tile::all_lanes, shared_.schedule[index].blocks == 0)) return;
+      if (warp_ == 0) shared_.schedule.publish(p_, index + shared_.schedule.lead);
+      attend(shared_.schedule[index]);
     }
   }
 
@@ -38,8 +39,10 @@ class ScoreWarpgroup {
   static constexpr int keys = Shared::keys;
   /// When the tensor cores are the bottleneck, a block's P V is delayed until the next block's Q
   /// K^T has been issued, so that it overlaps that block's softmax. The price is that each stage is
-  /// held longer.
-  static constexpr bool delays_pv = config.group > Shared::rows;
+  /// held longer, which values with stages of their own cannot afford.
+  static constexpr bool delays_pv =
+      config.is_latent() && (config.group > Shared::rows || !plan.splits_keys);
+  static constexpr int stages = Shared::tiling.stages;
   using Stage = typename Shared::Stage;
   using Work = typename Shared::Work;
 
@@ -48,10 +51,11 @@ class ScoreWarpgroup {
 
   TILE_DEVICE void attend(const Work& work) {
     const auto& segment = work.segment;
-    if (segment.steps.is_split()) {
+    if (work.is_split()) {
       segment.describe_partial(p_.partials[2 * blockIdx.x + segment.steps.partial()],
                                threadIdx.x == 0);
     }
+    if constexpr (config.has_head_scales) scaling_ = ScoreScale<config>(batch_, segment.kv_head);
     tile::Fragment q[config.dv / tile::wgmma_depth];
     take_queries(q, segment.live_rows());
     tile::OnlineSoftmax softmax;
@@ -60,10 +64,9 @@ class ScoreWarpgroup {
       shared_.wait_until_ready(at_);
       float scores[keys / 2] = {};
       start_scores(scores, q);
-      if (delays_pv && block > 0) signal_weights((at_.stage + latent_stages - 1) % latent_stages);
+      if (delays_pv && block > 0) signal_weights((at_.stage + stages - 1) % stages);
       const int key = work.first_key + block * keys;
-      const bool is_unmasked = __all_sync(
-          tile::all_lanes, key >= work.unmasked.begin && key + keys <= work.unmasked.end);
+      const bool is_unmasked = sees_all(work, key);
       tile::wgmma_wait<0>();
       tile::pin_registers(scores);
       if (has_own_values_) {
@@ -72,8 +75,10 @@ class ScoreWarpgroup {
       }
 
       scaling_.cap(scores);
-      if (!is_unmasked)
-        RowMask(batch_, segment.sequence, segment.rows(16 * warp_)).apply(scores, key);
+      if (!is_unmasked) {
+        RowMask<config, config.group>(batch_, segment.sequence, segment.rows(16 * warp_))
+            .apply(scores, key, scaling_);
+      }
       tile::Fragment weights[keys / tile::wgmma_depth];
       softmax.step_without_retry<T>(
           weights, scores, scaling_.factor, [&](const float(&corrections)[2]) {
@@ -88,7 +93,11 @@ class ScoreWarpgroup {
       for (int step = 0; step < keys / tile::wgmma_depth; ++step) {
         tile::store_fragment(address_of(stage.tail, step), weights[step]);
       }
-      if (!is_unmasked) clear_dead_values(stage, {batch_, segment.sequence, segment.kv_head}, key);
+      if (!Shared::gathers && !is_unmasked) {
+        const auto source = work.template source<T>(batch_);
+        if (__any_sync(tile::all_lanes, source.brings_dead(key, keys)))
+          source.clear_dead(stage.values, key, warp_, score_warps);
+      }
       tile::fence_async_proxy();
       if (__all_sync(tile::all_lanes, block + 1 == work.blocks)) break;
       if (!delays_pv) signal_weights(at_.stage);
@@ -96,6 +105,19 @@ class ScoreWarpgroup {
     }
     finish(work, softmax);
     pass_stage();
+  }
+
+  TILE_DEVICE bool sees_all(const Work& work, int key) const {
+    bool sees = key >= work.unmasked.begin && key + keys <= work.unmasked.end;
+    if constexpr (config.indexing.is_sparse) {
+      const auto source = work.template source<T>(batch_);
+#pragma unroll
+      for (int row = 0; row < keys; row += tile::warp_size) {
+        const int own_key = key + row + tile::lane_index();
+        sees &= source.is_live(own_key, source.entry_of(own_key));
+      }
+    }
+    return __all_sync(tile::all_lanes, sees);
   }
 
   TILE_DEVICE void pass_stage() {
@@ -107,7 +129,7 @@ class ScoreWarpgroup {
   /// first k step uses mma.sync, which can use any register.
   template <int steps>
   TILE_DEVICE void start_scores(float (&scores)[keys / 2], const tile::Fragment (&q)[steps]) const {
-    const tile::PipelineState<latent_stages> at{tile::uniform(at_.stage)};
+    const typename Shared::At at{static_cast<u32>(tile::uniform(at_.stage))};
     const Stage& stage = shared_.stages[at.stage];
 #pragma unroll
     for (int key = 0; key < keys; key += 16) {
@@ -115,7 +137,9 @@ class ScoreWarpgroup {
     }
     tile::pin_registers(scores);
     tile::wgmma_begin();
-    tile::multiply_by_warpgroup(scores, at.rematerialize(shared_.q_tail), 0, stage.tail, true);
+    if constexpr (config.d > config.dv) {
+      tile::multiply_by_warpgroup(scores, at.rematerialize(shared_.q_tail), 0, stage.tail, true);
+    }
 #pragma unroll
     for (int step = 1; step < steps; ++step) {
       tile::wgmma<T, true>(scores, q[step], stage.values.descriptor(0, step * tile::wgmma_depth),
@@ -158,18 +182,6 @@ class ScoreWarpgroup {
     return (first ^ (step % 4 * 32)) + step / 4 * Tile::panel_bytes;
   }
 
-  TILE_DEVICE void clear_dead_values(Stage& stage, const KvLocator<T, config>& source,
-                                     int first_key) const {
-#pragma unroll 1
-    for (int row = warp_; row < keys; row += score_warps) {
-      if (__all_sync(tile::all_lanes, source.are_live(first_key + row))) continue;
-#pragma unroll
-      for (int column = 0; column < config.dv; column += 8 * tile::warp_size) {
-        *reinterpret_cast<uint4*>(&stage.values.at(row, column + 8 * tile::lane_index())) = {};
-      }
-    }
-  }
-
   TILE_DEVICE void finish(const Work& work, const tile::OnlineSoftmax& softmax) const {
     const auto& segment = work.segment;
     const RowMap rows = segment.rows(16 * warp_);
@@ -177,43 +189,43 @@ class ScoreWarpgroup {
     const int h = tile::lane_index() % 4;
     if (h >= 2 || !rows.is_live(h)) return;
     const tile::SoftmaxState state = h == 0 ? states[0] : states[1];
-    if (segment.steps.is_split()) {
+    if (work.is_split()) {
       float* row = partial_row<config>(p_, 2 * blockIdx.x + segment.steps.partial(), own_row(h));
       *reinterpret_cast<tile::SoftmaxState*>(row + config.dv) = state;
     } else {
       shared_.factors[at_.stage][own_row(h)] =
-          read(batch_.v_scale) * rows.result(segment.sequence, h).finish(batch_, state, true);
+          read(batch_.v_scale, segment.kv_head) * rows.result(segment.sequence, h).finish(batch_, state, true);
     }
   }
 
   const SplitParameters& p_;
   const Batch& batch_;
   Shared& shared_;
-  const ScoreScale<config.has_softcap> scaling_;
+  ScoreScale<config> scaling_;
   const bool has_own_values_;
   const int warp_;
-  tile::PipelineState<latent_stages> at_;
+  typename Shared::At at_;
 };
 
-template <class T, Config config, int cluster_size>
+template <class T, Config config, WidePlan plan>
 class ValueWarpgroup {
  public:
-  using Shared = LatentShared<T, config>;
+  using Shared = WideShared<T, config, plan>;
 
-  TILE_DEVICE ValueWarpgroup(const LatentParameters& p, Shared& shared, int warp)
+  TILE_DEVICE ValueWarpgroup(const WideParameters& p, Shared& shared, int warp)
       : p_(p.split), shared_(shared), loader_(p, shared, warp), warp_(warp) {}
 
   TILE_DEVICE void run() {
 #pragma unroll 1
-    for (int stage = 0; stage < latent_stages; ++stage) {
+    for (int stage = 0; stage < Shared::tiling.stages; ++stage) {
       loader_.look_up();
       loader_.load(stage);
     }
-    tile::PipelineState<latent_stages> ahead;
+    typename Shared::At ahead;
 #pragma unroll 1
-    for (int i = 1; i < latent_stages; ++i, ahead.advance()) loader_.widen(ahead);
+    for (int i = 1; i < Shared::tiling.stages; ++i, ahead.advance()) loader_.widen(ahead);
     for (u32 index = 0;; ++index) {
-      const int count = tile::uniform(shared_.work(index).blocks) << loader_.has_own_values;
+      const int count = tile::uniform(shared_.schedule[index].blocks) << loader_.has_own_values;
       if (count == 0) return;
       add_segment(index, count, ahead);
     }
@@ -227,9 +239,13 @@ class ValueWarpgroup {
   TILE_DEVICE int own_row(int h) const { return warp_ % 4 * 16 + tile::lane_index() / 4 + 8 * h; }
 
   /// A segment's first stage holds its queries, and `count` stages of keys or values follow.
-  TILE_DEVICE void add_segment(u32 index, int count, tile::PipelineState<latent_stages>& ahead) {
+  TILE_DEVICE void add_segment(u32 index, int count, typename Shared::At& ahead) {
     float sums[width / 2] = {};
     int i = 0;
+    const auto key_of = [&](int stage) -> u32 {
+      return shared_.schedule[index].first_key +
+             (tile::max(stage - 1, 0) >> loader_.has_own_values) * Shared::keys;
+    };
     const auto add_stage = [&](const tile::PromotedSums<width / 2>& promoted, auto then) {
       // Here the page table read delays no wgmma, and its segment has already been scheduled.
       loader_.look_up();
@@ -243,13 +259,15 @@ class ValueWarpgroup {
     };
     // A long segment has its own loop, since the promotion code costs registers even where it never
     // runs.
-    if (count >= tile::promotion_interval<T> / Shared::keys) {
+    constexpr u32 interval = tile::promotion_interval<T>;
+    if (__any_sync(tile::all_lanes, key_of(0) / interval != key_of(count) / interval)) {
       tile::PromotedMemory<width / 2> memory;
       tile::PromotedSums promoted(memory);
 #pragma unroll 1
       for (; i < count; ++i) {
         add_stage(promoted, [&] {
-          if (tile::promotes_at<T, Shared::keys>(i * Shared::keys)) promoted.promote(sums);
+          if (__any_sync(tile::all_lanes, tile::promotes_at<T, Shared::keys>(key_of(i))))
+            promoted.promote(sums);
         });
       }
       promoted.restore(sums);
@@ -257,7 +275,7 @@ class ValueWarpgroup {
 #pragma unroll 1
     for (; i <= count; ++i) {
       add_stage({}, [&] {
-        if (i == count) store(shared_.work(index), sums);
+        if (i == count) store(shared_.schedule[index], sums);
       });
     }
   }
@@ -283,8 +301,8 @@ class ValueWarpgroup {
   /// block exits before the other block of its cluster has signalled its barrier.
   TILE_DEVICE void refill() {
     tile::named_barrier_sync<value_warps * tile::warp_size>(own_barrier);
-    if constexpr (cluster_size > 1) {
-      shared_.ring.release(at_.stage, cluster_size);
+    if constexpr (plan.cluster_size > 1) {
+      shared_.ring.release(at_.stage, plan.cluster_size);
     } else {
       shared_.ring.release(at_.stage);
     }
@@ -298,7 +316,7 @@ class ValueWarpgroup {
     for (int h = 0; h < 2; ++h) {
       const RowMap rows = segment.rows(warp_ % 4 * 16);
       if (!__any_sync(tile::all_lanes, rows.is_live(h))) break;
-      if (!segment.steps.is_split()) {
+      if (!work.is_split()) {
         tile::store_row<width>(
             rows.result(segment.sequence, h).template out<T>(p_.batch) + warpgroup() * width,
             rows.is_live(h), shared_.factors[at_.stage][own_row(h)], sums, h);
@@ -311,42 +329,42 @@ class ValueWarpgroup {
 
   const SplitParameters& p_;
   Shared& shared_;
-  LatentLoader<T, config, cluster_size> loader_;
+  WideLoader<T, config, plan> loader_;
   const int warp_;
-  tile::PipelineState<latent_stages> at_;
+  typename Shared::At at_;
 };
 
-template <class T, Config config, int cluster_size>
-TILE_DEVICE void attend_latent(const LatentParameters& p) {
-  using Shared = LatentShared<T, config>;
-  static_assert(sizeof(Shared) == latent_bytes);
+template <class T, Config config, WidePlan plan>
+TILE_DEVICE void attend_wide(const WideParameters& p) {
+  using Shared = WideShared<T, config, plan>;
+  static_assert(sizeof(Shared) <= tile::hopper_shared_bytes);
   Shared& shared = tile::shared_memory<Shared>();
   const int warp = tile::warp_index();
 
   tile::release_successor();
   if (warp == 1 && tile::elect_lane()) {
-    tile::prefetch_descriptor(p.q);
-    tile::prefetch_descriptor(p.k);
-    shared.initialize(cluster_size);
+    if constexpr (!Shared::gathers) {
+      tile::prefetch_descriptor(p.q);
+      tile::prefetch_descriptor(p.k);
+    }
+    shared.initialize();
   }
   __syncwarp();
-  if constexpr (cluster_size > 1) tile::cluster_arrive_relaxed();
+  if constexpr (plan.cluster_size > 1) tile::cluster_arrive_relaxed();
   if (warp == 0) {
-    if (!p.split.constant_indices) tile::wait_for_predecessor();
-    start_schedule(p.split, shared);
-#pragma unroll 1
-    for (u32 index = 0; index < Shared::lead; ++index) schedule_segment(p.split, shared, index);
+    if (!has_constant_schedule<config>(p.split)) tile::wait_for_predecessor();
+    shared.schedule.start(p.split);
   }
   __syncthreads();
-  if constexpr (cluster_size > 1) tile::cluster_wait();
+  if constexpr (plan.cluster_size > 1) tile::cluster_wait();
   tile::wait_for_predecessor();
 
   if (warp < score_warps) {
     tile::grow_registers_to<184>();
-    ScoreWarpgroup<T, config>(p.split, shared, warp).run();
+    ScoreWarpgroup<T, config, plan>(p.split, shared, warp).run();
   } else {
     tile::shrink_registers_to<160>();
-    ValueWarpgroup<T, config, cluster_size>(p, shared, warp - score_warps).run();
+    ValueWarpgroup<T, config, plan>(p, shared, warp - score_warps).run();
   }
 }
 
