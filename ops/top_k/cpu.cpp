@@ -7,6 +7,7 @@
 #include "cpu/general.hpp"
 #include "cpu/simd_targets.hpp"
 #include "cpu/thread_pool.hpp"
+#include "formula/arguments.hpp"
 #include "ops/top_k/declared.hpp"
 #include "ops/top_k/keys.cuh"
 
@@ -21,45 +22,63 @@ namespace opkiln::top_k::HWY_NAMESPACE {
 
 using namespace cpu::HWY_NAMESPACE;  // NOLINT(google-build-using-namespace)
 
-void select_rows(const CallView& call, const Bindings& bindings, std::int64_t begin,
-                 std::int64_t end) {
-  constexpr std::int64_t least_room = 32;
-  std::array<i64, (2 * max_k) + least_room + lanes> keys;
-  i64* const kth = &keys[call.k - 1];
-  with_element_type(call.x->dtype, [&]<class T>(std::type_identity<T>) HWY_ATTR {
-    const std::int64_t stride = call.x->stride(-1);
-    for (std::int64_t row = begin; row < end; ++row) {
-      const T* x = static_cast<const T*>(bindings.pointer(call.x.slot)) + call.x->row_offset(row);
-      i64* next = keys.data();
-      bool has_bound = false;
-      Floats bound = hn::Zero(f32);
-      for_each_vector(call.n, [&](std::int64_t first, std::int64_t count) HWY_ATTR {
-        // A later element loses a tie, so it has to be above the bound.
-        const Floats vector = load(x + (first * stride), count, stride);
-        if (has_bound && hn::AllFalse(f32, hn::Gt(vector, bound))) return;
-        float values[lanes];
-        store(vector, values);
-        for (std::int64_t i = 0; i < count; ++i) {
-          *next = key_of(values[i], static_cast<u32>(first + i));
-          next += !has_bound || *next > *kth ? 1 : 0;
-        }
-        if (next - keys.data() < (2 * call.k) + least_room) return;
-        std::nth_element(keys.data(), kth, next, std::greater());
-        next = kth + 1;
-        has_bound = true;
-        bound = hn::Set(f32, tile::from_ordinal(ordinal_in(*kth)));
-      });
-      std::nth_element(keys.data(), kth, next, std::greater());
-      std::sort(keys.data(), kth, std::greater());
+constexpr i64 least_room = 32;
+using Keys = std::array<i64, (2 * max_k) + least_room + lanes>;
 
-      T* values =
-          static_cast<T*>(bindings.pointer(call.values.slot)) + call.values->row_offset(row);
-      auto* ids =
-          static_cast<std::int32_t*>(bindings.pointer(call.ids.slot)) + call.ids->row_offset(row);
-      for (std::int64_t rank = 0; rank < call.k; ++rank) {
-        const std::int64_t id = id_in(keys[rank]);
-        copy_strided(x + (id * stride), 1, values + (rank * call.values->stride(-1)), 1, 1);
-        ids[rank * call.ids->stride(-1)] = static_cast<std::int32_t>(id);
+/// Leaves the keys of the best k of `length` elements at the start of `keys`, in any order.
+template <class T>
+void find_best(tile::StridedPointer<const T> x, i64 length, i64 k, Keys& keys) {
+  i64* const kth = &keys[k - 1];
+  i64* next = keys.data();
+  bool has_bound = false;
+  Floats bound = hn::Zero(f32);
+  for_each_vector(length, [&](i64 first, i64 count) HWY_ATTR {
+    // A later element loses a tie, so it has to be above the bound.
+    const Floats vector = load(x.at(first), count, x.stride);
+    if (has_bound && hn::AllFalse(f32, hn::Gt(vector, bound))) return;
+    float values[lanes];
+    store(vector, values);
+    for (i64 i = 0; i < count; ++i) {
+      *next = key_of(values[i], static_cast<u32>(first + i));
+      next += !has_bound || *next > *kth ? 1 : 0;
+    }
+    if (next - keys.data() < (2 * k) + least_room) return;
+    std::nth_element(keys.data(), kth, next, std::greater());
+    next = kth + 1;
+    has_bound = true;
+    bound = hn::Set(f32, tile::from_ordinal(ordinal_in(*kth)));
+  });
+  std::nth_element(keys.data(), kth, next, std::greater());
+}
+
+void select_rows(const Arguments& p, i64 begin, i64 end) {
+  Keys keys;
+  with_element_type(dtype_of(p.x), [&]<class T>(std::type_identity<T>) HWY_ATTR {
+    for (i64 row = begin; row < end; ++row) {
+      const auto x = p.x.row(row).pointer<const T>();
+      const i64 length = p.has_lengths ? std::clamp<i64>(p.lengths.get(row), 0, p.n) : p.n;
+      const i64 kept = std::min(p.k, length);
+      if (kept > 0) find_best(x, length, kept, keys);
+      if (p.sorted) {
+        std::sort(keys.begin(), keys.begin() + kept, std::greater());
+      } else {
+        std::ranges::sort(keys.begin(), keys.begin() + kept, {}, id_in);
+      }
+
+      const auto values = p.values.row(row).pointer<T>();
+      const auto ids = p.ids.row(row).pointer<int>();
+      const auto pages = p.page_table.row(p.has_sequences ? p.sequences.get(row) : row);
+      const auto slot_of = [&, size = static_cast<u32>(p.page_size)](u32 id) {
+        return pages.holds(id / size) ? slot_in(pages[id / size], size, id % size) : -1;
+      };
+      for (i64 rank = 0; rank < kept; ++rank) {
+        const u32 id = id_in(keys[rank]);
+        copy_strided(x.at(id), 1, values.at(rank), 1, 1);
+        *ids.at(rank) = p.has_page_table ? slot_of(id) : static_cast<int>(id);
+      }
+      for (i64 rank = kept; rank < p.k; ++rank) {
+        store(hn::Set(f32, -tile::infinity), values.at(rank), 1);
+        *ids.at(rank) = -1;
       }
     }
   });
@@ -79,10 +98,11 @@ class GeneralKernel final : public cpu::GeneralKernel {
   using cpu::GeneralKernel::GeneralKernel;
 
   void run(const Problem& problem, const Bindings& bindings) const override {
-    const CallView call(problem);
-    cpu::parallel_for(call.rows, ceil_div(cpu::task_size, call.n),
+    const formula::HostArguments arguments(problem, bindings);
+    const auto& p = arguments.as<Arguments>();
+    cpu::parallel_for(p.rows, ceil_div(cpu::task_size, std::max(p.n, p.k)),
                       [&](std::int64_t begin, std::int64_t end, int /*worker*/) {
-                        HWY_DYNAMIC_DISPATCH(select_rows)(call, bindings, begin, end);
+                        HWY_DYNAMIC_DISPATCH(select_rows)(p, begin, end);
                       });
   }
 };

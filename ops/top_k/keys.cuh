@@ -19,4 +19,11 @@ TILE_PORTABLE i64 key_of(float value, u32 id) {
 TILE_PORTABLE int ordinal_in(i64 key) { return static_cast<int>(key >> 32); }
 TILE_PORTABLE u32 id_in(i64 key) { return ~static_cast<u32>(key); }
 
+/// The slot at an offset in a page, or -1 if that is no int32 from 0 on.
+TILE_PORTABLE int slot_in(i64 page, u32 page_size, u32 offset) {
+  constexpr u64 most = 0x7fffffff;
+  const u64 slot = (u64{static_cast<u32>(page)} * page_size) + offset;
+  return static_cast<u64>(page) <= most && slot <= most ? static_cast<int>(slot) : -1;
+}
+
 }  // namespace opkiln::top_k

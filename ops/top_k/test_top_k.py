@@ -6,16 +6,34 @@ import torch
 from support import assert_same_bits, assert_waits_for_producer, compiled_kernels, normal, relaid
 
 
-def by_sorting(x, k):
-    ids = (
-        x.double().nan_to_num(-math.inf, math.inf, -math.inf).argsort(descending=True, stable=True)
-    )
-    return x.gather(-1, ids[..., :k]), ids[..., :k].int()
+def by_sorting(x, k, *, sorted=True, lengths=None, page_table=None, page_size=1, sequences=None):
+    n = x.size(-1)
+    lengths = n if lengths is None else lengths.clamp(0, n)[..., None]
+    x = torch.cat([x, x.new_zeros(*x.shape[:-1], max(k - n, 0))], -1)
+    x = x.masked_fill(torch.arange(x.size(-1)) >= lengths, -math.inf)
+    ranked = x.double().nan_to_num(-math.inf, math.inf, -math.inf)
+    ids = ranked.argsort(descending=True, stable=True)[..., :k]
+    ids = ids if sorted else ids.sort().values
+    values, is_none = x.gather(-1, ids), ids >= lengths
+    if page_table is not None:
+        # Whatever lies outside the table finds its border of -1.
+        batch, width = page_table.shape
+        rows = torch.arange(len(x)) if sequences is None else sequences.clamp(-1, batch)
+        bordered = torch.nn.functional.pad(page_table.double(), (0, 1, 0, 1), value=-1)
+        ids = (
+            bordered[rows[..., None], (ids // page_size).clamp(max=width)] * page_size
+            + ids % page_size
+        )
+        is_none |= (ids < 0) | (ids >= 2**31)
+    return values, ids.masked_fill(is_none, -1).int()
 
 
-def check_every_kernel(x, k):
-    for kernel in compiled_kernels(opkiln.top_k, x, k=k):
-        assert_same_bits(kernel.run(x, k=k), by_sorting(x, k), kernel.metadata.name)
+def check_every_kernel(x, k, **options):
+    for is_sorted in (True, False):
+        call = options | {"k": k, "sorted": is_sorted}
+        expected = by_sorting(x, **call)
+        for kernel in compiled_kernels(opkiln.top_k, x, **call):
+            assert_same_bits(kernel.run(x, **call), expected, f"{kernel.metadata.name} {is_sorted}")
 
 
 def hard_rows(n):
@@ -71,6 +89,43 @@ def test_any_layout(layout):
     assert_same_bits(opkiln.top_k(x, k=100, out=out), by_sorting(x, 100))
 
 
+@pytest.mark.parametrize(("n", "k"), [(0, 3), (40, 64), (4099, 7), (32768, 2048), (163840, 2048)])
+def test_only_the_first_lengths_count(n, k):
+    x = hard_rows(n) if n > 0 else torch.zeros(16, 0)
+    lengths = [0, 1, k - 1, k, k + 1, 2 * k + 1, 10241, 20483, n // 2 + 3, n - 1, n, -5, 2**40]
+    lengths = torch.tensor([*lengths, 2**32 + 9, 2561, 5122])
+    for rows in (lengths, lengths.roll(7)):
+        poisoned = x.masked_fill(torch.arange(n) >= rows[:, None], math.inf)
+        check_every_kernel(poisoned, k, lengths=rows)
+
+
+@pytest.mark.parametrize("page_size", [1, 48, 64])
+def test_ids_become_slots(page_size):
+    x, width = normal(6, 12000, dtype=torch.float32), -(-12000 // page_size)
+    table = torch.randperm(6 * width).view(width, 6).int().T
+    lengths = torch.tensor([12000, 0, 99, 11111, 500, 7000]).int()
+    check_every_kernel(x, 500, lengths=lengths, page_table=table, page_size=page_size)
+
+
+def test_what_has_no_slot_gives_minus_one():
+    table = torch.tensor([[3, -1, 2**27, 2**27 - 1], [2**32 + 1, 0, -(2**63), 2**62]])
+    sequences = torch.tensor([[1, 0, -1], [2, 2**32, 0]]).T
+    check_every_kernel(normal(3, 2, 80), 60, page_table=table, page_size=16, sequences=sequences)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"page_size": 16}, "page_size and sequences need a page_table"),
+        ({"sequences": opkiln.fake((2,), "int32")}, "page_size and sequences need a page_table"),
+        ({"page_table": opkiln.fake((3, 9), "int32")}, "page_table has 3 rows, expected one for"),
+    ],
+)
+def test_a_page_table_s_rules_are_named(options, message):
+    with pytest.raises(ValueError, match=message):
+        opkiln.top_k.infer(opkiln.fake((2, 9), "float32"), k=1, **options)
+
+
 def test_nothing_to_keep():
     assert [each.shape for each in opkiln.top_k(normal(3, 5), k=0)] == [(3, 0)] * 2
     assert [each.shape for each in opkiln.top_k(normal(0, 5), k=2)] == [(0, 2)] * 2
@@ -91,5 +146,5 @@ def test_limits_are_named(n, k, message):
 
 
 def test_waits_for_its_input(gpu):
-    for kernel in compiled_kernels(opkiln.top_k, normal(2, 65536), k=10):
-        assert_waits_for_producer(lambda x, k=kernel: k.run(x, k=10), 2, 65536)
+    for kernel in compiled_kernels(opkiln.top_k, normal(2, 65536), k=10, sorted=False):
+        assert_waits_for_producer(lambda x, k=kernel: k.run(x, k=10, sorted=False), 2, 65536)

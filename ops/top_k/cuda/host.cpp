@@ -13,13 +13,13 @@ namespace opkiln::top_k {
 namespace {
 
 constexpr int most_threads = 1024;
-constexpr int most_row_blocks = 8;
 constexpr int vector_bytes = 16;
 
 /// What a sample of a row says about a bound. Counts of samples vary as Poisson's do.
 struct Sampling {
   Sampling(const CallView& call, int threads) {
-    const double spacing = static_cast<double>(call.n) / (thread_samples * threads);
+    const double spacing =
+        static_cast<double>(std::max(call.n, call.k)) / (thread_samples * threads);
     const double expected = static_cast<double>(call.k) / spacing;
     const double room = thread_candidates * threads / spacing;
     const double least = expected + (3.5 * std::sqrt(expected)) + 3;
@@ -32,6 +32,62 @@ struct Sampling {
   bool fits;    ///< Whether all that reach it almost surely find room.
 };
 
+void bind(Launch& launch, Indices& indices, const TensorArgument& given) {
+  if (!given) return;
+  indices.bytes = size_of(given->dtype);
+  launch.bind_pointer(indices.data, given.slot);
+}
+
+/// A cluster of `blocks` for each row.
+Launch& add_row_launch(LaunchList& launches, const CallView& call, int threads, int blocks) {
+  Launch& launch =
+      cuda::add_launch(launches, std::min(call.rows * blocks, cuda::max_grid), threads, blocks);
+  launch.grid.y = static_cast<std::uint32_t>(ceil_div(call.rows * blocks, cuda::max_grid));
+  const Extents shape = leading(call.x->shape);
+  // An absent tensor borrows strides that keep no axes from merging.
+  const auto row_strides = [&](const TensorArgument& given) {
+    return given ? given->strides : leading(call.x->strides);
+  };
+  auto& p = launch.parameters<Parameters>();
+  p = {.page_size = tile::Divisor::of(call.page_size),
+       .rows = call.rows,
+       .n = static_cast<u32>(call.n),
+       .k = static_cast<u32>(call.k),
+       .sample_rank = static_cast<u32>(Sampling(call, threads).rank),
+       .blocks = static_cast<u32>(blocks),
+       .column_strides = {call.x->stride(-1), call.values->stride(-1), call.ids->stride(-1)},
+       .axes = strided_axes<decltype(p.axes)>(
+           shape, std::array{leading(call.x->strides), leading(call.values->strides),
+                             leading(call.ids->strides), row_strides(call.lengths),
+                             row_strides(call.sequences)})};
+  for (int axis = 0; call.page_table && axis < 2; ++axis) {
+    p.table_shape[axis] = call.page_table->size(axis);
+    p.table_strides[axis] = call.page_table->stride(axis);
+  }
+  launch.bind_pointer(p.x, call.x.slot);
+  launch.bind_pointer(p.values, call.values.slot);
+  launch.bind_pointer(p.ids, call.ids.slot);
+  bind(launch, p.lengths, call.lengths);
+  bind(launch, p.sequences, call.sequences);
+  bind(launch, p.page_table, call.page_table);
+  return launch;
+}
+
+int resident_blocks(const Target& target, int threads) {
+  return target.sm_count * (most_threads / threads);
+}
+
+/// A few long rows spread over clusters, while each thread still has several rounds of loads.
+int row_blocks(const CallView& call, const Target& target, int threads) {
+  int blocks = 1;
+  while (target.supports_clusters() && blocks < most_row_blocks &&
+         call.rows * 2 * blocks <= resident_blocks(target, threads) &&
+         call.n >= std::int64_t{16} * threads * blocks) {
+    blocks *= 2;
+  }
+  return blocks;
+}
+
 class SelectKernel final : public CudaKernel {
  public:
   SelectKernel(const Op& op, int threads, bool is_general)
@@ -39,27 +95,28 @@ class SelectKernel final : public CudaKernel {
 
   [[nodiscard]] double estimate(const Problem& problem, const Target& target) const override {
     const CallView call(problem);
-    const int blocks = row_blocks(call, target);
-    const std::int64_t waves = ceil_div(call.rows * blocks, resident_blocks(target));
+    const int blocks = row_blocks(call, target, threads_);
+    const std::int64_t waves = ceil_div(call.rows * blocks, resident_blocks(target, threads_));
     // A thread's loads take about a microsecond for each 64 bytes, if memory keeps up.
     const double bytes = static_cast<double>(call.n) * size_of(call.x->dtype);
     const double streaming =
         std::max(static_cast<double>(waves) * bytes / (64.0 * threads_ * blocks),
                  roofline(problem).bytes / (2.3e4 * target.sm_count));
     const double ranking = (call.n <= capacity() ? 2 : 4) + (1e-3 * threads_) + (0.3 * blocks) +
-                           (0.5 * static_cast<double>(call.k) / threads_);
+                           (0.5 * static_cast<double>(call.k) / threads_) + (call.sorted ? 0 : 2);
     return (streaming + (static_cast<double>(waves) * ranking)) * (metadata().is_general() ? 2 : 1);
   }
 
   [[nodiscard]] KernelSource source(const Problem& problem,
                                     const Target& /*target*/) const override {
-    const DType dtype = CallView(problem).x->dtype;
+    const CallView call(problem);
+    const DType dtype = call.x->dtype;
     const int width = takes_vectors(problem) ? vector_bytes / size_of(dtype) : 1;
     return cuda::instantiate(
         "ops/top_k/cuda/select.cuh",
         {{cuda::entry_name(metadata().op, metadata().name, {dtype}),
-          cuda::templated("select", dtype, threads_, width, !is_contiguous(problem)), "Parameters",
-          threads_, most_threads / threads_}});
+          cuda::templated("select", dtype, threads_, width, !is_contiguous(problem), call.sorted),
+          "Parameters", threads_, most_threads / threads_}});
   }
 
   [[nodiscard]] Assumptions assumptions(const Problem& problem,
@@ -69,25 +126,8 @@ class SelectKernel final : public CudaKernel {
 
   void describe(const Problem& problem, const Target& target, LaunchList& launches) const override {
     const CallView call(problem);
-    const int blocks = row_blocks(call, target);
-    Launch& launch =
-        cuda::add_launch(launches, std::min(call.rows * blocks, cuda::max_grid), threads_, blocks);
-    launch.grid.y = static_cast<std::uint32_t>(ceil_div(call.rows * blocks, cuda::max_grid));
-    launch.shared_bytes = static_cast<std::size_t>(shared_bytes(threads_));
-    auto& p = launch.parameters<Parameters>();
-    p = {.rows = call.rows,
-         .n = static_cast<u32>(call.n),
-         .k = static_cast<u32>(call.k),
-         .sample_rank = static_cast<u32>(Sampling(call, threads_).rank),
-         .blocks = static_cast<u32>(blocks),
-         .column_strides = {call.x->stride(-1), call.values->stride(-1), call.ids->stride(-1)},
-         .axes = strided_axes<decltype(p.axes)>(
-             leading(call.x->shape),
-             std::array{leading(call.x->strides), leading(call.values->strides),
-                        leading(call.ids->strides)})};
-    launch.bind_pointer(p.x, call.x.slot);
-    launch.bind_pointer(p.values, call.values.slot);
-    launch.bind_pointer(p.ids, call.ids.slot);
+    add_row_launch(launches, call, threads_, row_blocks(call, target, threads_)).shared_bytes =
+        static_cast<std::size_t>(shared_bytes(threads_));
   }
 
  private:
@@ -98,9 +138,6 @@ class SelectKernel final : public CudaKernel {
   }
 
   [[nodiscard]] int capacity() const { return thread_candidates * threads_; }
-  [[nodiscard]] int resident_blocks(const Target& target) const {
-    return target.sm_count * (most_threads / threads_);
-  }
 
   [[nodiscard]] bool is_contiguous(const Problem& problem) const {
     return !metadata().is_general() && CallView(problem).x->stride(-1) == 1;
@@ -110,17 +147,6 @@ class SelectKernel final : public CudaKernel {
     const Tensor& x = *CallView(problem).x;
     return is_contiguous(problem) && x.row_alignment() >= vector_bytes &&
            x.size(-1) * size_of(x.dtype) % vector_bytes == 0;
-  }
-
-  /// A few long rows spread over clusters, while each thread still has several rounds of loads.
-  [[nodiscard]] int row_blocks(const CallView& call, const Target& target) const {
-    int blocks = 1;
-    while (target.supports_clusters() && blocks < most_row_blocks &&
-           call.rows * 2 * blocks <= resident_blocks(target) &&
-           call.n >= std::int64_t{16} * threads_ * blocks) {
-      blocks *= 2;
-    }
-    return blocks;
   }
 
   Status accepts(const Problem& problem, const Target& /*target*/) const override {
@@ -134,12 +160,60 @@ class SelectKernel final : public CudaKernel {
   int threads_;
 };
 
+class RadixKernel final : public CudaKernel {
+ public:
+  RadixKernel(const Op& op, int threads)
+      : CudaKernel({.name = fmt::format("cuda_radix_t{}", threads),
+                    .op = op.name,
+                    .targets = {Backend::cuda, oldest_architecture},
+                    .design = {{"block_threads", threads}},
+                    .needs = {{.slot = CallView(op).x.slot,
+                               .contiguous_rows = true,
+                               .row_alignment = vector_bytes,
+                               .row_multiple = vector_bytes}},
+                    .batch_invariant = true}),
+        threads_(threads) {}
+
+  [[nodiscard]] double estimate(const Problem& problem, const Target& target) const override {
+    const CallView call(problem);
+    const int blocks = row_blocks(call, target, threads_);
+    const std::int64_t waves = ceil_div(call.rows * blocks, resident_blocks(target, threads_));
+    const std::int64_t sm_elements =
+        ceil_div(call.rows * blocks, target.sm_count) * call.n / blocks;
+    return (3.5 * static_cast<double>(waves)) + (static_cast<double>(sm_elements) / 3e3);
+  }
+
+  [[nodiscard]] KernelSource source(const Problem& problem,
+                                    const Target& /*target*/) const override {
+    const DType dtype = CallView(problem).x->dtype;
+    return cuda::instantiate("ops/top_k/cuda/radix.cuh",
+                             {{cuda::entry_name(metadata().op, metadata().name, {dtype}),
+                               cuda::templated("radix_select", dtype, threads_), "Parameters",
+                               threads_, most_threads / threads_}});
+  }
+
+  void describe(const Problem& problem, const Target& target, LaunchList& launches) const override {
+    const CallView call(problem);
+    add_row_launch(launches, call, threads_, row_blocks(call, target, threads_));
+  }
+
+ private:
+  Status accepts(const Problem& problem, const Target& /*target*/) const override {
+    return CallView(problem).sorted ? decline("it does not sort, and needs sorted=false")
+                                    : Status();
+  }
+
+  int threads_;
+};
+
 }  // namespace
 
 void provide_cuda_kernels(const Op& op, const Target& /*target*/, KernelList& kernels) {
   for (const int threads : {32, 128, 256, 512, most_threads}) {
     kernels.push_back(std::make_unique<SelectKernel>(op, threads, false));
   }
+  for (const int threads : {512, 256, most_threads})
+    kernels.push_back(std::make_unique<RadixKernel>(op, threads));
   kernels.push_back(std::make_unique<SelectKernel>(op, most_threads, true));
 }
 

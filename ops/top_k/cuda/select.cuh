@@ -4,22 +4,19 @@
 #pragma once
 
 #include "ops/top_k/cuda/buckets.cuh"
-#include "tile/scalar.cuh"
+#include "ops/top_k/cuda/row.cuh"
 
 namespace opkiln::top_k {
 
 template <class T, int threads, int width, bool is_strided>
-class Row {
+class Candidates {
  public:
   static constexpr u32 capacity = thread_candidates * threads;
 
-  TILE_DEVICE Row(const Parameters& p, i64 offset, Shared<threads>& shared)
-      : x_(static_cast<const T*>(p.x) + offset),
-        stride_(is_strided ? p.column_strides[0] : 1),
-        n_(p.n),
-        shared_(shared) {}
+  TILE_DEVICE Candidates(const Row<T, is_strided>& row, u32 length, Shared<threads>& shared)
+      : row_(row), n_(length), shared_(shared) {}
 
-  TILE_DEVICE const T* at(u32 id) const { return x_ + id * stride_; }
+  TILE_DEVICE const T* at(u32 id) const { return row_.at(id); }
   TILE_DEVICE i64 key_at(u32 id) const { return key_of(tile::to_float(*at(id)), id); }
 
   /// Keys from all over the row, in short runs at irregular places.
@@ -55,13 +52,22 @@ class Row {
     constexpr int together = tile::min(vectors, 16 / width);
     const float least_early = tile::from_ordinal(ordinal_in(bound));
     const float least_late = tile::from_ordinal(ordinal_in(bound) + 1);
+    // A length may end within a vector.
+    if (const u32 id = end - 1 - threadIdx.x;
+        threadIdx.x < (end - begin) % width && key_at(id) >= bound) {
+      const u32 place = atomicAdd(&shared_.count, 1);
+      if (place < capacity)
+        reinterpret_cast<uint2*>(shared_.candidates)[place] = {
+            __float_as_uint(tile::to_float(*at(id))), id};
+    }
+    end -= (end - begin) % width;
 #pragma unroll 1
     for (u32 first = begin + threadIdx.x * width; first < end; first += vectors * threads * width) {
       const auto id_of = [&](int v) { return first + v * threads * width; };
       tile::ScalarVector<T, width> values[vectors] = {};
 #pragma unroll
       for (int v = 0; v < vectors; ++v) {
-        if (id_of(v) < end) values[v].load(at(first) + v * threads * width * stride_);
+        if (id_of(v) < end) values[v].load(at(first) + v * threads * width * row_.stride());
       }
       // A thread claims room for several vectors at once.
 #pragma unroll
@@ -100,17 +106,20 @@ class Row {
   }
 
   /// Leaves at least k candidates with the cluster's first block. Returns false in the others.
-  TILE_DEVICE bool find_candidates(const Parameters& p) const {
-    const u32 rank = blockIdx.x & (p.blocks - 1);
+  TILE_DEVICE bool find(const Parameters& p) const {
+    const u32 rank = row_block(p);
     const u32 share = tile::ceil_div(n_, p.blocks * tile::line_bytes) * tile::line_bytes;
     u32 begin = tile::min(rank * share, n_);
     u32 end = tile::min(begin + share, n_);
     i64 samples[thread_samples];
     sample(samples);
     prefetch(begin, end);
+    // The samples of a shorter row lie closer together.
+    const u32 sample_rank =
+        fminf(ceilf(p.sample_rank * __fdividef(p.n, n_) - 0.01F), thread_samples * threads);
     const Range sampled =
-        range_of_best<threads>(shared_.extremes[0], samples, ~0U, p.sample_rank, n_);
-    i64 bound = find_bound(shared_, sampled, p.sample_rank, p.sample_rank / 8 + 1, [&](auto take) {
+        range_of_best<threads>(shared_.extremes[0], samples, ~0U, sample_rank, n_);
+    i64 bound = find_bound(shared_, sampled, sample_rank, sample_rank / 8 + 1, [&](auto take) {
 #pragma unroll
       for (int i = 0; i < thread_samples; ++i) take(samples[i]);
     });
@@ -152,25 +161,37 @@ class Row {
     return rank == 0;
   }
 
-  const T* x_;
-  i64 stride_;
+  const Row<T, is_strided>& row_;
   u32 n_;
   Shared<threads>& shared_;
 };
 
-template <class T, int threads, int width, bool is_strided>
+/// Gives the best k of `count` keys an ordinal of 0, and the others less, so that they rank by id.
+template <int threads>
+TILE_DEVICE void level_best(Shared<threads>& shared, i64 (&keys)[thread_candidates], u32 count,
+                            u32 n, u32 k) {
+  const auto each_key = [&](auto visit) {
+#pragma unroll
+    for (int i = 0; i < thread_candidates; ++i) {
+      if (i * threads + threadIdx.x < count) visit(keys[i]);
+    }
+  };
+  const Range range = range_of_best<threads>(shared.extremes[2], keys, count, k, n);
+  const i64 bound = find_bound(shared, range, k, 0, each_key);
+  each_key([&](i64& key) { key = tile::rank_key(key >= bound ? 0 : -1, id_in(key)); });
+}
+
+template <class T, int threads, int width, bool is_strided, bool is_sorted>
 TILE_DEVICE void select(const Parameters& p) {
   static_assert(sizeof(Shared<threads>) == shared_bytes(threads));
   extern __shared__ __align__(16) tile::u8 memory[];
   auto& shared = *reinterpret_cast<Shared<threads>*>(memory);
-  const i64 index = i64{blockIdx.y} * gridDim.x + blockIdx.x / p.blocks;
-  if (index >= p.rows) return tile::wait_for_predecessor();
-  const auto offsets = p.axes.locate(index);
-  const Row<T, threads, width, is_strided> row(p, offsets[0], shared);
+  const Row<T, is_strided> row(p);
+  if (row_index(p) >= p.rows) return tile::wait_for_predecessor();
   if (threadIdx.x == 0) {
     shared.count = 0;
     constexpr int most = tile::infinite_ordinal;
-    shared.extremes[0] = shared.extremes[1] = {-most, most, 0, most};
+    for (Extremes& extremes : shared.extremes) extremes = {-most, most, 0, most};
   }
 #if __CUDA_ARCH__ >= 900
   if (p.blocks > 1) tile::cluster_arrive();
@@ -179,25 +200,31 @@ TILE_DEVICE void select(const Parameters& p) {
   tile::wait_for_predecessor();
   tile::release_successor();
 
+  const u32 n = row.read_length();
+  const u32 k = tile::min(p.k, n);
+  const Candidates<T, threads, width, is_strided> candidates(row, n, shared);
   // A short row is its own candidates.
-  const bool is_short = p.n <= row.capacity;
-  if (!is_short && !row.find_candidates(p)) return;
-  const u32 count = is_short ? p.n : shared.count;
+  const bool is_short = n <= candidates.capacity;
+  if (is_short ? row_block(p) > 0 : !candidates.find(p)) return;
+  if (n < p.k) Results<T>(p).pad(n);
+  if (n == 0) return;
+  const u32 count = is_short ? n : shared.count;
   i64 keys[thread_candidates];
 #pragma unroll
   for (int i = 0; i < thread_candidates; ++i) {
     if (i * threads >= count) break;
     const u32 place = tile::min(i * threads + threadIdx.x, count - 1);
-    keys[i] = is_short ? row.key_at(place) : row.candidate_key(place);
+    keys[i] = is_short ? candidates.key_at(place) : candidates.candidate_key(place);
   }
-  rank_keys(shared, keys, count, p.n, p.k, [&](u32 rank, i64 key) {
+  if constexpr (!is_sorted) level_best(shared, keys, count, n, k);
+
+  rank_keys(shared, keys, count, n, k, [&](u32 rank, i64 key) {
     // A key does not tell the two zeros apart, or NaN from -inf.
     const int ordinal = ordinal_in(key);
-    static_cast<T*>(p.values)[offsets[1] + rank * p.column_strides[1]] =
-        ordinal == 0 || ordinal == -tile::infinite_ordinal
-            ? *row.at(id_in(key))
-            : tile::from_float<T>(tile::from_ordinal(ordinal));
-    p.ids[offsets[2] + rank * p.column_strides[2]] = id_in(key);
+    const T value = ordinal == 0 || ordinal == -tile::infinite_ordinal
+                        ? *row.at(id_in(key))
+                        : tile::from_float<T>(tile::from_ordinal(ordinal));
+    Results<T>(p).write(rank, value, id_in(key));
   });
 }
 

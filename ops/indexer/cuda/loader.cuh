@@ -1,0 +1,157 @@
+// One warp follows the page table, and fills a ring of stages with keys, their scales and their
+// step.
+#pragma once
+
+#include "ops/indexer/cuda/schedule.cuh"
+#include "tile/stages.cuh"
+#include "tile/tma.cuh"
+
+namespace opkiln::indexer {
+
+inline constexpr int key_bytes = d * sizeof(k_cache_type);
+inline constexpr int key_chunks = key_bytes / 16;
+/// A step falls into runs of this many keys, none of which leaves its page.
+inline constexpr int run_keys = tile::min(page_size & -page_size, step_keys);
+
+/// The keys are not swizzled, so a run of them can come as one bulk copy.
+struct alignas(line_bytes) Stage {
+  uint4 keys[step_keys][key_chunks];
+  float scales[step_keys];
+  Step step;  ///< One with no queries ends the block's work.
+};
+
+/// A plain load waits behind the copies in flight, so the pages of many runs are looked up at once.
+inline constexpr int lookup_runs = 256;
+
+template <int stages>
+struct Ring {
+  Stage stage[stages];
+  StageBarriers<stages> barriers;
+  int pages[lookup_runs];
+};
+
+TILE_DEVICE const k_cache_type* key_address(const Arguments& p, int page, u32 key) {
+  return p.k_cache.data() + page * p.k_cache.stride(0) + key % page_size * p.k_cache.stride(1);
+}
+
+TILE_DEVICE bool takes_bulk_copies(const Arguments& p, const Job& job) {
+  return is_hopper && run_keys >= 16 && p.k_cache.stride(1) == d && job.is_only_tile;
+}
+
+/// Starts a block's first keys on their way to L2. The indices may be stale, and are only a hint.
+TILE_DEVICE void prefetch_keys(const Arguments& p) {
+  constexpr int most_keys = 256 * line_bytes / key_bytes;
+  int left = most_keys;
+  for_each_job(p, [&](const Job& job) {
+    const int count = clamp(job.end - job.first.key, 0, left);
+    const u32 key = job.first.key + lane_index() * run_keys;
+    if (lane_index() * run_keys < count && takes_bulk_copies(p, job)) {
+      const int page = page_at(p, job.sequence, key / page_size);
+      prefetch_bytes(key_address(p, page, key), run_keys * key_bytes);
+    }
+    left -= count;
+  });
+}
+
+template <int stages>
+class Loader {
+ public:
+  TILE_DEVICE Loader(const Arguments& p, Ring<stages>& ring) : p_(p), ring_(ring) {}
+
+  TILE_DEVICE void load(const Job& job) {
+    for (Step step = job.first; step.key < job.end; step.key += step_keys) {
+      const u32 run = static_cast<u32>(step.key - job.first.key) / run_keys % lookup_runs;
+      if (run == 0) look_up_pages(job, step.key);
+      const int* pages = ring_.pages + run;
+      push(step, [&](Stage& stage, Barrier& full) {
+        if constexpr (has_k_scales) copy_scales(stage, pages, step.key);
+        if (takes_bulk_copies(p_, job)) return copy_runs(stage, pages, step.key, full);
+        copy_chunks(stage, pages, step.key);
+        return 0;
+      });
+    }
+  }
+
+  TILE_DEVICE void finish() {
+    push({}, [](Stage&, Barrier&) { return 0; });
+    commit_copies();
+    wait_for_copies<0>();
+  }
+
+ private:
+  /// `fill` returns the bytes of its bulk copies.
+  TILE_DEVICE void push(const Step& step, auto fill) {
+    ring_.barriers.wait_until_free(at_);
+    Stage& stage = ring_.stage[at_.stage];
+    Barrier& full = ring_.barriers.full(at_.stage);
+    const int bytes = fill(stage, full);
+    full.await_copies();
+    __syncwarp();
+    if (lane_index() == 0) {
+      stage.step = step;
+      if constexpr (is_hopper) {
+        full.arrive_expecting(bytes);
+      } else {
+        full.arrive();
+      }
+    }
+    at_.advance();
+  }
+
+  /// The runs past the tile's keys repeat the last page. Their scores are never stored.
+  TILE_DEVICE void look_up_pages(const Job& job, int first_key) {
+    const u32 last_key = min(ceil_div(job.end, step_keys) * step_keys, job.first.length) - 1;
+    int pages[lookup_runs / warp_size];
+#pragma unroll
+    for (int run = 0; run < lookup_runs; run += warp_size) {
+      const u32 key = min<u32>(first_key + (run + lane_index()) * run_keys, last_key);
+      pages[run / warp_size] = page_at(p_, job.sequence, key / page_size);
+    }
+#pragma unroll
+    for (int run = 0; run < lookup_runs; run += warp_size) {
+      ring_.pages[run + lane_index()] = pages[run / warp_size];
+    }
+    __syncwarp();
+  }
+
+  TILE_DEVICE void copy_scales(Stage& stage, const int* pages, u32 first_key) const {
+#pragma unroll
+    for (int first = 0; first < step_keys; first += warp_size) {
+      const u32 row = first + lane_index();
+      const i64 offset = pages[row / run_keys] * p_.k_scales.stride(0) +
+                         (first_key + row) % page_size * p_.k_scales.stride(1);
+      copy_word_async(&stage.scales[row], p_.k_scales.data() + offset);
+    }
+  }
+
+  TILE_DEVICE int copy_runs(Stage& stage, const int* pages, u32 first_key, Barrier& full) const {
+    if constexpr (is_hopper) {
+      if (const u32 row = lane_index() * run_keys; row < step_keys) {
+        load_bytes_once(stage.keys[row], key_address(p_, pages[lane_index()], first_key + row),
+                        run_keys * key_bytes, full);
+      }
+    }
+    return sizeof(stage.keys);
+  }
+
+  TILE_DEVICE void copy_chunks(Stage& stage, const int* pages, u32 first_key) const {
+    constexpr int pass_keys = warp_size / key_chunks;
+    constexpr int together = tile::max(run_keys, pass_keys);
+    const u32 chunk = lane_index() % key_chunks;
+#pragma unroll 4
+    for (int first = 0; first < step_keys; first += together) {
+      const u32 row = first + lane_index() / key_chunks;
+      const k_cache_type* from = key_address(p_, pages[row / run_keys], first_key + row);
+#pragma unroll
+      for (int i = 0; i < together; i += pass_keys, from += pass_keys * p_.k_cache.stride(1)) {
+        copy_word_async(&stage.keys[row + i][chunk], reinterpret_cast<const uint4*>(from) + chunk);
+      }
+    }
+  }
+
+  const Arguments& p_;
+  Ring<stages>& ring_;
+  PipelineState<stages> at_;
+};
+
+}  // namespace opkiln::indexer
