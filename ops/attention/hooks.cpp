@@ -140,12 +140,16 @@ void fill_slots(const Call& host, std::uint64_t seed) {
 
 /// Causal text in which every fourth block of queries is an image, whose tokens see each other.
 void fill_spans(const Call& host, std::uint64_t /*seed*/) {
-  if (!CallView(host).spans) return;
+  const TensorArgument spans = CallView(host).spans;
+  if (!spans) return;
   const Problem problem(host);
   const CallView call(problem);
   Batch batch = batch_of(call);
   for_each_value(
-      batch, call, [&](auto*& field, Slot slot) { field = problem.call().tensor(slot).data; },
+      batch, call,
+      [&](auto*& field, Slot slot) {
+        if (const Tensor* given = host.find_tensor(slot)) field = given->data;
+      },
       [](float& /*field*/, Slot /*slot*/) {});
   MinOffsets<i64> least;
   for (i64 index = 0; index < batch.padded_sequences(); ++index) {
@@ -154,8 +158,8 @@ void fill_spans(const Call& host, std::uint64_t /*seed*/) {
     const i64 block = std::clamp<i64>(sequence.q_len / 4, 2, 256);
     for (i64 query = 0; query < sequence.q_len; ++query) {
       const i64 end = query / block % 4 == 1 ? round_up(query + 1, block) : query + 1;
-      write_element(*call.spans, 2 * (first + query), 0);
-      write_element(*call.spans, (2 * (first + query)) + 1,
+      write_element(*spans, 2 * (first + query), 0);
+      write_element(*spans, (2 * (first + query)) + 1,
                     real(sequence.kv_len - sequence.q_len + end));
     }
   }

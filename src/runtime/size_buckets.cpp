@@ -32,8 +32,7 @@ void shrink_axis(Tensor& tensor, const ShapePattern& pattern, std::size_t axis, 
   }
 }
 
-/// Whether the axis is as long as one that it follows, as a mask's queries are. It shrinks with
-/// that.
+/// An axis that is as long as one that it follows, as a mask's queries are, shrinks with that one.
 bool is_tied(const Problem& planned, std::size_t axis) {
   const std::string& leader = planned.op().axes[axis].follows;
   return !leader.empty() && planned.axis(axis) == planned.axis(planned.op().axis_of(leader));

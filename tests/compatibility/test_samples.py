@@ -113,7 +113,7 @@ def test_selection_follows_every_tuning_result(stored, own_cache):
     assert [case["kernel"] for case in cases] == ["cuda_general"] * len(results)
 
 
-def test_products_keep_the_classes_that_their_tuning_results_are_stored_by(own_cache):
+def test_ops_keep_the_classes_that_their_tuning_results_are_stored_by(own_cache):
     """Release 0.1.0 gave these. A bundle finds its tuning results by them too."""
     lines = lines_of(Path(__file__).with_name("problem_classes.jsonl"))
     calls = own_cache / "calls.jsonl"
