@@ -177,6 +177,28 @@ TEST_P(CpuAttention, MasksHoldAcrossBlocksAndParts) {
   }
 }
 
+TEST_P(CpuAttention, SpansMasksAndTwoSidedWindowsHoldAcrossBlocksAndParts) {
+  for (const auto& [sq, sk] : {std::pair{40, 9}, {20, 110}, {4, 600}, {70, 600}}) {
+    std::vector<int> spans;
+    for (int i = 0; i < sq; ++i) spans.insert(spans.end(), {i % 2 * (sk - 9), (i * 37 % sk) + 5});
+    Call call = dense({.sq = sq, .sk = sk, .d = 3});
+    expect_every_kernel_passes(Call(call).set("window", std::int64_t{13}));
+    expect_every_kernel_passes(call.set("spans", indices(spans, {1, sq, 2})));
+    expect_every_kernel_passes(call.set("mask", random(DType::float16, {1, sq, 2, 101})));
+  }
+}
+
+TEST_P(CpuAttention, GathersSlotsFromSplitCaches) {
+  std::vector<int> slots(1200);
+  for (int i = 0; i < 1200; ++i) slots[i] = i % 400 < 200 ? -1 : (i * 7 % 90) - 3;
+  for (const auto& [dk, d_rope] : {std::pair{16, 0}, {43, 5}, {1, 15}}) {
+    Call call = call_of("sparse_attention", random(f32, {2, 4, dk + d_rope}),
+                        random(f32, {7, 12, 2, dk}), random(f32, {7, 12, 2, 9}));
+    if (d_rope > 0) call.set("k_rope_cache", random(f32, {7, 12, 2, d_rope}));
+    expect_every_kernel_passes(call.set("slots", indices(slots, {2, 600})));
+  }
+}
+
 TEST_P(CpuAttention, AppliesScalesSoftcapAndSinks) {
   const Call call = paged({1, 9, 2, 1}, {600, 100, 1, 0}, {.d = 4})
                         .set("k_scale", random(DType::bfloat16, {1}))

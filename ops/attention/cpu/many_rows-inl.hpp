@@ -144,14 +144,18 @@ class Worker {
       const Range<i64> block{next_.begin, next_.begin + found_};
       widen_found();
       find(next_.end);
-      for (i64 row = task_.rows.begin; row < task_.rows.end; row += panel_rows) {
-        attend({row, std::min(row + panel_rows, task_.rows.end)}, block);
-      }
+      for (i64 i = 0; i < panel_count_; ++i) attend(panels_[i], block);
     }
     finish();
   }
 
  private:
+  struct Panel {
+    Range<i64> rows;
+    Range<i64> seen_by_any;
+    Range<i64> seen_by_all;
+  };
+
   [[nodiscard]] float* scratch(i64 place) const { return task_.scratch + place; }
   /// A row's first float in the scratch array at offset `place`, of `columns` floats a row.
   [[nodiscard]] float* in_panels(i64 place, i64 columns, i64 row) const {
@@ -160,6 +164,10 @@ class Worker {
   }
 
   void start() {
+    for (i64 row = task_.rows.begin; row < task_.rows.end; row += panel_rows) {
+      const Range<i64> own{row, std::min(row + panel_rows, task_.rows.end)};
+      panels_[panel_count_++] = {own, visible_.among(task_.keys, own), visible_.common_to(own)};
+    }
     const i64 rows = round_up(task_.rows.size(), panel_rows);
     std::fill_n(scratch(at_.queries) + ((rows - panel_rows) * batch_.d), panel_rows * batch_.d,
                 0.0F);
@@ -203,9 +211,10 @@ class Worker {
     }
   }
 
-  void attend(Range<i64> panel, Range<i64> block) {
-    const Range<i64> keys = visible_.among(block, panel);
+  void attend(const Panel& panel, Range<i64> block) {
+    const Range<i64> keys = block.within(panel.seen_by_any);
     if (keys.size() <= 0) return;
+    const i64 first_row = panel.rows.begin;
     const i64 skipped = keys.begin - block.begin;
     float* const scores = scratch(at_.scores);
     const auto between = [this]() HWY_ATTR {
@@ -215,20 +224,22 @@ class Worker {
     };
     multiply<With::keys>({.block = scratch(at_.keys) + (skipped * pitch_of(batch_.d)),
                           .pitch = pitch_of(batch_.d),
-                          .panel = in_panels(at_.queries, batch_.d, panel.begin),
+                          .panel = in_panels(at_.queries, batch_.d, first_row),
                           .depth = batch_.d,
                           .result = scores},
                          keys.size(), between);
     cap_scores(scores, keys.size() * panel_rows, batch_);
-    apply_mask(panel, keys, scores);
+    if (batch_.mask_keys > 0 || keys.within(panel.seen_by_all).size() < keys.size()) {
+      apply_mask(panel.rows, keys, scores);
+    }
     HWY_ALIGN float corrections[panel_rows];
-    softmax_step(scores, keys.size(), in_panels(at_.maxima, 1, panel.begin),
-                 in_panels(at_.weight_sums, 1, panel.begin), corrections);
+    softmax_step(scores, keys.size(), in_panels(at_.maxima, 1, first_row),
+                 in_panels(at_.weight_sums, 1, first_row), corrections);
     multiply<With::values>({.block = scratch(at_.values) + (skipped * pitch_of(batch_.dv)),
                             .pitch = pitch_of(batch_.dv),
                             .panel = scores,
                             .depth = keys.size(),
-                            .result = in_panels(at_.sums, batch_.dv, panel.begin),
+                            .result = in_panels(at_.sums, batch_.dv, first_row),
                             .corrections = corrections},
                            batch_.dv, between);
   }
@@ -252,6 +263,8 @@ class Worker {
   const Batch& batch_;
   Scratch at_;
   Visibility visible_;
+  Panel panels_[max_tile_rows / panel_rows];
+  i64 panel_count_ = 0;
   i64 dk_ = batch_.d - batch_.d_rope;
   // The next block, and the addresses of its keys and values, which are not yet widened.
   Range<i64> next_{};

@@ -92,6 +92,13 @@ class Visibility {
     return seen;
   }
 
+  /// The keys that each of `rows` sees.
+  [[nodiscard]] Range<i64> common_to(Range<i64> rows) const {
+    Range<i64> common = all_;
+    for (i64 row = rows.begin; row < rows.end; ++row) common = common.within(of(row));
+    return common;
+  }
+
   /// The keys that are left from `key` on. They start at one that some row sees.
   [[nodiscard]] Range<i64> from(i64 key) const {
     const Range<i64> left{std::max(key, all_.begin), all_.end};
