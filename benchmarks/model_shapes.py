@@ -16,6 +16,8 @@ class Model(NamedTuple):
     kv_heads: int
     d: int
     vocabulary: int
+    has_cache: bool = True
+    latent: int = 0  # The width of a latent cache, without its 64 rotary columns.
 
 
 MODELS = {
@@ -27,6 +29,13 @@ MODELS = {
     "gemma2-2b": Model(2304, 9216, 8, 4, 256, 256000),
     "gemma3-1b": Model(1152, 6912, 4, 1, 256, 262144),
     "gemma3-27b": Model(5376, 21504, 32, 16, 128, 262208),
+    "gemma4-31b": Model(5376, 21504, 32, 16, 256, 262144),
+    "gemma4-31b-global": Model(5376, 21504, 32, 4, 512, 262144),
+    "qwen3.5-27b": Model(5120, 17408, 24, 4, 256, 248320),
+    "qwen3.5-vision": Model(1152, 4304, 16, 16, 72, 248320, has_cache=False),
+    "deepseek-v3.2": Model(7168, 18432, 128, 128, 128, 129280, latent=512),
+    "mistral-small-4": Model(4096, 12288, 32, 32, 128, 131072, latent=256),
+    "modernbert": Model(768, 1152, 12, 12, 64, 50368, has_cache=False),
     "phi3-mini": Model(3072, 8192, 32, 32, 96, 32064),
     "qwen2.5-vl-vision": Model(1280, 3420, 16, 16, 80, 152064),
     "gpt2": Model(768, 3072, 12, 12, 64, 50257),
@@ -70,6 +79,10 @@ def attention(model: Model) -> Iterator[Call]:
     for batch, length in [(1, 333), (3, 2777)]:
         sizes = {"batch": batch, "sq": length, "sk": length}
         yield Call(opkiln.attention, "llama-8b-prefill", heads | sizes)
+    for workload in ("gemma4-sliding-image-prefill", "modernbert-local"):
+        yield Call(opkiln.attention, workload, heads | {"batch": 1, "sq": 2777, "sk": 2777})
+    if not model.has_cache:
+        return
     for workload, batch, queries, pages in [
         ("llama-8b-batch-decode", 1, 1, 77),
         ("llama-8b-batch-decode", 27, 1, 77),
@@ -79,6 +92,19 @@ def attention(model: Model) -> Iterator[Call]:
     ]:
         sizes = {"tokens": batch * queries, "batch": batch, "pages": batch * pages}
         yield Call(opkiln.paged_attention, workload, heads | sizes)
+    yield Call(opkiln.paged_attention, "llama-8b-draft-tree", heads)
+    if model.latent:
+        yield from latent_attention(model)
+
+
+def latent_attention(model: Model) -> Iterator[Call]:
+    heads = {"heads": model.heads, "d": model.latent + 64, "dv": model.latent}
+    for tokens in (1, 27):
+        sizes = {"tokens": tokens, "batch": tokens, "pages": tokens * 77}
+        for workload in ("deepseek-v3-latent-decode", "deepseek-v3-split-cache-decode"):
+            yield Call(opkiln.paged_attention, workload, heads | sizes)
+    for tokens in (1, 27, 777):
+        yield Call(opkiln.sparse_attention, "deepseek-v3.2-decode", heads | {"tokens": tokens})
 
 
 def rows(model: Model) -> Iterator[Call]:

@@ -27,7 +27,7 @@ from products import (
 from support import assert_near, assert_same_bits, normal
 
 sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
-from model_shapes import MODELS, ROWS, products, rows
+from model_shapes import MODELS, ROWS, attention, products, rows
 
 TARGETS = ["sm_80", "sm_89", "sm_100", "sm_120"]
 
@@ -50,10 +50,10 @@ def quantized_products(model):
         yield opkiln.fp4_linear, "nvfp4-llama-8b-down-prefill", call.axes | {"groups": k // 16}
 
 
-def assert_no_general_kernel_is_first(calls):
+def assert_no_general_kernel_is_first(calls, targets=TARGETS):
     for op, workload, axes in calls:
         fakes = op._example(workload, axes, None)
-        for target, batch_invariant in itertools.product(TARGETS, (False, True)):
+        for target, batch_invariant in itertools.product(targets, (False, True)):
             with opkiln.options(batch_invariant=batch_invariant):
                 first = op.kernels(**fakes, target=target)[0].metadata.name
             assert first != "cuda_general", (op.name, workload, axes, target, batch_invariant)
@@ -64,6 +64,19 @@ def test_no_product_or_sampling_call_falls_to_the_general_kernel(model):
     sampling = (call for call in rows(MODELS[model]) if call.op is opkiln.sample)
     calls = [(each.op, each.workload, each.axes) for each in (*products(MODELS[model]), *sampling)]
     assert_no_general_kernel_is_first([*calls, *quantized_products(MODELS[model])])
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_no_attention_call_falls_to_the_general_kernel(model):
+    calls = [(each.op, each.workload, each.axes) for each in attention(MODELS[model])]
+    assert_no_general_kernel_is_first(calls, [*TARGETS, "sm_90"])
+
+
+@pytest.mark.parametrize("form", ["", "varlen_", "paged_", "sparse_"])
+def test_no_attention_workload_falls_to_the_general_kernel(form):
+    op = getattr(opkiln, f"{form}attention")
+    calls = [(op, workload, {}) for workload in op.workloads]
+    assert_no_general_kernel_is_first(calls, [*TARGETS, "sm_90"])
 
 
 # Experts, picks, hidden and ffn.
