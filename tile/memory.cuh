@@ -79,4 +79,9 @@ TILE_DEVICE u32 shared_address(const void* pointer) {
   return static_cast<u32>(__cvta_generic_to_shared(pointer));
 }
 
+template <class T>
+TILE_DEVICE T& shared_at(u32 address) {
+  return *static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
 }  // namespace tile

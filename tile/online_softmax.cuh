@@ -1,13 +1,13 @@
 // The online softmax of a warp's 16 rows of scores, which arrive a block of columns at a time.
 //
 // Scores and sums are in the accumulator layout of mma and wgmma: lane l holds values[4 j + 2 h +
-// e] at row l / 4 + 8 h and column 8 j + 2 (l % 4) + e. A score times `factor`, which is positive,
-// is an exponent of 2.
+// e] at row l / 4 + 8 h and column 8 j + 2 (l % 4) + e. A score times its row's factor, which is
+// positive, is an exponent of 2.
 #pragma once
 
 #include "tile/functions.cuh"
-#include "tile/mma.cuh"
 #include "tile/promoted_sums.cuh"
+#include "tile/wgmma.cuh"
 
 namespace tile {
 
@@ -27,6 +27,18 @@ struct alignas(8) SoftmaxState {
   float sum;
 };
 
+/// The factors of a lane's two rows.
+struct RowFactors {
+  TILE_DEVICE RowFactors(float both) : of{both, both} {}  // NOLINT(google-explicit-constructor)
+  TILE_DEVICE RowFactors(float first, float second) : of{first, second} {}
+
+  float of[2];
+};
+
+struct NoWait {
+  TILE_DEVICE void operator()(u32 /*zero*/) const {}
+};
+
 /// Rescales lazily: a row's `max` need only be near enough to its highest score that no weight (an
 /// element of P) overflows. So most blocks skip both the row max and the rescaling of the sums. A
 /// row's bits do not depend on the other rows.
@@ -38,8 +50,8 @@ class OnlineSoftmax {
   OnlineSoftmax() = default;
   /// Starts from the maxima of a first block, which first_step() then takes.
   template <int count>
-  TILE_DEVICE OnlineSoftmax(const float (&scores)[count], float factor)
-      : states_{{row_max(scores, factor, 0), 0}, {row_max(scores, factor, 1), 0}} {
+  TILE_DEVICE OnlineSoftmax(const float (&scores)[count], RowFactors factors)
+      : states_{{row_max(scores, factors.of[0], 0), 0}, {row_max(scores, factors.of[1], 1), 0}} {
     update_retry_limit();
   }
 
@@ -54,12 +66,16 @@ class OnlineSoftmax {
   /// Turns a block's scores, which it overwrites, into the left operand of a product that adds to
   /// `sums`. It tries the old maxima first, and rescales only if a weight comes out too large.
   /// With `promotes`, it also moves the sums so far to `promoted`.
-  template <class T, int count, int sum_count>
-  TILE_DEVICE void step(Fragment (&weights)[count / 8], float (&scores)[count], float factor,
-                        float (&sums)[sum_count], PromotedSums<sum_count>& promoted,
-                        bool promotes) {
+  ///
+  /// The last block's product may still be using `weights` and `sums`, until `wait_for_product(zero)`.
+  /// The first `early` fragments are worked out before that, in registers of their own. ptxas would
+  /// move them past a wait that does not use `zero`, which depends on them.
+  template <class T, int early = 0, int count, int sum_count, class Wait = NoWait>
+  TILE_DEVICE void step(Fragment (&weights)[count / 8], float (&scores)[count], RowFactors factors,
+                        float (&sums)[sum_count], PromotedSums<sum_count>& promoted, bool promotes,
+                        Wait wait_for_product = {}) {
     float added[2];
-    exponentiate<T>(weights, added, scores, {factor, factor});
+    exponentiate<T, early>(weights, added, scores, factors.of, wait_for_product);
     // Both cases are rare, and share a branch because even a skipped one costs time.
     if (__any_sync(all_lanes, promotes || fmaxf(added[0], added[1]) > retry_limit_)) {
       float corrections[2];
@@ -69,13 +85,14 @@ class OnlineSoftmax {
         const u32 own_quad = 0xfU << (lane_index() / 4 * 4);
         const bool fails = added[h] > weight_limit || is_huge(h);
         moves[h] = (__ballot_sync(all_lanes, fails) & own_quad) != 0;
-        const float highest = fmaxf(row_max(scores, factor, h), states_[h].max);
+        const float highest = fmaxf(row_max(scores, factors.of[h], h), states_[h].max);
         corrections[h] = states_[h].raise_max(moves[h] ? highest : states_[h].max);
       }
       update_retry_limit();
       promoted.rescale(sums, corrections);
-      scale_rows(scores, {moves[0] ? factor : 1, moves[1] ? factor : 1});
-      exponentiate<T>(weights, added, scores, {moves[0] ? 1 : factor, moves[1] ? 1 : factor});
+      const auto [first, second] = factors.of;
+      scale_rows(scores, {moves[0] ? first : 1, moves[1] ? second : 1});
+      exponentiate<T>(weights, added, scores, {moves[0] ? 1 : first, moves[1] ? 1 : second});
       if (promotes) promoted.promote(sums);
     }
     add_to_sums(added);
@@ -148,16 +165,26 @@ class OnlineSoftmax {
     return fmaxf(fmaxf(pair[0], pair[1]) * factor, lowest_max);
   }
 
-  /// `added` gets the sum of this lane's weights in each of its rows.
-  template <class T, int count>
+  /// `added` gets the sum of this lane's weights in each of its rows. `early` is as in step().
+  template <class T, int early = 0, int count, class Wait = NoWait>
   TILE_DEVICE void exponentiate(Fragment (&weights)[count / 8], float (&added)[2],
-                                const float (&scores)[count], const float (&factors)[2]) const {
+                                const float (&scores)[count], const float (&factors)[2],
+                                Wait wait = {}) const {
+    const auto weight_of = [&](int i) {
+      return fn::quick_exp2(fmaf(scores[i], factors[i / 2 % 2], -states_[i / 2 % 2].max));
+    };
+    const auto add = [&](int i, float first, float second) {
+      added[i / 2 % 2] = i < 4 ? first + second : added[i / 2 % 2] + first + second;
+    };
+    float held[8 * tile::max(early, 1)];
+#pragma unroll
+    for (int i = 0; i < 8 * early; i += 2) add(i, held[i] = weight_of(i), held[i + 1] = weight_of(i + 1));
+    wait(early > 0 && added[0] + added[1] < 0);
 #pragma unroll
     for (int i = 0; i < count; i += 2) {
-      const int h = i / 2 % 2;
-      const float first = fn::quick_exp2(fmaf(scores[i], factors[h], -states_[h].max));
-      const float second = fn::quick_exp2(fmaf(scores[i + 1], factors[h], -states_[h].max));
-      added[h] = i < 4 ? first + second : added[h] + first + second;
+      const float first = i < 8 * early ? held[i] : weight_of(i);
+      const float second = i < 8 * early ? held[i + 1] : weight_of(i + 1);
+      if (i >= 8 * early) add(i, first, second);
       weights[i / 8].blocks[i / 2 % 4] = pack_pair<T>(first, second);
     }
   }

@@ -33,8 +33,8 @@ Tiling split_tiling(const Job& job) {
   Tiling taller = tiling;
   taller.rows = 32;
   const bool one_is_enough = job.has_single_queries() && config.group <= 16;
-  const bool two_fit = (tiling.slices > 1 || config.d + config.dv <= 256) &&
-                       config.dv <= 128 * tiling.slices && fits(taller) &&
+  const bool two_fit = (config.is_wide() ? config.dv <= 256 : config.d + config.dv <= 256 && config.dv <= 128) &&
+                       fits(taller) &&
                        (!config.has_float8_cache || job.target.architecture >= 90);
   return two_fit && !one_is_enough ? taller : tiling;
 }

@@ -64,61 +64,51 @@ TILE_DEVICE Float8Tile<rows, columns>& bytes_in(tile::SharedTile<T, rows, column
   return reinterpret_cast<Float8Tile<rows, columns>*>(&to + 1)[-1];
 }
 
-/// By one warp: widens `count` rows from bytes_in(to) into `to` itself. With `loads_ahead` it holds
-/// a second batch in registers, since a load takes long while wgmma reads shared memory.
-template <bool loads_ahead = false, class T, int rows, int columns>
+/// By one warp: widens `count` rows from bytes_in(to) into `to` itself. Each register is reloaded for
+/// the next batch of rows as soon as it is free, since a load takes long while wgmma runs.
+template <class T, int rows, int columns>
 TILE_DEVICE void widen_in_place(tile::SharedTile<T, rows, columns>& to, int first_row = 0,
                                 int count = rows) {
   constexpr int panels = tile::SharedTile<T, rows, columns>::panel_count;
   // A pass takes four rows, and a batch is this many passes.
   constexpr int passes = panels > 4 ? 1 : panels > 2 ? 2 : 4;
-  using Chunks = uint2[passes * panels];
+  constexpr int batch = 4 * passes;
+  // A lane keeps two addresses for each of the tile's layouts. All its others are constants away.
   const u32 lane = tile::fresh_lane_index();
-  // Batches start a swizzle pattern, or are one pass.
-  const auto chunk_of = [&](auto& tile, u32 first, int i, int divisor) -> auto& {
-    const u32 row = (passes == 1 ? first : first / 8 * 8) + i / panels * 4 + lane / 8;
-    return tile.at(row, (i % panels * tile::tile_depth + lane % 8 * 8) / divisor);
+  const u32 row = first_row + lane / 8;
+  const u32 wide = tile::opaque(static_cast<int>(to.panels[0].chunk_address(row, lane % 8 * 8)));
+  const u32 narrow = tile::opaque(static_cast<int>(
+      bytes_in(to).pairs.panels[0].chunk_address(row, lane % 8 / 2 * 8) + lane % 2 * 8));
+  const auto address = [&](u32 start, int first, int pass, int half_lines) {
+    const int down = (passes == 1 ? first / 4 : 0) + pass;
+    return (start ^ (down + half_lines) % 2 * 64) + half_lines / 2 * to.panel_bytes +
+           (first + 4 * pass) * tile::line_bytes;
   };
-  const auto load = [&](Chunks& chunks, u32 first) {
+  const auto load = [&](int first, int i) {
+    return tile::shared_at<uint2>(address(narrow, first, i / panels, i % panels));
+  };
+  const auto widen = [](u32 word, int pair) {
+    const tile::Vector<tile::float16, 2> halves{{tile::widen_float8_pair(word, pair)}};
+    return tile::is_same<T, tile::float16> ? halves.words[0]
+                                           : tile::pack_pair<T>(halves[0], halves[1]);
+  };
+  uint2 chunks[passes * panels];
+  const auto load_batch = [&](int first) {
 #pragma unroll
-    for (int i = 0; i < passes * panels; ++i) {
-      chunks[i] = *reinterpret_cast<const uint2*>(&chunk_of(bytes_in(to).pairs, first, i, 2));
-    }
+    for (int i = 0; i < passes * panels; ++i) chunks[i] = load(first, i);
   };
-  const auto store = [&](const Chunks& chunks, u32 first) {
+  constexpr bool loads_ahead = passes > 1;  // Wide heads leave no registers for that.
+  if constexpr (loads_ahead) load_batch(0);
+#pragma unroll 1
+  for (int first = 0; first < count; first += batch) {
+    if constexpr (!loads_ahead) load_batch(first);
     __syncwarp();  // A row overwrites its own bytes, which other lanes read.
 #pragma unroll
     for (int i = 0; i < passes * panels; ++i) {
-      const auto widen = [](u32 word, int pair) {
-        const tile::Vector<tile::float16, 2> halves{{tile::widen_float8_pair(word, pair)}};
-        return tile::is_same<T, tile::float16> ? halves.words[0]
-                                               : tile::pack_pair<T>(halves[0], halves[1]);
-      };
       const auto [low, high] = chunks[i];
-      *reinterpret_cast<uint4*>(&chunk_of(to, first, i, 1)) = {
-          widen(low, 0), widen(low, 1), widen(high, 0), widen(high, 1)};
-    }
-  };
-  constexpr int batch = 4 * passes;
-  const int end = first_row + count;
-  Chunks even;
-  if constexpr (loads_ahead) {
-    static_assert(rows % batch == 0 && batch % 8 == 0);
-    Chunks odd;
-    load(even, first_row);
-#pragma unroll 1
-    for (int first = first_row; first < end; first += 2 * batch) {
-      const bool has_odd = count % (2 * batch) == 0 || first + batch < end;
-      if (has_odd) load(odd, first + batch);
-      store(even, first);
-      if (first + 2 * batch < end) load(even, first + 2 * batch);
-      if (has_odd) store(odd, first + batch);
-    }
-  } else {
-#pragma unroll 1
-    for (int first = first_row; first < end; first += batch) {
-      load(even, first);
-      store(even, first);
+      const uint4 widened{widen(low, 0), widen(low, 1), widen(high, 0), widen(high, 1)};
+      if (loads_ahead && first + batch < count) chunks[i] = load(first + batch, i);
+      tile::shared_at<uint4>(address(wide, first, i / panels, i % panels * 2)) = widened;
     }
   }
 }

@@ -155,13 +155,12 @@ class KvLocator {
     const int stored = static_cast<int>(batch_.kv_rows) - key;
     return !are_live(key, config.indexing.is_dense() ? tile::min(count, stored) : count);
   }
-  /// By one warp: zeroes the dead ones among a tile's values from `first_key` on, in every
-  /// `warps`-th group of four rows.
+  /// By one warp: zeroes the dead ones among some rows of a tile of values from `first_key` on.
   template <class Tile>
-  TILE_DEVICE void clear_dead(Tile& values, int first_key, int warp = 0, int warps = 1) const {
+  TILE_DEVICE void clear_dead(Tile& values, int first_key, Range<int> rows) const {
     const u32 lane = tile::fresh_lane_index();
 #pragma unroll 1
-    for (int row = 4 * warp + lane / 8; row < Tile::rows; row += 4 * warps) {
+    for (int row = rows.begin + lane / 8; row < rows.end; row += 4) {
       if (are_live(first_key + row)) continue;
 #pragma unroll
       for (auto& panel : values.panels) reinterpret_cast<uint4*>(panel.from_row(row))[lane % 8] = {};

@@ -26,10 +26,11 @@ struct Variant {
 
 Tiling wgmma_tiling(const Config& config, int rows) {
   Tiling tiling{.rows = rows,
-                .keys = config.dv > 128 ? 80 : (config.dv > 64 && config.dv <= 80 && xx("96")) ? 96 : 128,
+                .keys = config.dv > 128 ? 80 : config.dv > 64 && config.dv <= 80 ? 96 : 128,
                 .stages = 3,
                 .q_in_registers = config.d <= 128 && config.dv <= 192 && rows <= 128};
   if (tiling.wgmma_bytes(config) + bookkeeping_bytes > tile::hopper_shared_bytes) tiling.stages = 2;
+  tiling.early_weights = xx("e1") ? 1 : xx("e2") ? 2 : xx("e3") ? 3 : xx("e4") ? 4 : xx("e6") ? 6 : 0;
   return tiling;
 }
 
@@ -169,7 +170,7 @@ class Prefill {
     const int warpgroups = tiling_.rows / tile::wgmma_rows;
     const double products = tiling_.keys * widths / 32.0;
     const double softmax = tiling_.keys * 4.5;
-    const double widening = config_.has_float8_cache ? 1.5 * products : 0;
+    const double widening = products * (tiling_.box_keys(config_) == 0 ? 3 : config_.has_float8_cache ? 1.5 : 0);
     // The bound is the tensor cores, the exponential units, the loaders or one warpgroup's latency.
     return std::max({warpgroups * products, warpgroups * softmax, widening,
                      products + softmax + (100 * warpgroups)}) /

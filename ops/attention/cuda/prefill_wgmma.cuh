@@ -44,13 +44,13 @@ class Consumer {
 
       shared_.k_ring.wait(k_at_);
       run_turn(true, unstored >= 0, --left == 0, mask, key);
-      const tile::OnlineSoftmax fresh(scores_, scaling_.factor);
+      const tile::OnlineSoftmax fresh(scores_, factors_);
       // With several warpgroups this scaling overlaps P V. With one, it overlaps the exponentials.
-      if constexpr (warpgroups > 1) tile::scale_rows(scores_, {scaling_.factor, scaling_.factor});
+      if constexpr (warpgroups > 1) tile::scale_rows(scores_, factors_.of);
       finish_values(unstored >= 0);
       if (unstored >= 0) store(unstored, [] {});
       softmax_ = fresh;
-      if constexpr (warpgroups == 1) tile::scale_rows(scores_, {scaling_.factor, scaling_.factor});
+      if constexpr (warpgroups == 1) tile::scale_rows(scores_, factors_.of);
       softmax_.template first_step<Operand<T, config>>(weights_, scores_);
       adds_ = false;
       unstored = work_at.stage;
@@ -59,12 +59,13 @@ class Consumer {
       while (left > 0) {
         key -= tiling.keys;
         run_turn(false, true, --left == 0, mask, key);
-        // Even a wait on a full stage has latency. Here the P V in flight hides it.
-        if (left > 0) shared_.k_ring.wait(k_at_);
-        finish_values();
-        softmax_.template step<Operand<T, config>>(weights_, scores_, scaling_.factor, sums_,
-                                                   promoted_,
-                                                   tile::promotes_at<T, tiling.keys>(key));
+        softmax_.template step<Operand<T, config>, tiling.early_weights>(
+            weights_, scores_, factors_, sums_, promoted_, tile::promotes_at<T, tiling.keys>(key),
+            [&](u32 zero) {
+              // Even a wait on a full stage has latency. Here the P V in flight hides it.
+              if (left > 0) shared_.k_ring.wait({k_at_.stage, k_at_.phase + zero});
+              finish_values();
+            });
         adds_ = true;
       }
     }
@@ -81,18 +82,21 @@ class Consumer {
   static constexpr int depth = tile::instruction_depth<typename Shared::Key>;
   static constexpr int depth_steps = tile::ceil_div(config.d, depth);
   static constexpr bool converts_q = !tile::is_same<typename Shared::Query, typename Shared::Key>;
+  /// The rows' scales fold into the softmax's factors, unless a cap or a bias needs true products.
+  static constexpr bool scales_scores =
+      converts_q && (config.has_softcap || config.masking.mask > MaskKind::boolean);
   // Named barriers: one for each warpgroup's ping-pong turn, then a private one for each.
   static constexpr int first_turn_barrier = 2;
   static constexpr int first_own_barrier = first_turn_barrier + warpgroups;
 
   TILE_DEVICE int warpgroup() const { return warp_ / 4; }
   TILE_DEVICE void wait_for_turn() const {
-    if constexpr (warpgroups > 1) {
+    if constexpr (warpgroups > 1 && !tiling.xx) {
       tile::named_barrier_sync<2 * tile::warpgroup_size>(first_turn_barrier + warpgroup());
     }
   }
   TILE_DEVICE void pass_turn() const {
-    if constexpr (warpgroups > 1) {
+    if constexpr (warpgroups > 1 && !tiling.xx) {
       tile::named_barrier_arrive<2 * tile::warpgroup_size>(first_turn_barrier +
                                                            (warpgroup() + 1) % warpgroups);
     }
@@ -101,12 +105,17 @@ class Consumer {
   TILE_DEVICE void load_q() {
     shared_.q_ring.wait(q_at_);
     q_at_.advance();
+    factors_ = scaling_.factor;
     if (scaling_.negates_q || converts_q) {
       if (scaling_.negates_q) negate_rows(shared_.q, 16 * warp_);
       if constexpr (converts_q) {
 #pragma unroll
         for (int h = 0; h < 2; ++h)
           row_scales_[h] = convert_q_for_float8<false>(shared_.q, 16 * warp_ + 8 * h);
+        if constexpr (!scales_scores) {
+          factors_ = {fmaxf(row_scales_[0] * scaling_.factor, 0x1P-120F),
+                      fmaxf(row_scales_[1] * scaling_.factor, 0x1P-120F)};
+        }
         __syncwarp();
       }
       tile::fence_async_proxy();
@@ -141,7 +150,7 @@ class Consumer {
     shared_.k_ring.release(k_at_.stage);
     k_at_.advance();
     if (tiling.q_in_registers ? is_first : is_last) shared_.q_ring.release(0);
-    if constexpr (converts_q) tile::scale_rows(scores_, row_scales_);
+    if constexpr (scales_scores) tile::scale_rows(scores_, row_scales_);
     scaling_.cap(scores_);
     mask.apply(scores_, key, scaling_);
   }
@@ -192,6 +201,7 @@ class Consumer {
   bool adds_ = false;  ///< Whether the next P V adds to the sums. A tile's first replaces them.
   tile::OnlineSoftmax softmax_;
   float row_scales_[2];  ///< What undoes convert_q_for_float8() in the scores.
+  tile::RowFactors factors_ = 1;
   tile::Fragment q_[depth_steps];
   float scores_[tiling.keys / 2];
   tile::Fragment weights_[tiling.keys / tile::wgmma_depth];
@@ -222,11 +232,20 @@ TILE_DEVICE void prefill_wgmma(const WgmmaParameters& p) {
 
   if (warp >= Shared::consumer_warps) {
     if constexpr (warpgroups > 1) tile::shrink_registers_to<warpgroups == 2 ? 56 : 32>();
-    const int stage = warp - Shared::consumer_warps - 1;
-    if (stage < 0) {
-      schedule_tiles(p, shared);
-    } else if (stage < tiling.stages) {
-      StageLoader<T, config, tiling>(p, shared, stage).run();
+    LoaderWarp<T, config, tiling> loader(p, shared);
+    const int rank = warp - Shared::consumer_warps - 1;
+    if (rank < 0) {
+      schedule_tiles(p, shared, [&](const WorkTile& work, auto load_queries) {
+        if constexpr (Shared::shares_rows) {
+          loader.issue_boxes(work, load_queries);
+        } else {
+          load_queries();
+        }
+      });
+    } else if constexpr (Shared::shares_rows) {
+      loader.widen_rows(rank);
+    } else if (rank < tiling.stages) {
+      loader.fill_stage(rank);
     }
   } else {
     if constexpr (warpgroups > 1) tile::grow_registers_to<warpgroups == 2 ? 224 : 160>();

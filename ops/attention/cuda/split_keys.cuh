@@ -127,7 +127,7 @@ class SplitWarp {
         Attention::sync();
         // In these variants, keeping the addresses of 32 rows of q in registers would spill.
         constexpr bool would_spill =
-            m_tiles > 1 && !config.has_float8_cache && (config.has_softcap || !tile::is_hopper);
+            m_tiles > 1 && (config.has_float8_cache || config.has_softcap || !tile::is_hopper);
         const auto& q = would_spill ? at.rematerialize(own().q) : own().q;
         const Stage& stage = own().ring[at.stage];
         attention.score(q, 0, stage.k, key);

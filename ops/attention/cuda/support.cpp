@@ -62,8 +62,8 @@ std::string Job::config_source() const {
 }
 
 std::string source_of(const Tiling& tiling) {
-  return fmt::format("Tiling{{{}, {}, {}, {}, {}}}", tiling.rows, tiling.keys, tiling.stages,
-                     tiling.q_in_registers, tiling.slices);
+  return fmt::format("Tiling{{{}, {}, {}, {}, {}, {}, {}}}", tiling.rows, tiling.keys, tiling.stages,
+                     tiling.q_in_registers, tiling.slices, tiling.early_weights, xx("np") ? 1 : 0);
 }
 
 Status Job::can_slice(int slices) const {

@@ -11,19 +11,13 @@
 
 namespace opkiln::attention {
 
-/// A sequence's tiles form a grid: `packs` of heads, by as many tiles as its queries need.
-struct TilePlace {
-  u32 pack;
-  u32 tile;
-};
-
-/// By a whole warp: finds the tile that one of `takers` blocks or clusters has in `round`; false at
-/// the end of the work. Call it in order of round, with the same `scan_state`. A pack has `pack`
-/// heads, and `tiles_of(sequence)` tiles. Sequences of up to `skipped_queries` have none.
-template <Config config, int pack, class TilesOf>
-TILE_DEVICE bool find_tile(const Batch& batch, int skipped_queries, u32 round, u32 taker,
-                           u32 takers, ScanState& scan_state, TilesOf tiles_of,
-                           Sequence<int>& sequence, TilePlace& place) {
+/// By a whole warp: finds the tile that one of `takers` blocks or clusters has in `round`, if any is
+/// left, and calls `found(sequence, pack_index, tile_index)`. Call it in order of round, with the same
+/// `scan_state`. A sequence has `tiles_of(sequence)` tiles for each `pack` heads, unless it has at
+/// most `skipped_queries`.
+template <Config config, int pack, class TilesOf, class Found>
+TILE_DEVICE void find_tile(const Batch& batch, int skipped_queries, u32 round, u32 taker,
+                           u32 takers, ScanState& scan_state, TilesOf tiles_of, Found found) {
   // The keys of a section take a third of L2: two sections are in flight where one ends, and each
   // half of L2 may hold its own copy.
   constexpr u32 l2_keys = (16 << 20) / config.key_and_value_bytes();
@@ -32,9 +26,10 @@ TILE_DEVICE bool find_tile(const Batch& batch, int skipped_queries, u32 round, u
                 [&](const Sequence<int>& each) -> u32 {
                   return each.q_len > skipped_queries ? packs * tiles_of(each) : 0;
                 });
+  Sequence<int> sequence;
   u32 offset;
   if (!scan.seek(round * takers + (round % 2 == 0 ? taker : takers - 1 - taker), sequence, offset))
-    return false;
+    return;
 
   const u32 tiles = tiles_of(sequence);
   const u32 held_keys = tile::max(tile::min(sequence.kv_len, static_cast<int>(batch.window)), 1);
@@ -46,9 +41,8 @@ TILE_DEVICE bool find_tile(const Batch& batch, int skipped_queries, u32 round, u
   const u32 later_sections =
       (static_cast<u32>(batch.sequences) - sequence.index) * sections - 1 - section;
   const u32 rank = within / own_width;
-  place = {section * width + within - rank * own_width,
-           later_sections % 2 == 0 ? tiles - 1 - rank : rank};
-  return true;
+  found(sequence, section * width + within - rank * own_width,
+        later_sections % 2 == 0 ? tiles - 1 - rank : rank);
 }
 
 /// The blocks of `block_keys` that cover some keys. There is at least one, even if they are none.
@@ -86,19 +80,18 @@ class TileScheduler {
       return tile::ceil_div<u32>(sequence.q_len, tokens);
     };
     WorkTile work{};
-    TilePlace place;
-    if (!find_tile<config, pack>(p.batch, p.split_queries, round, blockIdx.x, gridDim.x, scan_state,
-                                 tiles_of, work.sequence, place)) {
-      return work;
-    }
-    work.first_token = place.tile * tokens;
-    work.first_head = place.pack * pack;
+    const auto describe = [&](const Sequence<int>& sequence, u32 pack_index, u32 tile_index) {
+    work.sequence = sequence;
+    work.first_token = tile_index * tokens;
+    work.first_head = pack_index * pack;
     work.kv_head = work.first_head / config.group;
     const int last_token = rows_of(work, 0).end_token - 1;
     work.keys = seen_keys<config>(p.batch, work.sequence, work.first_token, last_token).by_any;
     const Range<int> blocks = blocks_of<tiling.keys>(work.keys);
     work.last_key = (blocks.end - 1) * tiling.keys;
     work.blocks = blocks.size();
+    };
+    find_tile<config, pack>(p.batch, p.split_queries, round, blockIdx.x, gridDim.x, scan_state, tiles_of, describe);
     return work;
   }
 };

@@ -30,7 +30,7 @@ class ScoreWarpgroup {
       p_.partials[2 * blockIdx.x] = p_.partials[2 * blockIdx.x + 1] = {};
     for (u32 index = 0;; ++index) {
       if (__all_sync(tile::all_lanes, shared_.schedule[index].blocks == 0)) return;
-      if (warp_ == 0) shared_.schedule.publish(p_, index + shared_.schedule.lead);
+      if (tile::opaque(warp_) == 0) shared_.schedule.publish(p_, index + shared_.schedule.lead);
       attend(shared_.schedule[index]);
     }
   }
@@ -42,6 +42,8 @@ class ScoreWarpgroup {
   /// held longer, which values with stages of their own cannot afford.
   static constexpr bool delays_pv =
       config.is_latent() && (config.group > Shared::rows || !plan.splits_keys);
+  /// The columns of q that are held in registers, in steps. The last 64 are in `q_tail`.
+  static constexpr int held_steps = (config.d - tile::tile_depth) / tile::wgmma_depth;
   static constexpr int stages = Shared::tiling.stages;
   using Stage = typename Shared::Stage;
   using Work = typename Shared::Work;
@@ -56,7 +58,7 @@ class ScoreWarpgroup {
                                threadIdx.x == 0);
     }
     if constexpr (config.has_head_scales) scaling_ = ScoreScale<config>(batch_, segment.kv_head);
-    tile::Fragment q[config.dv / tile::wgmma_depth];
+    tile::Fragment q[held_steps];
     take_queries(q, segment.live_rows());
     tile::OnlineSoftmax softmax;
 #pragma unroll 1
@@ -87,7 +89,8 @@ class ScoreWarpgroup {
             }
           });
 
-      sync();  // The weights overwrite the keys' tail, so every warp must have read it.
+      // The weights overwrite the keys' tail, so every warp must have read it.
+      if constexpr (config.is_latent()) sync();
       Stage& stage = shared_.stages[at_.stage];
 #pragma unroll
       for (int step = 0; step < keys / tile::wgmma_depth; ++step) {
@@ -96,7 +99,7 @@ class ScoreWarpgroup {
       if (!Shared::gathers && !is_unmasked) {
         const auto source = work.template source<T>(batch_);
         if (__any_sync(tile::all_lanes, source.brings_dead(key, keys)))
-          source.clear_dead(stage.values, key, warp_, score_warps);
+          source.clear_dead(stage.values, key, {16 * warp_, 16 * warp_ + 16});
       }
       tile::fence_async_proxy();
       if (__all_sync(tile::all_lanes, block + 1 == work.blocks)) break;
@@ -125,25 +128,25 @@ class ScoreWarpgroup {
     at_.advance();
   }
 
-  /// wgmma cannot use the first 24 registers, and the rest hold all of q but one fragment. So the
-  /// first k step uses mma.sync, which can use any register.
-  template <int steps>
-  TILE_DEVICE void start_scores(float (&scores)[keys / 2], const tile::Fragment (&q)[steps]) const {
+  /// wgmma cannot use the first 24 registers, and the rest hold 31 fragments of q. So with 32, the
+  /// first step uses mma.sync, which can use any register.
+  TILE_DEVICE void start_scores(float (&scores)[keys / 2], const tile::Fragment (&q)[held_steps]) const {
+    constexpr int warp_steps = held_steps / 32;
     const typename Shared::At at{static_cast<u32>(tile::uniform(at_.stage))};
-    const Stage& stage = shared_.stages[at.stage];
+    const auto& k = shared_.stages[at.stage].whole();
+    if constexpr (warp_steps > 0) {
 #pragma unroll
-    for (int key = 0; key < keys; key += 16) {
-      tile::mma<T>(scores + key / 2, q[0], stage.values.fragment(tile::Side::right, key, 0));
+      for (int key = 0; key < keys; key += 16) {
+        tile::mma<T>(scores + key / 2, q[0], k.fragment(tile::Side::right, key, 0));
+      }
+      tile::pin_registers(scores);
     }
-    tile::pin_registers(scores);
     tile::wgmma_begin();
-    if constexpr (config.d > config.dv) {
-      tile::multiply_by_warpgroup(scores, at.rematerialize(shared_.q_tail), 0, stage.tail, true);
-    }
+    tile::multiply_by_warpgroup(scores, at.rematerialize(shared_.q_tail), 0,
+                                k.panels[k.panel_count - 1], warp_steps > 0);
 #pragma unroll
-    for (int step = 1; step < steps; ++step) {
-      tile::wgmma<T, true>(scores, q[step], stage.values.descriptor(0, step * tile::wgmma_depth),
-                           true);
+    for (int step = warp_steps; step < held_steps; ++step) {
+      tile::wgmma<T, true>(scores, q[step], k.descriptor(0, step * tile::wgmma_depth), true);
     }
     tile::wgmma_commit();
   }
@@ -151,8 +154,7 @@ class ScoreWarpgroup {
   TILE_DEVICE void signal_weights(u32 stage) const { shared_.weights_ready[stage].arrive(); }
 
   /// Moves the queries from their stage to registers, and the columns that do not fit to q_tail.
-  template <int steps>
-  TILE_DEVICE void take_queries(tile::Fragment (&q)[steps], int live_rows) {
+  TILE_DEVICE void take_queries(tile::Fragment (&q)[held_steps], int live_rows) {
     const u32 signs = scaling_.negates_q ? 0x80008000U : 0;
     const u32 kept[2] = {own_row(0) < live_rows ? ~0U : 0, own_row(1) < live_rows ? ~0U : 0};
     const auto read = [&](const auto& from, int step) {
@@ -162,13 +164,13 @@ class ScoreWarpgroup {
       return fragment;
     };
     shared_.wait_until_ready(at_);
-    const Stage& stage = shared_.stages[at_.stage];
+    const auto& rows = shared_.stages[at_.stage].whole();
 #pragma unroll 1
-    for (int step = 0; step < config.d / tile::wgmma_depth - steps; ++step) {
-      tile::store_fragment(address_of(shared_.q_tail, step), read(stage.tail, step));
+    for (int step = 0; step < tile::tile_depth / tile::wgmma_depth; ++step) {
+      tile::store_fragment(address_of(shared_.q_tail, step), read(rows, held_steps + step));
     }
 #pragma unroll
-    for (int step = 0; step < steps; ++step) q[step] = read(stage.values, step);
+    for (int step = 0; step < held_steps; ++step) q[step] = read(rows, step);
     tile::fence_async_proxy();
     pass_stage();
     sync();
@@ -217,10 +219,7 @@ class ValueWarpgroup {
 
   TILE_DEVICE void run() {
 #pragma unroll 1
-    for (int stage = 0; stage < Shared::tiling.stages; ++stage) {
-      loader_.look_up();
-      loader_.load(stage);
-    }
+    for (int stage = 0; stage < Shared::tiling.stages; ++stage) loader_.load(stage);
     typename Shared::At ahead;
 #pragma unroll 1
     for (int i = 1; i < Shared::tiling.stages; ++i, ahead.advance()) loader_.widen(ahead);
@@ -247,8 +246,6 @@ class ValueWarpgroup {
              (tile::max(stage - 1, 0) >> loader_.has_own_values) * Shared::keys;
     };
     const auto add_stage = [&](const tile::PromotedSums<width / 2>& promoted, auto then) {
-      // Here the page table read delays no wgmma, and its segment has already been scheduled.
-      loader_.look_up();
       shared_.weights_ready[at_.stage].wait(at_.phase);
       if (i > 0 && (!loader_.has_own_values || i % 2 == 0)) add(sums, promoted);
       then();

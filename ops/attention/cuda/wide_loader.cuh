@@ -20,6 +20,8 @@ struct WideShared {
   using Work = typename WideSchedule<config, plan>::Work;
 
   struct Stage {
+    TILE_DEVICE auto& whole() { return reinterpret_cast<tile::SharedTile<T, keys, config.d>&>(*this); }
+
     tile::SharedTile<T, keys, config.dv> values;
     /// The keys' last columns, if they have more. After Q K^T, the softmax weights P go here.
     tile::SharedTile<T, keys, tile::tile_depth> tail;
@@ -63,27 +65,25 @@ class WideLoader {
         shared_(shared),
         warp_(warp) {}
 
-  /// Starts reading the page table for the next load.
-  TILE_DEVICE void look_up() {
+  /// Starts the next load. A segment's first stage takes its queries, and the rest its keys. Values
+  /// of their own take a stage after each.
+  TILE_DEVICE void load(int stage) {
     if (done_ > work().blocks << has_own_values) {
       ++index_;
       done_ = 0;
     }
-    if (done_ > 0) entry_ = source().entry_of(own_key());
-  }
-
-  /// Starts the next load. A segment's first stage takes its queries, and the rest its keys. Values
-  /// of their own take a stage after each.
-  TILE_DEVICE void load(int stage) {
     contents_ &= ~((loaded | of_bytes) << stage);
     if (work().blocks == 0) return;
     contents_ |= (done_ > 0 || config.has_float8_queries ? loaded | of_bytes : loaded) << stage;
     const bool is_values = has_own_values && done_ % 2 == 0;
+    // The page table is read a load ahead, and before the copies that it would queue behind.
+    const int entry = entry_;
+    entry_ = source().entry_of(own_key(done_ + 1));
     if constexpr (Shared::gathers) {
-      done_ == 0 ? gather_queries(stage) : gather_keys(stage, is_values);
+      done_ == 0 ? gather_queries(stage) : gather_keys(stage, is_values, entry);
       shared_.ring.full(stage).arrive_after_copies();
     } else {
-      done_ == 0 ? load_queries(stage) : load_keys(stage, is_values);
+      done_ == 0 ? load_queries(stage) : load_keys(stage, is_values, entry);
       __syncwarp();
     }
     ++done_;
@@ -113,7 +113,7 @@ class WideLoader {
   static constexpr u32 of_bytes = 1 << Shared::tiling.stages;
 
   TILE_DEVICE tile::SharedTile<T, keys, config.d>& whole(int stage) const {
-    return reinterpret_cast<tile::SharedTile<T, keys, config.d>&>(shared_.stages[stage]);
+    return shared_.stages[stage].whole();
   }
   /// Where a row of a panel of `Loaded` elements lands.
   template <class Loaded>
@@ -151,7 +151,7 @@ class WideLoader {
 
   /// Dead keys, which no query sees, are loaded too, from any valid page. The score warpgroup
   /// zeroes their values.
-  TILE_DEVICE void load_keys(int stage, bool is_values) const {
+  TILE_DEVICE void load_keys(int stage, bool is_values, int entry) const {
     constexpr int width = tile::line_bytes / sizeof(Element);
     constexpr int cluster_size = plan.cluster_size;
     const int panels = tile::ceil_div(is_values ? config.dv : config.d, width);
@@ -165,7 +165,7 @@ class WideLoader {
       const tile::TensorMap& map = is_rope ? p_.k_rope : is_values ? p_.v : p_.k;
       void* to = landing<Element>(stage, panel, own_row());
       const tile::Coordinates from =
-          source().coordinates(own_key(), entry_, is_rope ? 0 : panel * width);
+          source().coordinates(own_key(done_), entry, is_rope ? 0 : panel * width);
       // Whole tiles are those of a prefill, whose other blocks read the same keys.
       if constexpr (cluster_size > 1) {
         (plan.splits_keys ? tile::multicast_box_once : tile::multicast_box)(
@@ -183,14 +183,14 @@ class WideLoader {
               own_rows);
   }
 
-  TILE_DEVICE void gather_keys(int stage, bool is_values) const {
+  TILE_DEVICE void gather_keys(int stage, bool is_values, int entry) const {
     auto& to = landing_in<Element>(whole(stage));
     if (is_values) {
       using Values = typename Cache<T, config.has_float8_cache>::template Tile<keys, config.dv>;
       copy_rows(reinterpret_cast<Values&>(to), warp_ * own_rows,
-                source().locate(p_.split.batch.v, own_key(), entry_), 0, own_rows);
+                source().locate(p_.split.batch.v, own_key(done_), entry), 0, own_rows);
     } else {
-      source().copy_keys(to, warp_ * own_rows, own_key(), entry_, 0, own_rows);
+      source().copy_keys(to, warp_ * own_rows, own_key(done_), entry, 0, own_rows);
     }
   }
 
@@ -202,8 +202,8 @@ class WideLoader {
   // These are read from shared memory at each use, as the sums leave few registers.
   TILE_DEVICE const auto& work() const { return shared_.schedule[index_]; }
   TILE_DEVICE auto source() const { return work().template source<T>(p_.split.batch); }
-  TILE_DEVICE int own_key() const {
-    return work().first_key + ((done_ - 1) >> has_own_values) * keys + own_row();
+  TILE_DEVICE int own_key(int load) const {
+    return work().first_key + ((load - 1) >> has_own_values) * keys + own_row();
   }
 
   const WideParameters& p_;
@@ -211,7 +211,7 @@ class WideLoader {
   const int warp_;
   u32 index_ = 0;  ///< The segment being loaded.
   int done_ = 0;   ///< How many of its stages have been issued.
-  int entry_;
+  int entry_ = 0;
   u32 contents_ = 0;
 };
 

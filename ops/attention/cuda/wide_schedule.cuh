@@ -48,15 +48,16 @@ class WideSchedule {
 
   /// By the same warp: finds the block's next segment.
   TILE_DEVICE void publish(const SplitParameters& p, u32 index) {
-    ScanState scan_state = scan_states_[tile::fresh_lane_index()];
-    scan_state.first = tile::uniform(scan_state.first);
+    ScanState& kept = scan_states_[tile::fresh_lane_index()];
     Work work{};
     if constexpr (plan.splits_keys) {
+      ScanState scan_state = kept;
+      scan_state.first = tile::uniform(scan_state.first);
       find_share(p, scan_state, work);
+      kept = scan_state;
     } else {
-      find_whole_tile(p, index, scan_state, work);
+      find_whole_tile(p, index, kept, work);
     }
-    scan_states_[tile::fresh_lane_index()] = scan_state;
     if (tile::fresh_lane_index() == 0) works_[index % slots] = work;
     __syncwarp();
   }
@@ -103,29 +104,26 @@ class WideSchedule {
   static TILE_DEVICE void find_whole_tile(const SplitParameters& p, u32 round, ScanState& scan,
                                           Work& work) {
     constexpr int rows = plan.cluster_size * tiling.rows;
-    auto& segment = work.segment;
-    const Sequence<int>& sequence = segment.sequence;
     const auto tiles_of = [](const Sequence<int>& each) {
       return tile::ceil_div<u32>(each.q_len * config.group, rows);
     };
-    TilePlace place;
-    if (!find_tile<config, config.group>(p.batch, p.max_queries, round,
-                                         blockIdx.x / plan.cluster_size,
-                                         gridDim.x / plan.cluster_size, scan, tiles_of,
-                                         segment.sequence, place)) {
-      return;
-    }
-    const u32 first_row = place.tile * rows;
+    const auto describe = [&](const Sequence<int>& sequence, u32 kv_head, u32 tile_index) {
+    auto& segment = work.segment;
+    segment.sequence = sequence;
+    segment.kv_head = kv_head;
+    const u32 first_row = tile_index * rows;
     const int last_token = tile::min<int>((first_row + rows - 1) / config.group, sequence.q_len - 1);
     const SeenKeys seen =
         seen_keys<config>(p.batch, sequence, first_row / config.group, last_token);
     const Range<int> blocks = blocks_of<tiling.keys>(seen.by_any);
-    segment.kv_head = place.pack;
     segment.first_row = first_row + blockIdx.x % plan.cluster_size * tiling.rows;
     segment.keys = seen.by_any;
     work.first_key = blocks.begin * tiling.keys;
     work.blocks = blocks.size();
     work.unmasked = unmasked(p.batch, sequence, seen);
+    };
+    find_tile<config, config.group>(p.batch, p.max_queries, round, blockIdx.x / plan.cluster_size,
+                                    gridDim.x / plan.cluster_size, scan, tiles_of, describe);
   }
 
   static TILE_DEVICE Range<int> unmasked(const Batch& batch, const Sequence<int>& sequence,
