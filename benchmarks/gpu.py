@@ -15,10 +15,12 @@ import torch
 import torch.nn.functional as F
 from around_attention import around_attention
 from attention_caches import caches
+from attention_masks import masks
 from cases import Case, inductor
 from experts import experts
 from float8 import float8
 from formulas import formulas, top_k
+from indexer import indexer
 from int4 import int4
 from portable import portable
 from quantizing import quantizing
@@ -212,6 +214,7 @@ def prefill() -> Iterator[Case]:
     yield dense_case(5, 1777, 28, 4, 128, True)
     yield dense_case(4, 4096, 32, 32, 96, True)
     yield dense_case(4, 4096, 16, 16, 80, False)
+    yield dense_case(8, 729, 16, 16, 72, False)
     yield packed_case([300, 5000, 77, 1900, 3100, 640])
     for page_size in (16, 1):
         yield paged_case(4, 4096, 4096, page_size)
@@ -280,6 +283,7 @@ FAMILIES: dict[str, Callable[[], Iterator[Case]]] = {
         prefill,
         decode,
         caches,
+        masks,
         around_attention,
         rows,
         sampling,
@@ -290,6 +294,7 @@ FAMILIES: dict[str, Callable[[], Iterator[Case]]] = {
         quantizing,
         formulas,
         top_k,
+        indexer,
         tutorial,
     )
 }

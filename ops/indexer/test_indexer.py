@@ -294,7 +294,7 @@ def test_workloads_take_a_fast_kernel_that_does_not_spill(workload, target):
 def test_waits_for_its_inputs(gpu):
     call = make([300, 300], [2, 2], q=torch.bfloat16, k=torch.bfloat16)
     for kernel in compiled_kernels(op, **call):
-        # Nothing may be launched between the producer and the kernel, so each call's scores wait here.
+        # Made ahead, since nothing may be launched between the producer and the kernel.
         spare = [call["scores"].clone() for _ in range(2)]
 
         def score(cache, kernel=kernel, spare=spare):

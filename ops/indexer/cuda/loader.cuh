@@ -1,5 +1,4 @@
-// One warp follows the page table, and fills a ring of stages with keys, their scales and their
-// step.
+// One warp follows the page table, and fills a ring of stages with keys and their scales.
 #pragma once
 
 #include "ops/indexer/cuda/schedule.cuh"
@@ -17,7 +16,6 @@ inline constexpr int run_keys = tile::min(page_size & -page_size, step_keys);
 struct alignas(line_bytes) Stage {
   uint4 keys[step_keys][key_chunks];
   float scales[step_keys];
-  Step step;  ///< One with no queries ends the block's work.
 };
 
 /// A plain load waits behind the copies in flight, so the pages of many runs are looked up at once.
@@ -28,6 +26,10 @@ struct Ring {
   Stage stage[stages];
   StageBarriers<stages> barriers;
   int pages[lookup_runs];
+  /// A job goes ahead of its keys, so that its queries need not wait behind those. One with no
+  /// queries ends the block's work.
+  Job jobs[2];
+  StageBarriers<2> job_barriers;
 };
 
 TILE_DEVICE const k_cache_type* key_address(const Arguments& p, int page, u32 key) {
@@ -43,8 +45,8 @@ TILE_DEVICE void prefetch_keys(const Arguments& p) {
   constexpr int most_keys = 256 * line_bytes / key_bytes;
   int left = most_keys;
   for_each_job(p, [&](const Job& job) {
-    const int count = clamp(job.end - job.first.key, 0, left);
-    const u32 key = job.first.key + lane_index() * run_keys;
+    const int count = min(job.end - job.begin, left);
+    const u32 key = job.begin + lane_index() * run_keys;
     if (lane_index() * run_keys < count && takes_bulk_copies(p, job)) {
       const int page = page_at(p, job.sequence, key / page_size);
       prefetch_bytes(key_address(p, page, key), run_keys * key_bytes);
@@ -59,48 +61,46 @@ class Loader {
   TILE_DEVICE Loader(const Arguments& p, Ring<stages>& ring) : p_(p), ring_(ring) {}
 
   TILE_DEVICE void load(const Job& job) {
-    for (Step step = job.first; step.key < job.end; step.key += step_keys) {
-      const u32 run = static_cast<u32>(step.key - job.first.key) / run_keys % lookup_runs;
-      if (run == 0) look_up_pages(job, step.key);
+    announce(job);
+    for (int key = job.begin; key < job.end; key += step_keys, at_.advance()) {
+      const u32 run = static_cast<u32>(key - job.begin) / run_keys % lookup_runs;
+      if (run == 0) look_up_pages(job, key);
       const int* pages = ring_.pages + run;
-      push(step, [&](Stage& stage, Barrier& full) {
-        if constexpr (has_k_scales) copy_scales(stage, pages, step.key);
-        if (takes_bulk_copies(p_, job)) return copy_runs(stage, pages, step.key, full);
-        copy_chunks(stage, pages, step.key);
-        return 0;
-      });
+      Stage& stage = ring_.stage[at_.stage];
+      Barrier& full = ring_.barriers.full(at_.stage);
+      ring_.barriers.wait_until_free(at_);
+      const bool is_bulk = takes_bulk_copies(p_, job);
+      is_bulk ? copy_runs(stage, pages, key, full) : copy_chunks(stage, pages, key);
+      if constexpr (has_k_scales) copy_scales(stage, pages, key);
+      full.await_copies();
+      __syncwarp();
+      if constexpr (is_hopper) {
+        if (elect_lane()) full.arrive_expecting(is_bulk ? sizeof(stage.keys) : 0);
+      } else if (elect_lane()) {
+        full.arrive();
+      }
     }
   }
 
   TILE_DEVICE void finish() {
-    push({}, [](Stage&, Barrier&) { return 0; });
+    announce({});
     commit_copies();
     wait_for_copies<0>();
   }
 
  private:
-  /// `fill` returns the bytes of its bulk copies.
-  TILE_DEVICE void push(const Step& step, auto fill) {
-    ring_.barriers.wait_until_free(at_);
-    Stage& stage = ring_.stage[at_.stage];
-    Barrier& full = ring_.barriers.full(at_.stage);
-    const int bytes = fill(stage, full);
-    full.await_copies();
-    __syncwarp();
+  TILE_DEVICE void announce(const Job& job) {
+    ring_.job_barriers.wait_until_free(job_at_);
     if (lane_index() == 0) {
-      stage.step = step;
-      if constexpr (is_hopper) {
-        full.arrive_expecting(bytes);
-      } else {
-        full.arrive();
-      }
+      ring_.jobs[job_at_.stage] = job;
+      ring_.job_barriers.full(job_at_.stage).arrive();
     }
-    at_.advance();
+    job_at_.advance();
   }
 
   /// The runs past the tile's keys repeat the last page. Their scores are never stored.
   TILE_DEVICE void look_up_pages(const Job& job, int first_key) {
-    const u32 last_key = min(ceil_div(job.end, step_keys) * step_keys, job.first.length) - 1;
+    const u32 last_key = min(ceil_div(job.end, step_keys) * step_keys, job.length) - 1;
     int pages[lookup_runs / warp_size];
 #pragma unroll
     for (int run = 0; run < lookup_runs; run += warp_size) {
@@ -124,14 +124,13 @@ class Loader {
     }
   }
 
-  TILE_DEVICE int copy_runs(Stage& stage, const int* pages, u32 first_key, Barrier& full) const {
+  TILE_DEVICE void copy_runs(Stage& stage, const int* pages, u32 first_key, Barrier& full) const {
     if constexpr (is_hopper) {
       if (const u32 row = lane_index() * run_keys; row < step_keys) {
         load_bytes_once(stage.keys[row], key_address(p_, pages[lane_index()], first_key + row),
                         run_keys * key_bytes, full);
       }
     }
-    return sizeof(stage.keys);
   }
 
   TILE_DEVICE void copy_chunks(Stage& stage, const int* pages, u32 first_key) const {
@@ -152,6 +151,7 @@ class Loader {
   const Arguments& p_;
   Ring<stages>& ring_;
   PipelineState<stages> at_;
+  PipelineState<2> job_at_;
 };
 
 }  // namespace opkiln::indexer

@@ -64,8 +64,13 @@ TILE_DEVICE void store_queries(QueryTile& tile, const Arguments& p, int first, i
   if constexpr (is_hopper) fence_async_proxy();
 }
 
-/// This lane's part of rows `row` and `row + 8`.
-TILE_DEVICE void load_keys(KeyFragments& keys, const Stage& stage, u32 row) {
+/// A quad has this key of a step, and the eighth after it.
+TILE_DEVICE u32 quad_row() {
+  return threadIdx.x % warpgroup_size / warp_size * 16 + lane_index() / 4;
+}
+
+TILE_DEVICE void load_keys(KeyFragments& keys, const Stage& stage) {
+  const u32 row = quad_row();
   constexpr int words = operand_words<k_cache_type>;
   // Odd rows read the halves of a line in the other order, and so from other banks.
   const bool swaps = row % 2 != 0;

@@ -11,25 +11,20 @@ using namespace tile;
 
 inline constexpr int step_keys = wgmma_rows;
 
-/// A tile, and the first of some of its keys.
-struct alignas(16) Step {
+/// A block's part of one tile: the steps from key `begin` on that start before `end`.
+struct Job {
+  int sequence;
   int token;
   int queries;
   int length;  ///< The keys that the last query sees.
-  int key;
-};
-
-/// A block's steps of one tile: those from `first` on that start before `end`.
-struct Job {
-  Step first;
+  int begin;
   int end;
-  int sequence;
   bool is_only_tile;  ///< Of its sequence, so that no other job reads these keys.
 };
 
 struct Sequence {
   /// What it takes to load a tile's queries, in keys.
-  static constexpr int start_cost = 2 * step_keys;
+  static constexpr int start_cost = 3 * step_keys;
 
   TILE_DEVICE int tiles() const { return keys > 0 ? ceil_div(queries, tile_queries) : 0; }
   /// Under a causal mask, each tile sees `tile_queries` more keys than the one before it.
@@ -37,6 +32,7 @@ struct Sequence {
     if (!causal) return tile * (start_cost + keys);
     return tile * (start_cost + max(keys - queries, 0)) + tile * (tile + 1) / 2 * tile_queries;
   }
+  TILE_DEVICE i64 work() const { return work_before(tiles()); }
   TILE_DEVICE Sequence in_lane(int lane) const {
     const auto from = [&](int value) { return __shfl_sync(all_lanes, value, lane); };
     return {from(index), from(token), from(queries), from(keys)};
@@ -56,8 +52,9 @@ struct Sequence {
       const auto key_at = [&](i64 position) -> int {
         return clamp<i64>(position - work_before(tile) - start_cost, 0, length);
       };
-      const int first = ceil_div(key_at(from), step_keys) * step_keys;
-      visit(Job{{token + queries - left, count, length, first}, key_at(to), index, tiles() == 1});
+      const int begin = ceil_div(key_at(from), step_keys) * step_keys;
+      if (begin >= key_at(to)) continue;
+      visit(Job{index, token + queries - left, count, length, begin, key_at(to), tiles() == 1});
     }
   }
 
@@ -67,10 +64,12 @@ struct Sequence {
   int keys;
 };
 
-/// Visits 32 sequences at a time, one to a lane. Lanes past the last get empty ones.
+/// Visits 32 sequences at a time, one to a lane, for as long as `visit` returns true. Lanes past
+/// the last get empty ones.
+template <int unrolling>
 TILE_DEVICE void for_each_32_sequences(const Arguments& p, auto visit) {
   int reached = query_offset(p, 0);
-#pragma unroll 1
+#pragma unroll unrolling
   for (int first = 0; first < p.batch; first += warp_size) {
     const int index = first + lane_index();
     const int keys = key_count(p, index);
@@ -81,33 +80,33 @@ TILE_DEVICE void for_each_32_sequences(const Arguments& p, auto visit) {
       end = max(begin, end);
       reached = __shfl_sync(all_lanes, end, warp_size - 1);
     }
-    visit(Sequence{index, begin, end - begin, keys});
+    if (!visit(Sequence{index, begin, end - begin, keys})) return;
   }
 }
 
-/// A whole warp visits the jobs of its block, of which some may be empty.
+/// A whole warp visits the jobs of its block.
 TILE_DEVICE void for_each_job(const Arguments& p, auto visit) {
-  i64 passed = 0;
-  // Where the work of this lane's sequence ends.
-  const auto pass = [&](const Sequence& own) {
-    const auto add = [](i64 a, i64 b) { return a + b; };
-    const i64 end = passed + scan_lanes(own.work_before(own.tiles()), add);
-    passed = __shfl_sync(all_lanes, end, warp_size - 1);
-    return end;
-  };
-  for_each_32_sequences(p, pass);
-  const i64 share = passed / gridDim.x + 1;
-  // From here on, positions count from the start of the block's share.
-  passed = -share * blockIdx.x;
-  for_each_32_sequences(p, [&](const Sequence& own) {
-    const i64 end = pass(own);
-    const i64 begin = end - own.work_before(own.tiles());
+  const auto add = [](i64 a, i64 b) { return a + b; };
+  const auto in_last_lane = [](i64 value) { return __shfl_sync(all_lanes, value, warp_size - 1); };
+  i64 work = 0;
+  for_each_32_sequences<4>(p, [&](const Sequence& own) {
+    work += own.work();
+    return true;
+  });
+  const i64 share = in_last_lane(scan_lanes(work, add)) / gridDim.x + 1;
+  // Positions count from the start of the block's share.
+  i64 passed = -share * blockIdx.x;
+  for_each_32_sequences<1>(p, [&](const Sequence& own) {
+    const i64 end = passed + scan_lanes(own.work(), add);
+    const i64 begin = end - own.work();
+    passed = in_last_lane(end);
     u32 lanes = __ballot_sync(all_lanes, max<i64>(begin, 0) < min(end, share));
     for (; lanes != 0; lanes &= lanes - 1) {
       const int lane = __ffs(lanes) - 1;
       const i64 from = -__shfl_sync(all_lanes, begin, lane);
       own.in_lane(lane).for_each_job(from, from + share, visit);
     }
+    return passed < share;
   });
 }
 

@@ -77,12 +77,12 @@ int resident_blocks(const Target& target, int threads) {
   return target.sm_count * (most_threads / threads);
 }
 
-/// A few long rows spread over clusters, while each thread still has several rounds of loads.
+/// A few long rows spread over clusters, while each thread has more than `lane_keys` elements.
 int row_blocks(const CallView& call, const Target& target, int threads) {
   int blocks = 1;
   while (target.supports_clusters() && blocks < most_row_blocks &&
          call.rows * 2 * blocks <= resident_blocks(target, threads) &&
-         call.n >= std::int64_t{16} * threads * blocks) {
+         call.n > std::int64_t{lane_keys} * threads * blocks) {
     blocks *= 2;
   }
   return blocks;
@@ -212,7 +212,7 @@ void provide_cuda_kernels(const Op& op, const Target& /*target*/, KernelList& ke
   for (const int threads : {32, 128, 256, 512, most_threads}) {
     kernels.push_back(std::make_unique<SelectKernel>(op, threads, false));
   }
-  for (const int threads : {512, 256, most_threads})
+  for (const int threads : {256, 512, most_threads})
     kernels.push_back(std::make_unique<RadixKernel>(op, threads));
   kernels.push_back(std::make_unique<SelectKernel>(op, most_threads, true));
 }

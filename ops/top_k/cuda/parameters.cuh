@@ -11,6 +11,8 @@ inline constexpr int thread_samples = 8;
 inline constexpr int thread_candidates = 10;
 inline constexpr int thread_buckets = 4;
 
+/// What a lane of the radix kernel takes of a row at a time.
+inline constexpr int lane_keys = 16;
 inline constexpr int most_row_blocks = 8;
 
 /// Ordinals among a block's keys.
@@ -21,14 +23,18 @@ struct Extremes {
   int reached;  ///< The lowest of the best keys of some groups of threads.
 };
 
+/// Where a row starts in x, values, ids, lengths and sequences.
+using RowOffsets = tile::Offsets<5>;
+
 template <int threads>
 struct Shared {
   i64 candidates[thread_candidates * threads];
   alignas(16) u32 buckets[(thread_buckets * threads) + 4];
+  RowOffsets offsets;
   u32 warp_sums[tile::warp_size];
   u32 count;  ///< Of the candidates, with those that found no room.
   u32 base;
-  Extremes extremes[3];  ///< Of the sample, of the keys that are ranked, and of the candidates.
+  Extremes extremes[2];  ///< Of the sample, and of the candidates.
   /// The bucket that holds the rank being searched for.
   struct {
     u32 index;
@@ -70,7 +76,7 @@ struct Parameters {
   u32 sample_rank;  ///< That of the sample which serves as the bound, in a row of n.
   u32 blocks;       ///< That share a row.
   i64 column_strides[3];
-  tile::StridedAxes<i64, 5, 6> axes;  ///< Of x, values, ids, lengths and sequences.
+  tile::StridedAxes<i64, 5, 6> axes;
 };
 
 }  // namespace opkiln::top_k

@@ -11,8 +11,6 @@ inline constexpr int digit_bits = 8;
 inline constexpr int digits = 1 << digit_bits;
 inline constexpr int passes = 32 / digit_bits;
 
-inline constexpr int lane_keys = 8;
-
 /// Neighbouring elements of a row, as keys of which the least is the best.
 struct Keys {
   u32 of[lane_keys];
@@ -30,48 +28,37 @@ class Stretch {
     const u32 share = ((tile::ceil_div(length, step) + warps - 1) >> (__ffs(warps) - 1)) * step;
     begin_ = tile::min(warp * share, length);
     end_ = tile::min(begin_ + share, length);
-    held_ = keys_of(load(begin_), begin_);
+    held_ = load(begin_);
   }
 
   /// Calls `visit(keys, id of the first)` for each step. The first stays in registers.
   TILE_DEVICE void for_each_step(auto visit) const {
-    Keys keys = held_;
+    visit(held_, own(begin_));
 #pragma unroll 1
-    for (u32 first = begin_;; first += step) {
-      const Values next = load(first + step);
-      visit(keys, own(first));
-      if (first + step >= end_) return;
-      keys = keys_of(next, first + step);
-    }
+    for (u32 first = begin_ + step; first < end_; first += step) visit(load(first), own(first));
   }
 
  private:
-  static constexpr int width = 16 / sizeof(T);
-  struct Values {
-    tile::Vector<T, width> vectors[lane_keys / width];
-  };
-
   static TILE_DEVICE u32 own(u32 first) { return first + tile::lane_index() * lane_keys; }
 
-  TILE_DEVICE Values load(u32 first) const {
-    Values values{};
+  TILE_DEVICE Keys load(u32 first) const {
+    constexpr int width = 16 / sizeof(T);
+    const int count = end_ - own(first);
+    tile::Vector<T, width> values[lane_keys / width] = {};
 #pragma unroll
     for (int i = 0; i < lane_keys; i += width) {
-      if (own(first) + i >= end_) break;
-      values.vectors[i / width] = tile::load_vector<width>(row_.at(own(first)) + i);
+      if (i < count) values[i / width] = tile::load_vector<width>(row_.at(own(first)) + i);
     }
-    return values;
-  }
-
-  TILE_DEVICE Keys keys_of(const Values& values, u32 first) const {
     Keys keys;
 #pragma unroll
     for (int i = 0; i < lane_keys; ++i) {
       // NaN becomes -inf, and -0 becomes 0.
-      const int bits =
-          __float_as_int(fmaxf(values.vectors[i / width][i % width], -tile::infinity) + 0.0F);
-      const u32 key = bits ^ (~(bits >> 31) & 0x7fffffff);
-      keys.of[i] = own(first) + i < end_ ? key : no_key;
+      const int bits = __float_as_int(fmaxf(values[i / width][i % width], -tile::infinity) + 0.0F);
+      keys.of[i] = bits ^ (~(bits >> 31) & 0x7fffffff);
+    }
+    if (first + step > end_) {
+#pragma unroll
+      for (int i = 0; i < lane_keys; ++i) keys.of[i] = i < count ? keys.of[i] : no_key;
     }
     return keys;
   }
@@ -124,20 +111,22 @@ struct alignas(16) Cut {
   TILE_DEVICE u32 digit_of(u32 key) const { return (key - least) >> shift; }
   /// A bit for each of a lane's keys.
   TILE_DEVICE Tally masks_of(const Keys& keys) const {
-    Tally masks{};
+    const auto below = [&](u32 bound) {
+      u32 mask = 0;
 #pragma unroll
-    for (int i = 0; i < lane_keys; ++i) {
-      if (keys.of[i] < least) masks.better |= 1 << i;
-      if (keys.of[i] - least < 1U << shift) masks.ties |= 1 << i;
-    }
-    return masks;
+      for (int i = 0; i < lane_keys; ++i) {
+        if (keys.of[i] < bound) mask |= 1 << i;
+      }
+      return mask;
+    };
+    const u32 better = below(least);
+    return {better, wanted > 0 ? below(least + (1 << shift)) ^ better : 0};
   }
   TILE_DEVICE u32 kept_of(Tally tally) const { return tally.better + min(tally.ties, wanted); }
 
   u32 least;
   u32 shift;
   u32 wanted;
-  u32 ties;
 };
 
 template <int warps>
@@ -147,40 +136,48 @@ struct RadixShared {
   AllGather<digits / 4> histograms[passes];  ///< In 16 bits each.
   AllGather<warps> tallies;                  ///< Each warp's Tally.
   Cut cut;
+  RowOffsets offsets;
   u32 ids[max_k];
 };
 
 /// One warp narrows a cut to the digit that holds its last wanted key.
-TILE_DEVICE void narrow_cut(const AllGather<digits / 4>& histograms, u32 blocks, Cut cut, Cut& to) {
+TILE_DEVICE void narrow_cut(const AllGather<digits / 4>& histograms, Cut cut, Cut& to) {
   constexpr int own_digits = digits / tile::warp_size;
   const int lane = tile::lane_index();
   u32 sums[own_digits / 2] = {};
 #pragma unroll
-  for (int block = 0; block < most_row_blocks; ++block) {
-    const uint4 pairs =
-        block < blocks ? reinterpret_cast<const uint4*>(histograms.pairs[block])[lane] : uint4{};
+  for (const auto& histogram : histograms.pairs) {
+    const uint4 pairs = reinterpret_cast<const uint4*>(histogram)[lane];
     sums[0] += pairs.x, sums[1] += pairs.y, sums[2] += pairs.z, sums[3] += pairs.w;
   }
-  const auto size_of = [&](int i) { return sums[i / 2] >> i % 2 * 16 & 0xffff; };
-  u32 own = 0;
+  u32 through[own_digits + 1] = {};
 #pragma unroll
-  for (int i = 0; i < own_digits; ++i) own += size_of(i);
-  u32 before = tile::scan_lanes(own, [](u32 a, u32 b) { return a + b; }) - own;
+  for (int i = 0; i < own_digits; ++i)
+    through[i + 1] = through[i] + (sums[i / 2] >> i % 2 * 16 & 0xffff);
+  const u32 own = through[own_digits];
+  const u32 wanted =
+      cut.wanted + own - tile::scan_lanes(own, [](u32 a, u32 b) { return a + b; }, lane);
+  u32 digit = lane * own_digits;
+  u32 begin = 0;
+  u32 end = through[1];
 #pragma unroll
-  for (int i = 0; i < own_digits; before += size_of(i++)) {
-    if (cut.wanted - before - 1 >= size_of(i)) continue;
-    const u32 digit = lane * own_digits + i;
-    to = {cut.least + (digit << cut.shift), cut.shift, cut.wanted - before, size_of(i)};
+  for (int i = 1; i < own_digits; ++i) {
+    if (through[i] < wanted) ++digit, begin = through[i], end = through[i + 1];
   }
+  // Once all ties are wanted, they count as better, and the search is over.
+  const bool takes_all = end == wanted;
+  if (wanted - 1 < own)
+    to = {cut.least + ((digit + takes_all) << cut.shift), cut.shift,
+          takes_all ? 0 : wanted - begin};
 }
 
 /// The whole cluster finds the cut after the best k keys.
 template <int warps>
 TILE_DEVICE Cut find_cut(const auto& stretch, RadixShared<warps>& shared, u32 k, u32 block,
                          u32 blocks) {
-  Cut cut{0, 32, k, 0};
+  Cut cut{0, 32, k};
 #pragma unroll 1
-  for (int pass = 0; pass < passes && cut.ties != cut.wanted; ++pass) {
+  for (int pass = 0; pass < passes && cut.wanted > 0; ++pass) {
     cut.shift -= digit_bits;
     u32* counts = shared.counts[pass];
     stretch.for_each_step([&](const Keys& keys, u32) {
@@ -200,7 +197,7 @@ TILE_DEVICE Cut find_cut(const auto& stretch, RadixShared<warps>& shared, u32 k,
       histograms.send(blocks, block, i / (digits / 4), index, {pack(a, b), pack(c, d)});
     }
     histograms.wait(blocks);
-    if (threadIdx.x < tile::warp_size) narrow_cut(histograms, blocks, cut, shared.cut);
+    if (threadIdx.x < tile::warp_size) narrow_cut(histograms, cut, shared.cut);
     __syncthreads();
     cut = shared.cut;
   }
@@ -215,15 +212,15 @@ TILE_DEVICE void gather_ids(const auto& stretch, const Cut& cut, Tally passed, u
     const u32 own = __popc(masks.better) | __popc(masks.ties) << 16;
     const u32 through = tile::scan_lanes(own, [](u32 a, u32 b) { return a + b; });
     const auto unpacked = [](u32 counts) { return Tally{counts & 0xffff, counts >> 16}; };
-    Tally before = passed + unpacked(through - own);
+    const Tally before = passed + unpacked(through - own);
     passed = passed + unpacked(__shfl_sync(tile::all_lanes, through, tile::warp_size - 1));
+    u32 unwanted = masks.ties;
 #pragma unroll 1
-    for (u32 left = masks.better | (before.ties < cut.wanted ? masks.ties : 0); left != 0;
-         left &= left - 1) {
-      const u32 bit = __ffs(left) - 1;
-      const u32 is_tie = masks.ties >> bit & 1;
-      if (!is_tie || before.ties < cut.wanted) ids[cut.kept_of(before)] = first_id + bit;
-      before = before + Tally{1 - is_tie, is_tie};
+    for (u32 tie = before.ties; tie < cut.wanted && unwanted != 0; ++tie) unwanted &= unwanted - 1;
+    u32* next = ids + cut.kept_of(before);
+#pragma unroll 1
+    for (u32 kept = masks.better | (masks.ties ^ unwanted); kept != 0; kept &= kept - 1) {
+      *next++ = first_id + __ffs(kept) - 1;
     }
   });
   __syncwarp();
@@ -234,14 +231,18 @@ TILE_DEVICE void radix_select(const Parameters& p) {
   constexpr int warps = threads / tile::warp_size;
   __shared__ RadixShared<warps> shared;
   if (row_index(p) >= p.rows) return tile::wait_for_predecessor();
-  const Row<T, false> row(p);
+
   const u32 block = row_block(p);
   const u32 warp = block * warps + tile::warp_index();
   const u32 lane = tile::lane_index();
   if (threadIdx.x < digits) {
     for (auto& counts : shared.counts) counts[threadIdx.x] = 0;
+    // The blocks that a smaller cluster lacks count nothing.
+    for (auto& histograms : shared.histograms)
+      reinterpret_cast<uint4*>(histograms.pairs)[threadIdx.x] = {};
   }
   if (threadIdx.x == 0) {
+    shared.offsets = p.axes.locate(row_index(p));
     for (auto& histograms : shared.histograms) histograms.initialize(p.blocks);
     shared.tallies.initialize(p.blocks);
     tile::fence_barrier_init();
@@ -249,20 +250,19 @@ TILE_DEVICE void radix_select(const Parameters& p) {
   __syncthreads();
 #if __CUDA_ARCH__ >= 900
   if (p.blocks > 1) {
-    // A block may send only to one whose barriers are ready.
-    tile::cluster_arrive_relaxed();
-    tile::cluster_wait();
+    tile::cluster_sync_shared();  // A block may send only to one that is ready.
   }
 #endif
+  const Row<T, false> row(p, shared.offsets);
   tile::wait_for_predecessor();
   tile::release_successor();
 
+  const i64 sequence = row.read_sequence();
   const u32 length = row.read_length();
   const Stretch<T> stretch(row, length, warp, p.blocks * warps);
-  const Cut all{stretch.no_key, 0, 0, 0};
+  const Cut all{stretch.no_key, 0, 0};
   const Cut cut = length <= p.k ? all : find_cut(stretch, shared, p.k, block, p.blocks);
 
-  const Results<T> results(p);
   Tally own{};
   stretch.for_each_step([&](const Keys& keys, u32) { own = own + cut.masks_of(keys).counted(); });
   own = own.summed_over_warp();
@@ -283,9 +283,10 @@ TILE_DEVICE void radix_select(const Parameters& p) {
 #pragma unroll 1
   for (u32 place = cut.kept_of(before) + lane; place < cut.kept_of(before + own);
        place += tile::warp_size) {
-    results.write(place, *row.at(shared.ids[place]), shared.ids[place]);
+    const u32 id = shared.ids[place];
+    row.write(place, *row.at(id), row.id_or_slot(id, sequence));
   }
-  if (block == 0) results.pad(length);
+  if (block == 0) row.pad(length);
 }
 
 }  // namespace opkiln::top_k

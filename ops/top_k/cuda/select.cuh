@@ -19,6 +19,10 @@ class Candidates {
   TILE_DEVICE const T* at(u32 id) const { return row_.at(id); }
   TILE_DEVICE i64 key_at(u32 id) const { return key_of(tile::to_float(*at(id)), id); }
 
+  TILE_DEVICE Range all_keys() const {
+    return {key_of(tile::infinity, 0), key_of(-tile::infinity, n_)};
+  }
+
   /// Keys from all over the row, in short runs at irregular places.
   TILE_DEVICE void sample(i64 (&keys)[thread_samples]) const {
     constexpr int run = 4;
@@ -53,14 +57,9 @@ class Candidates {
     const float least_early = tile::from_ordinal(ordinal_in(bound));
     const float least_late = tile::from_ordinal(ordinal_in(bound) + 1);
     // A length may end within a vector.
-    if (const u32 id = end - 1 - threadIdx.x;
-        threadIdx.x < (end - begin) % width && key_at(id) >= bound) {
-      const u32 place = atomicAdd(&shared_.count, 1);
-      if (place < capacity)
-        reinterpret_cast<uint2*>(shared_.candidates)[place] = {
-            __float_as_uint(tile::to_float(*at(id))), id};
-    }
-    end -= (end - begin) % width;
+    const u32 rest = (end - begin) % width;
+    end -= rest;
+    if (threadIdx.x < rest && key_at(end + threadIdx.x) >= bound) append(end + threadIdx.x);
 #pragma unroll 1
     for (u32 first = begin + threadIdx.x * width; first < end; first += vectors * threads * width) {
       const auto id_of = [&](int v) { return first + v * threads * width; };
@@ -109,8 +108,8 @@ class Candidates {
   TILE_DEVICE bool find(const Parameters& p) const {
     const u32 rank = row_block(p);
     const u32 share = tile::ceil_div(n_, p.blocks * tile::line_bytes) * tile::line_bytes;
-    u32 begin = tile::min(rank * share, n_);
-    u32 end = tile::min(begin + share, n_);
+    const u32 begin = tile::min(rank * share, n_);
+    const u32 end = tile::min(begin + share, n_);
     i64 samples[thread_samples];
     sample(samples);
     prefetch(begin, end);
@@ -119,29 +118,39 @@ class Candidates {
         fminf(ceilf(p.sample_rank * __fdividef(p.n, n_) - 0.01F), thread_samples * threads);
     const Range sampled =
         range_of_best<threads>(shared_.extremes[0], samples, ~0U, sample_rank, n_);
-    i64 bound = find_bound(shared_, sampled, sample_rank, sample_rank / 8 + 1, [&](auto take) {
+    const i64 bound =
+        find_bound(shared_, sampled, sample_rank, sample_rank / 8 + 1, [&](auto take) {
 #pragma unroll
-      for (int i = 0; i < thread_samples; ++i) take(samples[i]);
-    });
-#pragma unroll 1
-    for (bool is_guess = true;; is_guess = false) {
-      filter(bound, begin, end);
-      __syncthreads();
-      if (is_guess && p.blocks > 1 && !hand_over(rank)) return false;
-      if (shared_.count >= p.k && shared_.count <= capacity) return true;
-      const Range all{key_of(tile::infinity, 0), key_of(-tile::infinity, n_)};
-      bound = find_bound(shared_, all, p.k, tile::min(capacity - width - p.k, p.k), [&](auto take) {
-#pragma unroll 8
-        for (u32 id = threadIdx.x; id < n_; id += threads) take(key_at(id));
-      });
-      if (threadIdx.x == 0) shared_.count = 0;
-      __syncthreads();
-      begin = 0;
-      end = n_;
-    }
+          for (int i = 0; i < thread_samples; ++i) take(samples[i]);
+        });
+    filter(bound, begin, end);
+    __syncthreads();
+    if (p.blocks > 1 && !hand_over(rank)) return false;
+    if (shared_.count < p.k || shared_.count > capacity) search_whole_row(p.k);
+    return true;
   }
 
  private:
+  TILE_DEVICE void append(u32 id) const {
+    const u32 place = atomicAdd(&shared_.count, 1);
+    if (place >= capacity) return;
+    reinterpret_cast<uint2*>(shared_.candidates)[place] = {__float_as_uint(tile::to_float(*at(id))),
+                                                           id};
+  }
+
+  /// Finds a bound by counting every element, so that the candidates are sure to fit.
+  TILE_DEVICE void search_whole_row(u32 k) const {
+    const i64 bound =
+        find_bound(shared_, all_keys(), k, tile::min(capacity - width - k, k), [&](auto take) {
+#pragma unroll 8
+          for (u32 id = threadIdx.x; id < n_; id += threads) take(key_at(id));
+        });
+    if (threadIdx.x == 0) shared_.count = 0;
+    __syncthreads();
+    filter(bound, 0, n_);
+    __syncthreads();
+  }
+
   /// Moves the cluster's candidates to its first block, and returns whether this is that one.
   TILE_DEVICE bool hand_over(u32 rank) const {
 #if __CUDA_ARCH__ >= 900
@@ -166,37 +175,24 @@ class Candidates {
   Shared<threads>& shared_;
 };
 
-/// Gives the best k of `count` keys an ordinal of 0, and the others less, so that they rank by id.
-template <int threads>
-TILE_DEVICE void level_best(Shared<threads>& shared, i64 (&keys)[thread_candidates], u32 count,
-                            u32 n, u32 k) {
-  const auto each_key = [&](auto visit) {
-#pragma unroll
-    for (int i = 0; i < thread_candidates; ++i) {
-      if (i * threads + threadIdx.x < count) visit(keys[i]);
-    }
-  };
-  const Range range = range_of_best<threads>(shared.extremes[2], keys, count, k, n);
-  const i64 bound = find_bound(shared, range, k, 0, each_key);
-  each_key([&](i64& key) { key = tile::rank_key(key >= bound ? 0 : -1, id_in(key)); });
-}
-
 template <class T, int threads, int width, bool is_strided, bool is_sorted>
 TILE_DEVICE void select(const Parameters& p) {
   static_assert(sizeof(Shared<threads>) == shared_bytes(threads));
   extern __shared__ __align__(16) tile::u8 memory[];
   auto& shared = *reinterpret_cast<Shared<threads>*>(memory);
-  const Row<T, is_strided> row(p);
+
   if (row_index(p) >= p.rows) return tile::wait_for_predecessor();
   if (threadIdx.x == 0) {
+    shared.offsets = p.axes.locate(row_index(p));
     shared.count = 0;
     constexpr int most = tile::infinite_ordinal;
-    for (Extremes& extremes : shared.extremes) extremes = {-most, most, 0, most};
+    shared.extremes[0] = shared.extremes[1] = {-most, most, 0, most};
   }
 #if __CUDA_ARCH__ >= 900
   if (p.blocks > 1) tile::cluster_arrive();
 #endif
   __syncthreads();
+  const Row<T, is_strided> row(p, shared.offsets);
   tile::wait_for_predecessor();
   tile::release_successor();
 
@@ -206,25 +202,34 @@ TILE_DEVICE void select(const Parameters& p) {
   // A short row is its own candidates.
   const bool is_short = n <= candidates.capacity;
   if (is_short ? row_block(p) > 0 : !candidates.find(p)) return;
-  if (n < p.k) Results<T>(p).pad(n);
+  row.pad(n);
   if (n == 0) return;
   const u32 count = is_short ? n : shared.count;
+  const auto key_at = [&](u32 place) {
+    return is_short ? candidates.key_at(place) : candidates.candidate_key(place);
+  };
+  i64 kth = 0;
+  if constexpr (!is_sorted) {
+    kth = find_bound(shared, candidates.all_keys(), k, 0, [&](auto take) {
+#pragma unroll 2
+      for (u32 place = threadIdx.x; place < count; place += threads) take(key_at(place));
+    });
+  }
   i64 keys[thread_candidates];
 #pragma unroll
   for (int i = 0; i < thread_candidates; ++i) {
     if (i * threads >= count) break;
-    const u32 place = tile::min(i * threads + threadIdx.x, count - 1);
-    keys[i] = is_short ? candidates.key_at(place) : candidates.candidate_key(place);
+    keys[i] = key_at(tile::min(i * threads + threadIdx.x, count - 1));
+    // With one ordinal for all that are kept, they rank by id.
+    if constexpr (!is_sorted) keys[i] = tile::rank_key(keys[i] >= kth ? 0 : -1, id_in(keys[i]));
   }
-  if constexpr (!is_sorted) level_best(shared, keys, count, n, k);
-
   rank_keys(shared, keys, count, n, k, [&](u32 rank, i64 key) {
     // A key does not tell the two zeros apart, or NaN from -inf.
     const int ordinal = ordinal_in(key);
     const T value = ordinal == 0 || ordinal == -tile::infinite_ordinal
                         ? *row.at(id_in(key))
                         : tile::from_float<T>(tile::from_ordinal(ordinal));
-    Results<T>(p).write(rank, value, id_in(key));
+    row.write(rank, value, row.id_or_slot(id_in(key), row.read_sequence()));
   });
 }
 
