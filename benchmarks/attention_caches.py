@@ -34,6 +34,25 @@ def float8_case(batch: int, queries: int, keys: int, constant_indices: bool = Fa
     )
 
 
+def float8_queries_case(batch: int, tokens: int) -> Case:
+    """The peer is opkiln over the same numbers in bfloat16."""
+    pages = batch * tokens // 16
+    table, lens = torch.randperm(pages).view(batch, -1).int(), torch.full((batch,), tokens).int()
+    offsets = torch.arange(batch + 1).int() * tokens
+
+    def arrange(*tensors: Any) -> Sequence[Any]:
+        narrow = [tensor.to(torch.float8_e4m3fn) for tensor in tensors]
+        return *narrow, *(tensor.bfloat16() for tensor in narrow)
+
+    return Case(
+        f"fp8 queries and cache, {batch}x{tokens} over {tokens}",
+        [(batch * tokens, 32, 128), *[(pages, 16, 8, 128)] * 2],
+        lambda *both: opkiln.paged_attention(*both[:3], table, lens, offsets),
+        {"bfloat16": lambda *both: opkiln.paged_attention(*both[3:], table, lens, offsets)},
+        arrange=arrange,
+    )
+
+
 def latent_case(batch: int, keys: int, heads: int, page_size: int = 64) -> Case:
     """The peer multiplies by the same keys in a dense cache."""
     order = torch.randperm(batch * keys // page_size)
@@ -64,6 +83,7 @@ def caches() -> Iterator[Case]:
     yield float8_case(16, 1, 4096, constant_indices=True)
     yield float8_case(16, 4, 4096)
     yield float8_case(2, 4096, 4096)
+    yield float8_queries_case(4, 4096)
     yield latent_case(64, 4096, 16)
     yield latent_case(64, 4096, 128)
     yield latent_case(64, 4096, 16, page_size=16)

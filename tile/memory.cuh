@@ -67,6 +67,10 @@ TILE_DEVICE void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+TILE_DEVICE void prefetch_to_l1(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
 /// The evict-first L2 policy, for data that one SM reads once. Any cache hint keeps neighbouring
 /// SMs from sharing a request, so never give one for data that several of them read.
 TILE_DEVICE u64 read_once_policy() {

@@ -67,9 +67,10 @@ class OnlineSoftmax {
   /// `sums`. It tries the old maxima first, and rescales only if a weight comes out too large.
   /// With `promotes`, it also moves the sums so far to `promoted`.
   ///
-  /// The last block's product may still be using `weights` and `sums`, until `wait_for_product(zero)`.
-  /// The first `early` fragments are worked out before that, in registers of their own. ptxas would
-  /// move them past a wait that does not use `zero`, which depends on them.
+  /// The last block's product may still be using `weights` and `sums`, until
+  /// `wait_for_product(zero)`. The first `early` fragments are worked out before that, in registers
+  /// of their own. ptxas would move them past a wait that does not use `zero`, which depends on
+  /// them.
   template <class T, int early = 0, int count, int sum_count, class Wait = NoWait>
   TILE_DEVICE void step(Fragment (&weights)[count / 8], float (&scores)[count], RowFactors factors,
                         float (&sums)[sum_count], PromotedSums<sum_count>& promoted, bool promotes,
@@ -178,7 +179,8 @@ class OnlineSoftmax {
     };
     float held[8 * tile::max(early, 1)];
 #pragma unroll
-    for (int i = 0; i < 8 * early; i += 2) add(i, held[i] = weight_of(i), held[i + 1] = weight_of(i + 1));
+    for (int i = 0; i < 8 * early; i += 2)
+      add(i, held[i] = weight_of(i), held[i + 1] = weight_of(i + 1));
     wait(early > 0 && added[0] + added[1] < 0);
 #pragma unroll
     for (int i = 0; i < count; i += 2) {

@@ -1,5 +1,5 @@
-// Any attention call as one batch of sequences, for the host and the device. Offsets, lengths, spans
-// and page ids are clamped, so no value in them leads outside a tensor.
+// Any attention call as one batch of sequences, for the host and the device. Offsets, lengths,
+// spans and page ids are clamped, so no value in them leads outside a tensor.
 #pragma once
 
 #include "tile/portable.cuh"

@@ -47,6 +47,13 @@ void check_table(Inference& inference) {
   }
 }
 
+/// The softmax's weights may be rounded to 16 bits. The fp8 tensor cores' short sums show only in
+/// the log-sum-exp, whose steps are finer.
+Tolerance tolerance(const Problem& problem) {
+  const CallView call(problem);
+  return {.slack = call.lse && call.q->dtype == DType::float8_e4m3fn ? 8.0 : 2.0};
+}
+
 Cost cost(const Problem& problem) {
   const CallView call(problem);
   const Batch batch = batch_of(call);

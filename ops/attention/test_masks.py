@@ -238,7 +238,7 @@ def test_the_least_finite_mask_hides_a_key_unless_its_whole_row_has_it(batch, dt
     hidden[..., 2, :-100] = True  # Whole blocks of keys come before the first that counts.
     mask = hidden.to(dtype) * torch.finfo(dtype).min
     for causal in (False, True):
-        hold(batch, causal=causal, mask=mask)
+        hold(batch, causal=causal, mask=mask, return_lse=False)
     _, _, v = batch.sequences()[0]
     first_query = batch.op(**batch.arguments(), causal=False, mask=mask).flatten(0, -3)[0]
     assert_near(first_query[1], v[:, 0].double().mean(0), SLACK)

@@ -24,6 +24,7 @@ from support import (
 )
 
 SLACK = 2  # A kernel may round the probabilities to the dtype of q.
+FP8_LSE_SLACK = 8  # With fp8 queries, the tensor cores sum a score in about 13 bits.
 GUARD = 1 << 16  # Elements on each side of a result, and bytes on each side of a workspace.
 FP8 = torch.float8_e4m3fn
 MARK = 96  # Fills the guards, and the results before a run.
@@ -318,10 +319,11 @@ def noting(what):
         raise AssertionError(f"{what}: {error}") from None
 
 
-def assert_right(results, answers, rows=slice(None)):
-    for name, result, answer in zip(("output", "lse"), results, answers, strict=False):
+def assert_right(results, answers, rows=slice(None), lse_slack=SLACK):
+    slacks = {"output": SLACK, "lse": lse_slack}
+    for (name, slack), result, answer in zip(slacks.items(), results, answers, strict=False):
         with noting(name):
-            assert_near(result[rows], answer[rows], SLACK)
+            assert_near(result[rows], answer[rows], slack)
 
 
 def hold(batch, arguments=None, *, rows=slice(None), layouts=({}, {}), return_lse=True, **settings):
@@ -329,12 +331,13 @@ def hold(batch, arguments=None, *, rows=slice(None), layouts=({}, {}), return_ls
     answers = batch.exact(**settings)
     given = (arguments or batch.arguments()) | settings | {"return_lse": return_lse}
     stage = Stage(batch.op, given, layouts)
+    lse_slack = FP8_LSE_SLACK if batch.model.fp8_q else SLACK
     words = [f"{name}={getattr(each, 'shape', each)}" for name, each in settings.items()]
 
     def test(kernel):
         stage.prepare(kernel)()
         with noting(", ".join([batch.form, *words])):
-            assert_right(stage.collect(), answers, rows)
+            assert_right(stage.collect(), answers, rows, lse_slack)
 
     for_each_kernel(stage.kernels, test)
 

@@ -33,14 +33,16 @@ Tiling split_tiling(const Job& job) {
   Tiling taller = tiling;
   taller.rows = 32;
   const bool one_is_enough = job.has_single_queries() && config.group <= 16;
-  const bool two_fit = (config.is_wide() ? config.dv <= 256 : config.d + config.dv <= 256 && config.dv <= 128) &&
-                       fits(taller) &&
-                       (!config.has_float8_cache || job.target.architecture >= 90);
+  const bool two_fit =
+      (config.is_wide() ? config.dv <= 256 : config.d + config.dv <= 256 && config.dv <= 128) &&
+      fits(taller) && (!config.has_float8_cache || job.target.architecture >= 90);
   return two_fit && !one_is_enough ? taller : tiling;
 }
 
 /// Blocks work in pairs on the same keys if a KV head's rows always fill an even number of tiles.
-int team_of(const Config& config) { return config.group % (2 * wide_tiling(config).rows) == 0 ? 2 : 1; }
+int team_of(const Config& config) {
+  return config.group % (2 * wide_tiling(config).rows) == 0 ? 2 : 1;
+}
 
 int cluster_size_of(const Config& config) {
   return WideKernel::has_boxes(config) ? team_of(config) : 1;
@@ -116,7 +118,8 @@ double StreamK::reading_microseconds() const {
 double StreamK::risk() const {
   const Batch& batch = job_.batch;
   const bool may_be_long = max_queries_ == any_queries && batch.indexing.has_q_offsets &&
-                           batch.sequences > 1 && batch.q_rows > batch.sequences + max_split_queries;
+                           batch.sequences > 1 &&
+                           batch.q_rows > batch.sequences + max_split_queries;
   return may_be_long ? 4 : 1;
 }
 
@@ -156,9 +159,8 @@ void SplitKeys::describe(LaunchList& launches) const {
   // cores. So unless the work is short, a block asks for over half of an SM's shared memory.
   const bool takes_whole_sm =
       (job_.call.constant_indices || !job_.has_single_queries()) && reading_microseconds() > 8;
-  launch.shared_bytes =
-      static_cast<std::size_t>(std::max(block_bytes(job_.config, tiling_),
-                                        takes_whole_sm ? cuda::over_half_an_sm(job_.target) : 0));
+  launch.shared_bytes = static_cast<std::size_t>(std::max(
+      block_bytes(job_.config, tiling_), takes_whole_sm ? cuda::over_half_an_sm(job_.target) : 0));
   describe_combine(launches);
 }
 

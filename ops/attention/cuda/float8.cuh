@@ -64,14 +64,14 @@ TILE_DEVICE Float8Tile<rows, columns>& bytes_in(tile::SharedTile<T, rows, column
   return reinterpret_cast<Float8Tile<rows, columns>*>(&to + 1)[-1];
 }
 
-/// By one warp: widens `count` rows from bytes_in(to) into `to` itself. Each register is reloaded for
-/// the next batch of rows as soon as it is free, since a load takes long while wgmma runs.
-template <class T, int rows, int columns>
+/// By one warp: widens `count` rows from bytes_in(to) into `to` itself. Each register is reloaded
+/// for the next batch of rows as soon as it is free, since a load takes long while wgmma runs.
+template <int most_chunks = 8, class T, int rows, int columns>
 TILE_DEVICE void widen_in_place(tile::SharedTile<T, rows, columns>& to, int first_row = 0,
                                 int count = rows) {
   constexpr int panels = tile::SharedTile<T, rows, columns>::panel_count;
   // A pass takes four rows, and a batch is this many passes.
-  constexpr int passes = panels > 4 ? 1 : panels > 2 ? 2 : 4;
+  constexpr int passes = 4 * panels <= most_chunks ? 4 : 2 * panels <= most_chunks ? 2 : 1;
   constexpr int batch = 4 * passes;
   // A lane keeps two addresses for each of the tile's layouts. All its others are constants away.
   const u32 lane = tile::fresh_lane_index();
@@ -113,8 +113,22 @@ TILE_DEVICE void widen_in_place(tile::SharedTile<T, rows, columns>& to, int firs
   }
 }
 
+/// A power of two that brings a row of bfloat16 into float16's range, and its inverse.
+struct RowScale {
+  /// By a whole warp, from the largest magnitude among each lane's part of the row.
+  TILE_DEVICE explicit RowScale(float largest)
+      : exponent_((__float_as_uint(tile::quad_max(fmaxf(largest, 0x1P-100F))) >> 23) - 14) {}
+  RowScale() = default;
+
+  TILE_DEVICE float applied() const { return __uint_as_float((254 - exponent_) << 23); }
+  TILE_DEVICE float undone() const { return __uint_as_float(exponent_ << 23); }
+
+ private:
+  u32 exponent_ = 127;
+};
+
 /// By one warp: rewrites the 8 rows of `q` from `first_row` as float16, permuted if `reorders`.
-/// A bfloat16 row is first scaled by a power of two into float16's range. Returns what the scores
+/// A bfloat16 row is first scaled into range. Returns what the scores
 /// of row `first_row + lane / 4` must be multiplied by to undo that.
 template <bool reorders, class T, int rows, int d>
 TILE_DEVICE float convert_q_for_float8(tile::SharedTile<T, rows, d>& q, int first_row) {
@@ -135,18 +149,17 @@ TILE_DEVICE float convert_q_for_float8(tile::SharedTile<T, rows, d>& q, int firs
   const auto four_from = [&](int column) {
     return tile::bit_cast<tile::Vector<T, 4>>(holds_row ? held[column / 16] : load(column));
   };
-  u32 exponent = 127;
+  RowScale scale;
   if constexpr (tile::is_same<T, tile::bfloat16>) {
-    float largest = 0x1P-100F;
+    float largest = 0;
 #pragma unroll unrolling
     for (int column = 0; column < d; column += 16) {
       const tile::Vector<T, 4> four = four_from(column);
 #pragma unroll
       for (int i = 0; i < 4; ++i) largest = fmaxf(largest, fabsf(four[i]));
     }
-    exponent = (__float_as_uint(tile::quad_max(largest)) >> 23) - 14;
+    scale = RowScale(largest);
   }
-  const float scale = __uint_as_float((254 - exponent) << 23);
 #pragma unroll unrolling
   for (int column = 0; column < d; column += 16) {
     const tile::Vector<T, 4> four = four_from(column);
@@ -154,11 +167,32 @@ TILE_DEVICE float convert_q_for_float8(tile::SharedTile<T, rows, d>& q, int firs
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int place = reorders ? 8 * i + 2 * quad_lane : 4 * quad_lane + 2 * i;
-      *reinterpret_cast<u32*>(&q.at(row, column + place)) =
-          tile::pack_pair<tile::float16>(four[2 * i] * scale, four[2 * i + 1] * scale);
+      *reinterpret_cast<u32*>(&q.at(row, column + place)) = tile::pack_pair<tile::float16>(
+          four[2 * i] * scale.applied(), four[2 * i + 1] * scale.applied());
     }
   }
-  return __uint_as_float(exponent << 23);
+  return scale.undone();
+}
+
+/// The same for 16 rows in registers, with the factors of a lane's two rows.
+template <class T, int steps>
+TILE_DEVICE void convert_q_for_float8(tile::Fragment (&q)[steps], float (&undoing)[2]) {
+#pragma unroll
+  for (int h = 0; h < 2; ++h) {
+    const auto word = [&](int i) -> u32& { return q[i / 2].blocks[i % 2 * 2 + h]; };
+    const auto pair = [&](int i) { return tile::Vector<T, 2>{{word(i)}}; };
+    float largest = 0;
+#pragma unroll
+    for (int i = 0; i < 2 * steps; ++i)
+      largest = fmaxf(largest, fmaxf(fabsf(pair(i)[0]), fabsf(pair(i)[1])));
+    const RowScale scale(largest);
+#pragma unroll
+    for (int i = 0; i < 2 * steps; ++i) {
+      word(i) = tile::pack_pair<tile::float16>(pair(i)[0] * scale.applied(),
+                                               pair(i)[1] * scale.applied());
+    }
+    undoing[h] = scale.undone();
+  }
 }
 
 }  // namespace opkiln::attention

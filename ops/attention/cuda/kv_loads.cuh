@@ -39,15 +39,13 @@ TILE_DEVICE void copy_rows(Tile& to, int row, const T* own, int first_lane,
 template <bool once = false, int rows, int columns>
 TILE_DEVICE void copy_rows(Float8Tile<rows, columns>& to, int row, const tile::float8_e4m3fn* own,
                            int first_lane, int count = copied_rows) {
-  copy_rows<once>(to.pairs, row, reinterpret_cast<const tile::float16*>(own), first_lane,
-                             count);
+  copy_rows<once>(to.pairs, row, reinterpret_cast<const tile::float16*>(own), first_lane, count);
 }
 
 template <bool once = false, int rows, int columns>
 TILE_DEVICE void copy_rows(tile::SharedTile<tile::float8_e4m3fn, rows, columns>& to, int row,
                            const tile::float8_e4m3fn* own, int first_lane, int count) {
-  copy_rows<once>(reinterpret_cast<Float8Tile<rows, columns>&>(to), row, own, first_lane,
-                             count);
+  copy_rows<once>(reinterpret_cast<Float8Tile<rows, columns>&>(to), row, own, first_lane, count);
 }
 
 /// The types that follow from the cache's dtype, where q's is T.
@@ -163,7 +161,8 @@ class KvLocator {
     for (int row = rows.begin + lane / 8; row < rows.end; row += 4) {
       if (are_live(first_key + row)) continue;
 #pragma unroll
-      for (auto& panel : values.panels) reinterpret_cast<uint4*>(panel.from_row(row))[lane % 8] = {};
+      for (auto& panel : values.panels)
+        reinterpret_cast<uint4*>(panel.from_row(row))[lane % 8] = {};
     }
     __syncwarp();
   }

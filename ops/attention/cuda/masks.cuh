@@ -80,7 +80,7 @@ class RowMask {
     if constexpr (config.has_mask()) {
       if (reaches_mask(first_key + 2 * count)) {
 #pragma unroll
-        for (int h = 0; h < 2; ++h) apply_tensor(scores, h, own_row(h), own_key, scaling);
+        for (int h = 0; h < 2; ++h) apply_tensor(scores, h, 16 * m_tile, first_key, scaling);
       }
     }
     const Range<int> common = common_keys(16 * m_tile, 16 * m_tile + 15, first_key);
@@ -143,26 +143,52 @@ class RowMask {
   }
 
   template <int count>
-  TILE_DEVICE void apply_tensor(float (&scores)[count], int h, u32 row, int own_key,
+  TILE_DEVICE void apply_tensor(float (&scores)[count], int h, int first_row, int first_key,
                                 const ScoreScale<config>& scaling) const {
     constexpr MaskKind kind = config.masking.mask;
     using Half = tile::Conditional<kind == MaskKind::bfloat16, tile::bfloat16, tile::float16>;
     using Entry = tile::Conditional<kind == MaskKind::boolean, tile::u8,
                                     tile::Conditional<kind == MaskKind::float32, float, Half>>;
+    // With a fresh lane, these addresses are not kept in registers through the main loop.
+    const u32 lane = tile::fresh_lane_index();
+    const u32 row = first_row + lane / 4 + 8 * h;
+    const int own_key = first_key + lane % 4 * 2;
     const int head = rows_.first_head + (rows_.first_row + row) % pack;
     const Entry* entries = static_cast<const Entry*>(batch_.mask.data) +
                            batch_.mask_offset(sequence_, token_of(row), head) + own_key;
     const u32 own_place = own_key - first_masked_key<config>(batch_, sequence_);
+    const u32 covered = batch_.mask_keys;
+    const auto apply_entry = [&](int i, Entry entry) {
+      float& score = scores[i / 2 * 4 + 2 * h + i % 2];
+      if constexpr (kind == MaskKind::boolean) {
+        if (entry == 0) score = -tile::infinity;
+      } else {
+        score = scaling.with_bias(score, tile::to_float(entry));
+      }
+    };
+    struct alignas(2 * sizeof(Entry)) Pair {
+      Entry first, second;
+    };
+    // Inside an aligned mask, a load takes two entries and needs no test.
+    const bool is_inside = own_place < covered && own_place + 2 * count - 7 < covered &&
+                           reinterpret_cast<tile::u64>(entries) % sizeof(Pair) == 0;
+    if (__all_sync(tile::all_lanes, is_inside)) {
+#pragma unroll
+      for (int i = 0; i < count / 2; i += 2) {
+        const Pair pair = *reinterpret_cast<const Pair*>(entries + 4 * i);
+        apply_entry(i, pair.first);
+        apply_entry(i + 1, pair.second);
+      }
+      // The prefill kernels, which run backward, read the block before this one next.
+      const int ahead = static_cast<int>(lane % 4) * (count / 2) - 2 * count;
+      if (own_place + ahead < covered) tile::prefetch_to_l1(entries + ahead);
+      return;
+    }
 #pragma unroll
     for (int i = 0; i < count / 2; ++i) {
       const int column = i / 2 * 8 + i % 2;
-      const bool is_covered = own_place + column < static_cast<u32>(batch_.mask_keys);
-      float& score = scores[i / 2 * 4 + 2 * h + i % 2];
-      if constexpr (kind == MaskKind::boolean) {
-        if ((is_covered ? entries[column] : 1) == 0) score = -tile::infinity;
-      } else {
-        score = scaling.with_bias(score, tile::to_float(is_covered ? entries[column] : Entry{}));
-      }
+      apply_entry(
+          i, own_place + column < covered ? entries[column] : Entry{kind == MaskKind::boolean});
     }
   }
 

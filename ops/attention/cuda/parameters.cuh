@@ -50,9 +50,9 @@ struct Tiling {
   int keys;
   int stages = 1;
   bool q_in_registers = false;
-  int slices = 1;  ///< With mma.sync: the warps that share a row, by its columns.
+  int slices = 1;         ///< With mma.sync: the warps that share a row, by its columns.
   int early_weights = 0;  ///< With wgmma: the fragments of P that overlap the warpgroup's own P V.
-  int xx = 0;  // XXTEMP
+  bool takes_turns = false;  ///< With wgmma: whether warpgroups ping-pong on the tensor cores.
 
   /// With mma.sync the queries are held in 16 bits, and the cache as it is. Slices add the partial
   /// scores that they exchange.

@@ -24,13 +24,32 @@ struct Variant {
   bool is_mixed;
 };
 
+/// Whether three warpgroups fit the registers. They pay where the softmax takes longer than the
+/// products: with narrow heads, or with fp8 queries.
+bool suits_three_warpgroups(const Config& config) {
+  return std::max(config.d, config.dv) <= (config.has_float8_queries ? 128 : 80) &&
+         !config.has_mask();
+}
+
+/// As many as the registers hold. It does not depend on the rows, so that all tiles agree bit for
+/// bit.
+int wgmma_keys(const Config& config) {
+  const int widest = std::max(config.d, config.dv);
+  if (suits_three_warpgroups(config) && widest > 64) return widest > 80 ? 80 : 96;
+  if (config.dv <= 128) return 128;
+  return config.has_mask() ? 64 : 80;
+}
+
 Tiling wgmma_tiling(const Config& config, int rows) {
   Tiling tiling{.rows = rows,
-                .keys = config.dv > 128 ? 80 : config.dv > 64 && config.dv <= 80 ? 96 : 128,
+                .keys = wgmma_keys(config),
                 .stages = 3,
                 .q_in_registers = config.d <= 128 && config.dv <= 192 && rows <= 128};
   if (tiling.wgmma_bytes(config) + bookkeeping_bytes > tile::hopper_shared_bytes) tiling.stages = 2;
-  tiling.early_weights = xx("e1") ? 1 : xx("e2") ? 2 : xx("e3") ? 3 : xx("e4") ? 4 : xx("e6") ? 6 : 0;
+  const bool has_spare_registers = rows == 128 && !config.has_softcap && !config.has_mask();
+  if (has_spare_registers) tiling.early_weights = config.dv <= 96 ? 2 : 1;
+  // With fp8 queries the products are short, and waiting for a turn costs more than it hides.
+  tiling.takes_turns = rows > 64 && !(rows > 128 && config.has_float8_queries);
   return tiling;
 }
 
@@ -60,9 +79,7 @@ class Prefill {
 
   [[nodiscard]] Status accepts() const {
     if (variant_.is_mixed && !batch_.indexing.has_q_offsets) return decline("needs q_offsets");
-    const Status status = is(Kind::wide)    ? wide().accepts()
-                          : is(Kind::wgmma) ? wgmma_accepts()
-                                            : mma_accepts();
+    const Status status = own_kernel_accepts();
     return status && variant_.is_mixed ? decode_.accepts() : status;
   }
 
@@ -86,17 +103,18 @@ class Prefill {
   }
 
   [[nodiscard]] KernelSource source() const {
-    const std::string name = fmt::format("{}_{}x{}", variant_.kind_name(), variant_.rows, tiling_.keys);
-    const std::string function = fmt::format("prefill_{}", variant_.kind_name());
+    const std::string kind(variant_.kind_name());
+    const std::string name = fmt::format("{}_{}x{}", kind, variant_.rows, tiling_.keys);
+    const std::string header = is(Kind::wide) ? kind : "prefill_" + kind;
     KernelSource source = variant_.is_mixed ? decode_.source() : KernelSource{};
-    source.module +=
-        cuda::instantiate(fmt::format("ops/attention/cuda/{}.cuh", is(Kind::wide) ? "wide" : function), {}).module;
-    cuda::add_entry(source,
-                    is(Kind::wide)
-                        ? wide().entry(name)
-                        : cuda::Entry{job_.entry_name(name), job_.function(function, source_of(tiling_)),
-                                      is(Kind::wgmma) ? "WgmmaParameters" : "PrefillParameters",
-                                      threads(), is(Kind::wgmma) || tiling_.slices > 1 ? 1 : 2});
+    source.module += cuda::instantiate("ops/attention/cuda/" + header + ".cuh", {}).module;
+    if (is(Kind::wide)) {
+      cuda::add_entry(source, wide().entry(name));
+    } else {
+      cuda::add_entry(source, {job_.entry_name(name), job_.function(header, source_of(tiling_)),
+                               is(Kind::wgmma) ? "WgmmaParameters" : "PrefillParameters", threads(),
+                               is(Kind::wgmma) ? 1 : 2});
+    }
     return source;
   }
 
@@ -108,8 +126,8 @@ class Prefill {
     if (variant_.is_mixed) decode_.describe(launches);
     const i64 most_tiles =
         batch_.indexing.is_uniform()
-            ? batch_.sequences * tiles(batch_.indexing.is_sparse ? 1 : batch_.q_rows)
-            : tiles(batch_.q_rows) + (batch_.padded_sequences() * tiles(1));
+            ? batch_.sequences * tiles_of(batch_.indexing.is_sparse ? 1 : batch_.q_rows)
+            : tiles_of(batch_.q_rows) + (batch_.padded_sequences() * tiles_of(1));
     const bool two_fit = is(Kind::mma) && 2 * shared_bytes() < job_.target.shared_memory_per_block;
     const i64 resident = i64{two_fit ? 2 : 1} * job_.target.sm_count / cluster_size();
     Launch& launch = cuda::add_launch(launches, std::min(most_tiles, resident) * cluster_size(),
@@ -136,7 +154,7 @@ class Prefill {
   }
   [[nodiscard]] int tokens() const { return variant_.rows / config_.pack(); }
   /// The tiles of a sequence with this many queries.
-  [[nodiscard]] i64 tiles(i64 queries) const {
+  [[nodiscard]] i64 tiles_of(i64 queries) const {
     return is(Kind::wide) ? batch_.kv_heads * ceil_div(queries * config_.group, variant_.rows)
                           : batch_.heads / config_.pack() * ceil_div(queries, tokens());
   }
@@ -168,11 +186,13 @@ class Prefill {
     if (is(Kind::wide)) return wide().block_microseconds() * (cluster_size() > 1 ? 1 : 1.2);
     constexpr double cycles_per_microsecond = 1600;
     const int warpgroups = tiling_.rows / tile::wgmma_rows;
-    const double products = tiling_.keys * widths / 32.0;
+    const int widened = config_.has_float8_queries ? config_.dv : widths;
+    const double products = tiling_.keys * (widths + widened) / 64.0;
     const double softmax = tiling_.keys * 4.5;
-    const double widening = products * (tiling_.box_keys(config_) == 0 ? 3 : config_.has_float8_cache ? 1.5 : 0);
+    const bool is_slow_to_load = config_.has_float8_cache || tiling_.box_keys(config_) == 0;
+    const double loading = is_slow_to_load ? tiling_.keys * widened / (4.0 * tiling_.stages) : 0;
     // The bound is the tensor cores, the exponential units, the loaders or one warpgroup's latency.
-    return std::max({warpgroups * products, warpgroups * softmax, widening,
+    return std::max({warpgroups * products, warpgroups * softmax, loading,
                      products + softmax + (100 * warpgroups)}) /
            cycles_per_microsecond;
   }
@@ -180,12 +200,13 @@ class Prefill {
   /// The time of the products and the softmax, for this many sequences of one length.
   [[nodiscard]] double microseconds(i64 sequences, double q_len) const {
     const double kv_len = std::max(mean_kv_len(batch_), batch_.indexing.is_dense() ? 0 : q_len);
-    const double most_keys = std::min(kv_len, (real(batch_.window) * (batch_.masking.is_two_sided ? 2 : 1)) + tokens());
+    const double reach = real(batch_.window) * (batch_.masking.is_two_sided ? 2 : 1);
+    const double most_keys = std::min(kv_len, reach + tokens());
     const auto blocks_of_tile = [&](double later_queries) {
       const double keys = std::clamp(kv_len - (batch_.causal ? later_queries : 0), 0.0, most_keys);
       return (keys / tiling_.keys) + 1;
     };
-    const double tiles = real(sequences * this->tiles(static_cast<i64>(std::ceil(q_len))));
+    const double tiles = real(sequences * tiles_of(static_cast<i64>(std::ceil(q_len))));
     const int sms = job_.target.sm_count / cluster_size();
     // Short causal tiles fill the idle SMs of the last wave, but tiles of equal length do not.
     return block_microseconds() *
@@ -193,15 +214,20 @@ class Prefill {
                      std::ceil(tiles / sms) * blocks_of_tile(q_len)});
   }
 
+  [[nodiscard]] Status own_kernel_accepts() const {
+    if (is(Kind::wide)) return wide().accepts();
+    return is(Kind::wgmma) ? wgmma_accepts() : mma_accepts();
+  }
+
   [[nodiscard]] Status wgmma_accepts() const {
     const auto [d, dv] = std::pair(config_.d, config_.dv);
     if (config_.is_wide()) return decline("d is {} and dv is {}, needs at most 256", d, dv);
     if (config_.d_rope > 0) return decline("takes no k_rope_cache");
     if (tiling_.rows > 128) {
-      if (std::max(d, dv) > 80) {
-        return decline("d is {} and dv is {}, needs at most 80 for three warpgroups", d, dv);
+      if (config_.has_mask()) return decline("takes no mask with three warpgroups");
+      if (!suits_three_warpgroups(config_)) {
+        return decline("d is {} and dv is {}, too wide for three warpgroups", d, dv);
       }
-      if (config_.has_float8_cache) return decline("needs a 16-bit cache for three warpgroups");
       if (tiling_.box_keys(config_) == 0) {
         return decline("needs pages of a multiple of 8 keys for three warpgroups");
       }

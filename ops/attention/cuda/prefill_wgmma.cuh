@@ -91,12 +91,12 @@ class Consumer {
 
   TILE_DEVICE int warpgroup() const { return warp_ / 4; }
   TILE_DEVICE void wait_for_turn() const {
-    if constexpr (warpgroups > 1 && !tiling.xx) {
+    if constexpr (tiling.takes_turns) {
       tile::named_barrier_sync<2 * tile::warpgroup_size>(first_turn_barrier + warpgroup());
     }
   }
   TILE_DEVICE void pass_turn() const {
-    if constexpr (warpgroups > 1 && !tiling.xx) {
+    if constexpr (tiling.takes_turns) {
       tile::named_barrier_arrive<2 * tile::warpgroup_size>(first_turn_barrier +
                                                            (warpgroup() + 1) % warpgroups);
     }
@@ -105,17 +105,13 @@ class Consumer {
   TILE_DEVICE void load_q() {
     shared_.q_ring.wait(q_at_);
     q_at_.advance();
-    factors_ = scaling_.factor;
-    if (scaling_.negates_q || converts_q) {
+    constexpr bool converts_in_place = converts_q && !tiling.q_in_registers;
+    if (scaling_.negates_q || converts_in_place) {
       if (scaling_.negates_q) negate_rows(shared_.q, 16 * warp_);
-      if constexpr (converts_q) {
+      if constexpr (converts_in_place) {
 #pragma unroll
         for (int h = 0; h < 2; ++h)
           row_scales_[h] = convert_q_for_float8<false>(shared_.q, 16 * warp_ + 8 * h);
-        if constexpr (!scales_scores) {
-          factors_ = {fmaxf(row_scales_[0] * scaling_.factor, 0x1P-120F),
-                      fmaxf(row_scales_[1] * scaling_.factor, 0x1P-120F)};
-        }
         __syncwarp();
       }
       tile::fence_async_proxy();
@@ -128,13 +124,20 @@ class Consumer {
       for (int step = 0; step < depth_steps; ++step) {
         q_[step] = q.fragment(tile::Side::left, 16 * warp_, step * depth);
       }
+      if constexpr (converts_q) convert_q_for_float8<T>(q_, row_scales_);
+    }
+    factors_ = scaling_.factor;
+    if constexpr (converts_q && !scales_scores) {
+      // A factor of zero would turn a masked score into NaN.
+      factors_ = {fmaxf(row_scales_[0] * scaling_.factor, 0x1P-120F),
+                  fmaxf(row_scales_[1] * scaling_.factor, 0x1P-120F)};
     }
   }
 
   /// Call it once the keys have arrived. It returns with this block's scores masked and ready, and
   /// the previous block's P V in flight.
-  TILE_DEVICE void run_turn(bool is_first, bool has_values, bool is_last,
-                            const Mask& mask, int key) {
+  TILE_DEVICE void run_turn(bool is_first, bool has_values, bool is_last, const Mask& mask,
+                            int key) {
     wait_for_turn();
     start_scores();
 
@@ -186,7 +189,7 @@ class Consumer {
   TILE_DEVICE void store(u32 work_stage, Wait wait_for_sums) {
     const WorkTile& work = shared_.work[work_stage];
     store_results<T, config, config.dv>(batch_, work.sequence, Scheduler::rows_of(work, 16 * warp_),
-                                softmax_, sums_, promoted_, wait_for_sums);
+                                        softmax_, sums_, promoted_, wait_for_sums);
     __syncwarp();
     shared_.work_ring.release(tile::PerThreadRelease{work_stage});
   }
@@ -232,20 +235,11 @@ TILE_DEVICE void prefill_wgmma(const WgmmaParameters& p) {
 
   if (warp >= Shared::consumer_warps) {
     if constexpr (warpgroups > 1) tile::shrink_registers_to<warpgroups == 2 ? 56 : 32>();
-    LoaderWarp<T, config, tiling> loader(p, shared);
-    const int rank = warp - Shared::consumer_warps - 1;
-    if (rank < 0) {
-      schedule_tiles(p, shared, [&](const WorkTile& work, auto load_queries) {
-        if constexpr (Shared::shares_rows) {
-          loader.issue_boxes(work, load_queries);
-        } else {
-          load_queries();
-        }
-      });
-    } else if constexpr (Shared::shares_rows) {
-      loader.widen_rows(rank);
-    } else if (rank < tiling.stages) {
-      loader.fill_stage(rank);
+    const int stage = warp - Shared::consumer_warps - 1;
+    if (stage < 0) {
+      schedule_tiles(p, shared);
+    } else if (stage < tiling.stages) {
+      StageLoader<T, config, tiling>(p, shared, stage).run();
     }
   } else {
     if constexpr (warpgroups > 1) tile::grow_registers_to<warpgroups == 2 ? 224 : 160>();

@@ -1,8 +1,8 @@
 // The decode kernel, whose time goes into reading the keys and values once.
 //
-// A stream-k worker is a team of members with neighbouring KV heads, so that together they read long
-// runs of memory. A member is a warp, or the slices of a wide head. Each has a cp.async pipeline of
-// its own and never waits for another.
+// A stream-k worker is a team of members with neighbouring KV heads, so that together they read
+// long runs of memory. A member is a warp, or the slices of a wide head. Each has a cp.async
+// pipeline of its own and never waits for another.
 #pragma once
 
 #include "ops/attention/cuda/combine.cuh"
@@ -108,8 +108,7 @@ class SplitWarp {
     const bool is_split = segment.steps.is_split();
     const int which = segment.steps.partial();
     if (is_split) {
-      segment.describe_partial(p_.partials[2 * member_ + which],
-                               threadIdx.x % member_threads == 0);
+      segment.describe_partial(p_.partials[2 * member_ + which], threadIdx.x % member_threads == 0);
       flags_ |= 1 << which;
     }
 
@@ -183,8 +182,10 @@ class SplitWarp {
       const int row = 8 * half + lane / 4;
       if (row >= live_rows) continue;
       float* sums = partial_row<config>(p_, slot, row);
-      if (lane % 4 == 0 && Attention::slice() == 0) *reinterpret_cast<tile::SoftmaxState*>(sums + config.dv) = state;
-      tile::save_row<Attention::width, Attention::order>(sums + Attention::first_column(), attention.sums[half / 2], half % 2);
+      if (lane % 4 == 0 && Attention::slice() == 0)
+        *reinterpret_cast<tile::SoftmaxState*>(sums + config.dv) = state;
+      tile::save_row<Attention::width, Attention::order>(sums + Attention::first_column(),
+                                                         attention.sums[half / 2], half % 2);
     }
   }
 

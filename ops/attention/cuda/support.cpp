@@ -54,7 +54,8 @@ std::string Job::config_source() const {
   const auto [has_q_offsets, has_kv_offsets, is_paged, is_sparse] = config.indexing;
   const auto [is_two_sided, has_spans, mask] = config.masking;
   return fmt::format(
-      "Config{{{}, {}, {}, {}, {}, {{{}, {}, {}, {}}}, {{{}, {}, MaskKind{{{}}}}}, {}, {}, {}, {}, {}}}",
+      "Config{{{}, {}, {}, {}, {}, {{{}, {}, {}, {}}}, {{{}, {}, MaskKind{{{}}}}}, {}, {}, {}, {}, "
+      "{}}}",
       config.d, config.dv, config.d_rope, config.group, config.page_size, has_q_offsets,
       has_kv_offsets, is_paged, is_sparse, is_two_sided, has_spans, static_cast<int>(mask),
       config.has_softcap, config.has_float8_cache, config.has_float8_queries,
@@ -62,8 +63,9 @@ std::string Job::config_source() const {
 }
 
 std::string source_of(const Tiling& tiling) {
-  return fmt::format("Tiling{{{}, {}, {}, {}, {}, {}, {}}}", tiling.rows, tiling.keys, tiling.stages,
-                     tiling.q_in_registers, tiling.slices, tiling.early_weights, xx("np") ? 1 : 0);
+  return fmt::format("Tiling{{{}, {}, {}, {}, {}, {}, {}}}", tiling.rows, tiling.keys,
+                     tiling.stages, tiling.q_in_registers, tiling.slices, tiling.early_weights,
+                     tiling.takes_turns);
 }
 
 Status Job::can_slice(int slices) const {
@@ -123,9 +125,11 @@ Status Job::is_within_limits() const {
   }
   if (call.k_rope_cache &&
       (call.dk * call.d_rope == 0 || call.dk * size_of(call.k->dtype) % tile::line_bytes != 0)) {
-    return decline("k_cache is {} wide beside k_rope_cache, needs a multiple of 128 bytes", call.dk);
+    return decline("k_cache is {} wide beside k_rope_cache, needs a multiple of 128 bytes",
+                   call.dk);
   }
-  if (batch.mask_keys > 1 && batch.mask.column != 1) return decline("mask needs a contiguous last axis");
+  if (batch.mask_keys > 1 && batch.mask.column != 1)
+    return decline("mask needs a contiguous last axis");
   if (batch.heads == 0) return decline("q has no heads");
   // Positions are 32-bit, with room for a last partial tile.
   constexpr i64 limit = i64{1} << 30;

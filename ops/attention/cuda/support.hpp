@@ -2,7 +2,6 @@
 #pragma once
 
 #include <limits>
-#include <cstring>  // XXTEMP
 
 #include "cuda/general.hpp"
 #include "cuda/instantiate.hpp"
@@ -11,7 +10,6 @@
 
 namespace opkiln::attention {
 
-inline bool xx(const char* w) { const char* e = getenv("XX"); return e && strstr(e, w); }  // XXTEMP
 /// In a batch with offsets, sequences of up to this many queries go to the decode kernel.
 inline constexpr int max_split_queries = 8;
 inline constexpr int any_queries = std::numeric_limits<int>::max();

@@ -11,10 +11,10 @@
 
 namespace opkiln::attention {
 
-/// By a whole warp: finds the tile that one of `takers` blocks or clusters has in `round`, if any is
-/// left, and calls `found(sequence, pack_index, tile_index)`. Call it in order of round, with the same
-/// `scan_state`. A sequence has `tiles_of(sequence)` tiles for each `pack` heads, unless it has at
-/// most `skipped_queries`.
+/// By a whole warp: finds the tile that one of `takers` blocks or clusters has in `round`, if any
+/// is left, and calls `found(sequence, pack_index, tile_index)`. Call it in order of round, with
+/// the same `scan_state`. A sequence has `tiles_of(sequence)` tiles for each `pack` heads, unless
+/// it has at most `skipped_queries`.
 template <Config config, int pack, class TilesOf, class Found>
 TILE_DEVICE void find_tile(const Batch& batch, int skipped_queries, u32 round, u32 taker,
                            u32 takers, ScanState& scan_state, TilesOf tiles_of, Found found) {
@@ -81,17 +81,18 @@ class TileScheduler {
     };
     WorkTile work{};
     const auto describe = [&](const Sequence<int>& sequence, u32 pack_index, u32 tile_index) {
-    work.sequence = sequence;
-    work.first_token = tile_index * tokens;
-    work.first_head = pack_index * pack;
-    work.kv_head = work.first_head / config.group;
-    const int last_token = rows_of(work, 0).end_token - 1;
-    work.keys = seen_keys<config>(p.batch, work.sequence, work.first_token, last_token).by_any;
-    const Range<int> blocks = blocks_of<tiling.keys>(work.keys);
-    work.last_key = (blocks.end - 1) * tiling.keys;
-    work.blocks = blocks.size();
+      work.sequence = sequence;
+      work.first_token = tile_index * tokens;
+      work.first_head = pack_index * pack;
+      work.kv_head = work.first_head / config.group;
+      const int last_token = rows_of(work, 0).end_token - 1;
+      work.keys = seen_keys<config>(p.batch, work.sequence, work.first_token, last_token).by_any;
+      const Range<int> blocks = blocks_of<tiling.keys>(work.keys);
+      work.last_key = (blocks.end - 1) * tiling.keys;
+      work.blocks = blocks.size();
     };
-    find_tile<config, pack>(p.batch, p.split_queries, round, blockIdx.x, gridDim.x, scan_state, tiles_of, describe);
+    find_tile<config, pack>(p.batch, p.split_queries, round, blockIdx.x, gridDim.x, scan_state,
+                            tiles_of, describe);
     return work;
   }
 };

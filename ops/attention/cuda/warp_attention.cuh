@@ -99,7 +99,8 @@ class WarpAttention {
 #pragma unroll
       for (int half = 0; half < 2 * m_tiles; ++half) {
         if constexpr (is_float8) {
-          if (is_live(half / 2)) row_scales_[half] = convert_q_for_float8<true>(q, q_row + 8 * half);
+          if (is_live(half / 2))
+            row_scales_[half] = convert_q_for_float8<true>(q, q_row + 8 * half);
         }
       }
     }
@@ -119,7 +120,9 @@ class WarpAttention {
     const OperandSlice<KeyTile, slices> own{k, 0, static_cast<int>(16 * slice())};
     tile::multiply_by_warp(
         scores,
-        [&](int s, int k) { return q.fragment(tile::Side::left, q_row + 16 * s, own.column_of(k)); },
+        [&](int s, int k) {
+          return q.fragment(tile::Side::left, q_row + 16 * s, own.column_of(k));
+        },
         own, [&](int s) { return is_live(s); });
     if constexpr (slices > 1) add_slices(scores);
 #pragma unroll

@@ -21,7 +21,9 @@ Status WideKernel::accepts() const {
   return plan_.cluster_size == 1 ? Status() : decline("needs pages of a multiple of 8 keys");
 }
 
-double WideKernel::block_microseconds() const { return 0.3 + (job_.config.d + job_.config.dv) / 840.0; }
+double WideKernel::block_microseconds() const {
+  return 0.3 + (job_.config.d + job_.config.dv) / 840.0;
+}
 
 cuda::Entry WideKernel::entry(std::string_view name) const {
   const std::string plan = fmt::format("WidePlan{{{}, {}}}", plan_.cluster_size, plan_.splits_keys);

@@ -130,7 +130,8 @@ class ScoreWarpgroup {
 
   /// wgmma cannot use the first 24 registers, and the rest hold 31 fragments of q. So with 32, the
   /// first step uses mma.sync, which can use any register.
-  TILE_DEVICE void start_scores(float (&scores)[keys / 2], const tile::Fragment (&q)[held_steps]) const {
+  TILE_DEVICE void start_scores(float (&scores)[keys / 2],
+                                const tile::Fragment (&q)[held_steps]) const {
     constexpr int warp_steps = held_steps / 32;
     const typename Shared::At at{static_cast<u32>(tile::uniform(at_.stage))};
     const auto& k = shared_.stages[at.stage].whole();
@@ -196,7 +197,8 @@ class ScoreWarpgroup {
       *reinterpret_cast<tile::SoftmaxState*>(row + config.dv) = state;
     } else {
       shared_.factors[at_.stage][own_row(h)] =
-          read(batch_.v_scale, segment.kv_head) * rows.result(segment.sequence, h).finish(batch_, state, true);
+          read(batch_.v_scale, segment.kv_head) *
+          rows.result(segment.sequence, h).finish(batch_, state, true);
     }
   }
 

@@ -20,7 +20,9 @@ struct WideShared {
   using Work = typename WideSchedule<config, plan>::Work;
 
   struct Stage {
-    TILE_DEVICE auto& whole() { return reinterpret_cast<tile::SharedTile<T, keys, config.d>&>(*this); }
+    TILE_DEVICE auto& whole() {
+      return reinterpret_cast<tile::SharedTile<T, keys, config.d>&>(*this);
+    }
 
     tile::SharedTile<T, keys, config.dv> values;
     /// The keys' last columns, if they have more. After Q K^T, the softmax weights P go here.
@@ -76,15 +78,17 @@ class WideLoader {
     if (work().blocks == 0) return;
     contents_ |= (done_ > 0 || config.has_float8_queries ? loaded | of_bytes : loaded) << stage;
     const bool is_values = has_own_values && done_ % 2 == 0;
-    // The page table is read a load ahead, and before the copies that it would queue behind.
+    // The page table is read a load ahead. That read would queue behind the copies of a gather.
     const int entry = entry_;
-    entry_ = source().entry_of(own_key(done_ + 1));
+    const auto look_up = [&] { entry_ = source().entry_of(own_key(done_ + 1)); };
     if constexpr (Shared::gathers) {
+      look_up();
       done_ == 0 ? gather_queries(stage) : gather_keys(stage, is_values, entry);
       shared_.ring.full(stage).arrive_after_copies();
     } else {
       done_ == 0 ? load_queries(stage) : load_keys(stage, is_values, entry);
       __syncwarp();
+      look_up();
     }
     ++done_;
   }

@@ -95,9 +95,9 @@ class WideSchedule {
     if (!is_found) return;
     work.first_key = segment.first_key();
     work.blocks = segment.steps.own_end() - segment.steps.own_begin();
-    work.unmasked = unmasked(p.batch, segment.sequence,
-                             seen_keys<config>(p.batch, segment.sequence, 0,
-                                               segment.sequence.q_len - 1));
+    work.unmasked =
+        unmasked(p.batch, segment.sequence,
+                 seen_keys<config>(p.batch, segment.sequence, 0, segment.sequence.q_len - 1));
   }
 
   /// The blocks of a cluster take the halves of one tile, and so the same keys.
@@ -108,19 +108,20 @@ class WideSchedule {
       return tile::ceil_div<u32>(each.q_len * config.group, rows);
     };
     const auto describe = [&](const Sequence<int>& sequence, u32 kv_head, u32 tile_index) {
-    auto& segment = work.segment;
-    segment.sequence = sequence;
-    segment.kv_head = kv_head;
-    const u32 first_row = tile_index * rows;
-    const int last_token = tile::min<int>((first_row + rows - 1) / config.group, sequence.q_len - 1);
-    const SeenKeys seen =
-        seen_keys<config>(p.batch, sequence, first_row / config.group, last_token);
-    const Range<int> blocks = blocks_of<tiling.keys>(seen.by_any);
-    segment.first_row = first_row + blockIdx.x % plan.cluster_size * tiling.rows;
-    segment.keys = seen.by_any;
-    work.first_key = blocks.begin * tiling.keys;
-    work.blocks = blocks.size();
-    work.unmasked = unmasked(p.batch, sequence, seen);
+      auto& segment = work.segment;
+      segment.sequence = sequence;
+      segment.kv_head = kv_head;
+      const u32 first_row = tile_index * rows;
+      const int last_token =
+          tile::min<int>((first_row + rows - 1) / config.group, sequence.q_len - 1);
+      const SeenKeys seen =
+          seen_keys<config>(p.batch, sequence, first_row / config.group, last_token);
+      const Range<int> blocks = blocks_of<tiling.keys>(seen.by_any);
+      segment.first_row = first_row + blockIdx.x % plan.cluster_size * tiling.rows;
+      segment.keys = seen.by_any;
+      work.first_key = blocks.begin * tiling.keys;
+      work.blocks = blocks.size();
+      work.unmasked = unmasked(p.batch, sequence, seen);
     };
     find_tile<config, config.group>(p.batch, p.max_queries, round, blockIdx.x / plan.cluster_size,
                                     gridDim.x / plan.cluster_size, scan, tiles_of, describe);
