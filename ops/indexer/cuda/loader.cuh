@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ops/indexer/cuda/schedule.cuh"
+#include "tile/block.cuh"
 #include "tile/stages.cuh"
 #include "tile/tma.cuh"
 
@@ -21,38 +22,34 @@ struct alignas(line_bytes) Stage {
 /// A plain load waits behind the copies in flight, so the pages of many runs are looked up at once.
 inline constexpr int lookup_runs = 256;
 
+/// Every thread arrives at the barriers for itself, since racecheck cannot follow one lane that
+/// speaks for its warp.
 template <int stages>
 struct Ring {
+  TILE_DEVICE void initialize() {
+    barriers.initialize(warp_size, block_warps);
+    job_barriers.initialize(1, block_warps);
+  }
+
   Stage stage[stages];
-  StageBarriers<stages> barriers;
+  ThreadStageBarriers<stages> barriers;
   int pages[lookup_runs];
   /// A job goes ahead of its keys, so that its queries need not wait behind those. One with no
   /// queries ends the block's work.
   Job jobs[2];
-  StageBarriers<2> job_barriers;
+  ThreadStageBarriers<2> job_barriers;
 };
 
-TILE_DEVICE const k_cache_type* key_address(const Arguments& p, int page, u32 key) {
-  return p.k_cache.data() + page * p.k_cache.stride(0) + key % page_size * p.k_cache.stride(1);
+/// Where a key starts in the cache, or its scale in k_scales.
+TILE_DEVICE auto address_in(const auto& paged, int page, u32 key) {
+  return paged.data() + page * paged.stride(0) + key % page_size * paged.stride(1);
 }
 
-TILE_DEVICE bool takes_bulk_copies(const Arguments& p, const Job& job) {
-  return is_hopper && run_keys >= 16 && p.k_cache.stride(1) == d && job.is_only_tile;
-}
-
-/// Starts a block's first keys on their way to L2. The indices may be stale, and are only a hint.
-TILE_DEVICE void prefetch_keys(const Arguments& p) {
-  constexpr int most_keys = 256 * line_bytes / key_bytes;
-  int left = most_keys;
-  for_each_job(p, [&](const Job& job) {
-    const int count = min(job.end - job.begin, left);
-    const u32 key = job.begin + lane_index() * run_keys;
-    if (lane_index() * run_keys < count && takes_bulk_copies(p, job)) {
-      const int page = page_at(p, job.sequence, key / page_size);
-      prefetch_bytes(key_address(p, page, key), run_keys * key_bytes);
-    }
-    left -= count;
-  });
+/// Whether runs are long enough for bulk copies, and dense and aligned as those need.
+TILE_DEVICE bool has_bulk_runs(const Arguments& p) {
+  const bool has_bulk_scales = p.k_scales.stride(1) == 1 && p.k_scales.stride(0) % 4 == 0 &&
+                               reinterpret_cast<u64>(p.k_scales.data()) % 16 == 0;
+  return run_keys >= 16 && p.k_cache.stride(1) == d && (!has_k_scales || has_bulk_scales);
 }
 
 template <int stages>
@@ -69,16 +66,16 @@ class Loader {
       Stage& stage = ring_.stage[at_.stage];
       Barrier& full = ring_.barriers.full(at_.stage);
       ring_.barriers.wait_until_free(at_);
-      const bool is_bulk = takes_bulk_copies(p_, job);
-      is_bulk ? copy_runs(stage, pages, key, full) : copy_chunks(stage, pages, key);
-      if constexpr (has_k_scales) copy_scales(stage, pages, key);
-      full.await_copies();
-      __syncwarp();
       if constexpr (is_hopper) {
-        if (elect_lane()) full.arrive_expecting(is_bulk ? sizeof(stage.keys) : 0);
-      } else if (elect_lane()) {
-        full.arrive();
+        // Bulk copies have L2 evict their keys first, which would not suit a later tile.
+        if (job.is_only_tile && has_bulk_runs(p_)) {
+          copy_runs(stage, pages, key, full);
+          continue;
+        }
       }
+      copy_chunks(stage, pages, key);
+      if constexpr (has_k_scales) copy_scales(stage, pages, key);
+      full.arrive_after_copies();
     }
   }
 
@@ -107,6 +104,7 @@ class Loader {
       const u32 key = min<u32>(first_key + (run + lane_index()) * run_keys, last_key);
       pages[run / warp_size] = page_at(p_, job.sequence, key / page_size);
     }
+    __syncwarp();
 #pragma unroll
     for (int run = 0; run < lookup_runs; run += warp_size) {
       ring_.pages[run + lane_index()] = pages[run / warp_size];
@@ -118,19 +116,27 @@ class Loader {
 #pragma unroll
     for (int first = 0; first < step_keys; first += warp_size) {
       const u32 row = first + lane_index();
-      const i64 offset = pages[row / run_keys] * p_.k_scales.stride(0) +
-                         (first_key + row) % page_size * p_.k_scales.stride(1);
-      copy_word_async(&stage.scales[row], p_.k_scales.data() + offset);
+      copy_word_async(&stage.scales[row],
+                      address_in(p_.k_scales, pages[row / run_keys], first_key + row));
     }
   }
 
   TILE_DEVICE void copy_runs(Stage& stage, const int* pages, u32 first_key, Barrier& full) const {
-    if constexpr (is_hopper) {
-      if (const u32 row = lane_index() * run_keys; row < step_keys) {
-        load_bytes_once(stage.keys[row], key_address(p_, pages[lane_index()], first_key + row),
+    if (elect_lane()) {
+      full.arrive(warp_size - 1);
+      full.arrive_expecting(sizeof(stage.keys) + has_k_scales * sizeof(stage.scales));
+#pragma unroll
+      for (int row = 0; row < step_keys; row += run_keys) {
+        const int page = pages[row / run_keys];
+        load_bytes_once(stage.keys[row], address_in(p_.k_cache, page, first_key + row),
                         run_keys * key_bytes, full);
+        if constexpr (has_k_scales) {
+          load_bytes_once(&stage.scales[row], address_in(p_.k_scales, page, first_key + row),
+                          run_keys * 4, full);
+        }
       }
     }
+    __syncwarp();
   }
 
   TILE_DEVICE void copy_chunks(Stage& stage, const int* pages, u32 first_key) const {
@@ -140,7 +146,7 @@ class Loader {
 #pragma unroll 4
     for (int first = 0; first < step_keys; first += together) {
       const u32 row = first + lane_index() / key_chunks;
-      const k_cache_type* from = key_address(p_, pages[row / run_keys], first_key + row);
+      const k_cache_type* from = address_in(p_.k_cache, pages[row / run_keys], first_key + row);
 #pragma unroll
       for (int i = 0; i < together; i += pass_keys, from += pass_keys * p_.k_cache.stride(1)) {
         copy_word_async(&stage.keys[row + i][chunk], reinterpret_cast<const uint4*>(from) + chunk);

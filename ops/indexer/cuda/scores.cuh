@@ -16,20 +16,17 @@ struct Buffers {
 
 struct Shared {
   static constexpr int producer_warps = 1;
+  /// For the stages after the first, less what the driver and alignment take.
+  static constexpr int room = shared_limit / resident - static_cast<int>(sizeof(Buffers<1>)) - 1024;
   static constexpr int stages =
-      tile::max(stages_that_fit<Stage>(6, shared_limit - shared_limit / resident +
-                                              sizeof(Buffers<1>) - sizeof(Stage) - 1024),
-                2);
+      clamp<int>(1 + room / static_cast<int>(sizeof(Stage)), 2, 4 * warpgroups);
 
-  TILE_DEVICE Shared() {
-    buffers.ring.barriers.initialize(1, block_warps);
-    buffers.ring.job_barriers.initialize(1, block_warps);
-  }
+  TILE_DEVICE Shared() { buffers.ring.initialize(); }
 
   union {
     Buffers<stages> buffers;
-    /// With PDL, blocks would pile up on the SMs that are free first. This keeps each to
-    /// `resident`.
+    /// So that only `resident` blocks fit on an SM. With PDL they would pile up on the first free
+    /// ones.
     u8 least[shared_limit / (resident + 1) + 1024];
   };
 };
@@ -59,12 +56,6 @@ TILE_DEVICE void describe_queries(const Arguments& p) {
   }
 }
 
-TILE_DEVICE void prefetch(const Arguments& p) {
-  if constexpr (is_hopper) {
-    if (warp_index() == 0) prefetch_keys(p);
-  }
-}
-
 TILE_DEVICE void produce(const Arguments& p, Shared& shared) {
   Loader loader(p, shared.buffers.ring);
   for_each_job(p, [&](const Job& job) { loader.load(job); });
@@ -77,8 +68,7 @@ TILE_DEVICE void kernel(const Arguments& p, Shared& shared) {
   const int warpgroup = warp_index() / 4;
   const int first_query = warpgroup * warpgroup_queries;
   const auto release = [](auto& barriers, auto& at) {
-    __syncwarp();
-    barriers.release(at.stage);
+    barriers.release(PerThreadRelease{at.stage});
     at.advance();
   };
   PipelineState<Shared::stages> at;

@@ -77,12 +77,15 @@ int resident_blocks(const Target& target, int threads) {
   return target.sm_count * (most_threads / threads);
 }
 
-/// A few long rows spread over clusters, while each thread has more than `lane_keys` elements.
-int row_blocks(const CallView& call, const Target& target, int threads) {
+/// A few long rows spread over clusters, while each block has `least_share` elements and all run at
+/// once.
+int row_blocks(const CallView& call, const Target& target, int threads, int least_share) {
   int blocks = 1;
   while (target.supports_clusters() && blocks < most_row_blocks &&
-         call.rows * 2 * blocks <= resident_blocks(target, threads) &&
-         call.n > std::int64_t{lane_keys} * threads * blocks) {
+         call.n >= std::int64_t{2} * blocks * least_share) {
+    // A cluster lies within one GPC, so those of more than two blocks leave some SMs over.
+    const int room = resident_blocks(target, threads) * (blocks > 1 ? 7 : 8) / 8;
+    if (call.rows * 2 * blocks > room) break;
     blocks *= 2;
   }
   return blocks;
@@ -95,7 +98,7 @@ class SelectKernel final : public CudaKernel {
 
   [[nodiscard]] double estimate(const Problem& problem, const Target& target) const override {
     const CallView call(problem);
-    const int blocks = row_blocks(call, target, threads_);
+    const int blocks = blocks_for(call, target);
     const std::int64_t waves = ceil_div(call.rows * blocks, resident_blocks(target, threads_));
     // A thread's loads take about a microsecond for each 64 bytes, if memory keeps up.
     const double bytes = static_cast<double>(call.n) * size_of(call.x->dtype);
@@ -103,7 +106,7 @@ class SelectKernel final : public CudaKernel {
         std::max(static_cast<double>(waves) * bytes / (64.0 * threads_ * blocks),
                  roofline(problem).bytes / (2.3e4 * target.sm_count));
     const double ranking = (call.n <= capacity() ? 2 : 4) + (1e-3 * threads_) + (0.3 * blocks) +
-                           (0.5 * static_cast<double>(call.k) / threads_) + (call.sorted ? 0 : 2);
+                           (0.5 * static_cast<double>(call.k) / threads_) + (call.sorted ? 0 : 8);
     return (streaming + (static_cast<double>(waves) * ranking)) * (metadata().is_general() ? 2 : 1);
   }
 
@@ -126,7 +129,7 @@ class SelectKernel final : public CudaKernel {
 
   void describe(const Problem& problem, const Target& target, LaunchList& launches) const override {
     const CallView call(problem);
-    add_row_launch(launches, call, threads_, row_blocks(call, target, threads_)).shared_bytes =
+    add_row_launch(launches, call, threads_, blocks_for(call, target)).shared_bytes =
         static_cast<std::size_t>(shared_bytes(threads_));
   }
 
@@ -137,6 +140,10 @@ class SelectKernel final : public CudaKernel {
     return metadata;
   }
 
+  /// Each thread keeps several rounds of loads.
+  [[nodiscard]] int blocks_for(const CallView& call, const Target& target) const {
+    return row_blocks(call, target, threads_, 8 * threads_);
+  }
   [[nodiscard]] int capacity() const { return thread_candidates * threads_; }
 
   [[nodiscard]] bool is_contiguous(const Problem& problem) const {
@@ -176,11 +183,14 @@ class RadixKernel final : public CudaKernel {
 
   [[nodiscard]] double estimate(const Problem& problem, const Target& target) const override {
     const CallView call(problem);
-    const int blocks = row_blocks(call, target, threads_);
+    const int blocks = blocks_for(call, target);
     const std::int64_t waves = ceil_div(call.rows * blocks, resident_blocks(target, threads_));
-    const std::int64_t sm_elements =
-        ceil_div(call.rows * blocks, target.sm_count) * call.n / blocks;
-    return (3.5 * static_cast<double>(waves)) + (static_cast<double>(sm_elements) / 3e3);
+    // With PDL, blocks fill up the SMs that are free first.
+    const std::int64_t sm_blocks = std::min(waves * (most_threads / threads_), call.rows);
+    // The lengths of a decode step seldom fill their rows.
+    const std::int64_t elements =
+        sm_blocks * call.n / blocks / (call.lengths && waves == 1 ? 2 : 1);
+    return (4.5 * static_cast<double>(waves)) + (static_cast<double>(elements) / 2.5e3);
   }
 
   [[nodiscard]] KernelSource source(const Problem& problem,
@@ -194,10 +204,14 @@ class RadixKernel final : public CudaKernel {
 
   void describe(const Problem& problem, const Target& target, LaunchList& launches) const override {
     const CallView call(problem);
-    add_row_launch(launches, call, threads_, row_blocks(call, target, threads_));
+    add_row_launch(launches, call, threads_, blocks_for(call, target));
   }
 
  private:
+  [[nodiscard]] int blocks_for(const CallView& call, const Target& target) const {
+    return row_blocks(call, target, threads_, 4096);
+  }
+
   Status accepts(const Problem& problem, const Target& /*target*/) const override {
     return CallView(problem).sorted ? decline("it does not sort, and needs sorted=false")
                                     : Status();
@@ -212,8 +226,9 @@ void provide_cuda_kernels(const Op& op, const Target& /*target*/, KernelList& ke
   for (const int threads : {32, 128, 256, 512, most_threads}) {
     kernels.push_back(std::make_unique<SelectKernel>(op, threads, false));
   }
-  for (const int threads : {256, 512, most_threads})
+  for (const int threads : {most_threads, 512, 256}) {
     kernels.push_back(std::make_unique<RadixKernel>(op, threads));
+  }
   kernels.push_back(std::make_unique<SelectKernel>(op, most_threads, true));
 }
 

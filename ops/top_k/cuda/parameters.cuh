@@ -11,8 +11,6 @@ inline constexpr int thread_samples = 8;
 inline constexpr int thread_candidates = 10;
 inline constexpr int thread_buckets = 4;
 
-/// What a lane of the radix kernel takes of a row at a time.
-inline constexpr int lane_keys = 16;
 inline constexpr int most_row_blocks = 8;
 
 /// Ordinals among a block's keys.

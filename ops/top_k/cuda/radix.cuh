@@ -10,6 +10,7 @@ namespace opkiln::top_k {
 inline constexpr int digit_bits = 8;
 inline constexpr int digits = 1 << digit_bits;
 inline constexpr int passes = 32 / digit_bits;
+inline constexpr int lane_keys = 16;
 
 /// Neighbouring elements of a row, as keys of which the least is the best.
 struct Keys {
@@ -24,21 +25,31 @@ class Stretch {
   /// That of a place past the row's length, and of no element.
   static constexpr u32 no_key = ~0U;
 
-  TILE_DEVICE Stretch(const Row<T, false>& row, u32 length, u32 warp, u32 warps) : row_(row) {
-    const u32 share = ((tile::ceil_div(length, step) + warps - 1) >> (__ffs(warps) - 1)) * step;
-    begin_ = tile::min(warp * share, length);
-    end_ = tile::min(begin_ + share, length);
-    held_ = load(begin_);
+  TILE_DEVICE Stretch(const Row<T, false>& row, u32 length, u32 block, u32 blocks, u32 warps)
+      : row_(row), end_(length) {
+    // Blocks come first, so that a short row still spreads over all their SMs.
+    take_part(block, blocks);
+    take_part(tile::warp_index(), warps);
+    if (begin_ < end_) held_ = load(begin_);
   }
 
   /// Calls `visit(keys, id of the first)` for each step. The first stays in registers.
   TILE_DEVICE void for_each_step(auto visit) const {
+    if (begin_ == end_) return;
     visit(held_, own(begin_));
 #pragma unroll 1
     for (u32 first = begin_ + step; first < end_; first += step) visit(load(first), own(first));
   }
 
  private:
+  /// Keeps one of `count` parts of whole steps. `count` is a power of two.
+  TILE_DEVICE void take_part(u32 index, u32 count) {
+    const u32 size =
+        ((tile::ceil_div(end_ - begin_, step) + count - 1) >> (__ffs(count) - 1)) * step;
+    begin_ = tile::min(begin_ + index * size, end_);
+    end_ = tile::min(begin_ + size, end_);
+  }
+
   static TILE_DEVICE u32 own(u32 first) { return first + tile::lane_index() * lane_keys; }
 
   TILE_DEVICE Keys load(u32 first) const {
@@ -64,9 +75,9 @@ class Stretch {
   }
 
   const Row<T, false>& row_;
-  u32 begin_;
+  u32 begin_ = 0;
   u32 end_;
-  Keys held_;
+  Keys held_{};
 };
 
 /// Pairs of words that each block of a cluster sends to all of them, once.
@@ -91,7 +102,7 @@ struct AllGather {
   tile::Barrier barrier;
 };
 
-/// The keys that are better than a cut's ties, and those ties.
+/// Of the keys that are better than a cut's ties, and of those ties: a count, or a lane's mask.
 struct Tally {
   TILE_DEVICE Tally operator+(Tally other) const {
     return {better + other.better, ties + other.ties};
@@ -105,8 +116,8 @@ struct Tally {
   u32 ties;
 };
 
-/// The keys below `least` are kept, and the first `wanted` of the ties: the 2^shift keys from there
-/// on.
+/// Keeps the keys below `least`, and the first `wanted` ties. Those are the 2^shift keys from
+/// there.
 struct alignas(16) Cut {
   TILE_DEVICE u32 digit_of(u32 key) const { return (key - least) >> shift; }
   /// A bit for each of a lane's keys.
@@ -152,9 +163,11 @@ TILE_DEVICE void narrow_cut(const AllGather<digits / 4>& histograms, Cut cut, Cu
   }
   u32 through[own_digits + 1] = {};
 #pragma unroll
-  for (int i = 0; i < own_digits; ++i)
+  for (int i = 0; i < own_digits; ++i) {
     through[i + 1] = through[i] + (sums[i / 2] >> i % 2 * 16 & 0xffff);
+  }
   const u32 own = through[own_digits];
+  // What the lanes before this one leave to be found. It wraps around once they hold enough.
   const u32 wanted =
       cut.wanted + own - tile::scan_lanes(own, [](u32 a, u32 b) { return a + b; }, lane);
   u32 digit = lane * own_digits;
@@ -164,11 +177,11 @@ TILE_DEVICE void narrow_cut(const AllGather<digits / 4>& histograms, Cut cut, Cu
   for (int i = 1; i < own_digits; ++i) {
     if (through[i] < wanted) ++digit, begin = through[i], end = through[i + 1];
   }
+  if (wanted - 1 >= own) return;
   // Once all ties are wanted, they count as better, and the search is over.
   const bool takes_all = end == wanted;
-  if (wanted - 1 < own)
-    to = {cut.least + ((digit + takes_all) << cut.shift), cut.shift,
-          takes_all ? 0 : wanted - begin};
+  const u32 least = cut.least + ((digit + takes_all) << cut.shift);
+  to = {least, cut.shift, takes_all ? 0 : wanted - begin};
 }
 
 /// The whole cluster finds the cut after the best k keys.
@@ -238,8 +251,9 @@ TILE_DEVICE void radix_select(const Parameters& p) {
   if (threadIdx.x < digits) {
     for (auto& counts : shared.counts) counts[threadIdx.x] = 0;
     // The blocks that a smaller cluster lacks count nothing.
-    for (auto& histograms : shared.histograms)
+    for (auto& histograms : shared.histograms) {
       reinterpret_cast<uint4*>(histograms.pairs)[threadIdx.x] = {};
+    }
   }
   if (threadIdx.x == 0) {
     shared.offsets = p.axes.locate(row_index(p));
@@ -249,9 +263,7 @@ TILE_DEVICE void radix_select(const Parameters& p) {
   }
   __syncthreads();
 #if __CUDA_ARCH__ >= 900
-  if (p.blocks > 1) {
-    tile::cluster_sync_shared();  // A block may send only to one that is ready.
-  }
+  if (p.blocks > 1) tile::cluster_sync_shared();  // A block may send only to one that is ready.
 #endif
   const Row<T, false> row(p, shared.offsets);
   tile::wait_for_predecessor();
@@ -259,22 +271,23 @@ TILE_DEVICE void radix_select(const Parameters& p) {
 
   const i64 sequence = row.read_sequence();
   const u32 length = row.read_length();
-  const Stretch<T> stretch(row, length, warp, p.blocks * warps);
+  const Stretch<T> stretch(row, length, block, p.blocks, warps);
   const Cut all{stretch.no_key, 0, 0};
   const Cut cut = length <= p.k ? all : find_cut(stretch, shared, p.k, block, p.blocks);
 
   Tally own{};
   stretch.for_each_step([&](const Keys& keys, u32) { own = own + cut.masks_of(keys).counted(); });
   own = own.summed_over_warp();
-  if (lane < p.blocks)
+  if (lane < p.blocks) {
     shared.tallies.send(p.blocks, block, lane, warp % warps, {own.better, own.ties});
+  }
   shared.tallies.wait(p.blocks);
   Tally before{};
 #pragma unroll
   for (u32 first = 0; first < most_row_blocks * warps; first += tile::warp_size) {
     const u32 other = first + lane;
-    if (other < warp)
-      before = before + tile::bit_cast<Tally>(shared.tallies.pairs[other / warps][other % warps]);
+    if (other >= warp) continue;
+    before = before + tile::bit_cast<Tally>(shared.tallies.pairs[other / warps][other % warps]);
   }
   before = before.summed_over_warp();
 
