@@ -91,6 +91,7 @@ Batch batch_of(const CallView& call) {
       .has_lse = call.has_lse,
       .has_slow_epilogue = call.lse || call.sinks || call.v_scale.tensor != nullptr,
       .has_float8_cache = call.k->dtype == DType::float8_e4m3fn};
+  if (batch.mask_keys <= 1) batch.mask.column = 1;  // The stride of a single entry is arbitrary.
   // Without a causal mask, a query may lie further from a key than there are keys.
   const i64 longest = std::max(batch.most_keys(), batch.masking.is_two_sided ? batch.q_rows : 0);
   batch.window = call.window > 0 ? std::min<i64>(call.window, longest) : longest;

@@ -516,6 +516,7 @@ LONG_SUMS = {
     "float16": Model(4, 1, dtype=torch.float16),
     "bfloat16": Model(4, 1),
     "wide": Model(2, 1, 256, 256, torch.float16),
+    "512": Model(2, 1, 512, 512, torch.float16),
     "latent": Model(16, 1, 576, 512, torch.float16, page_size=64, latent=True),
 }
 
@@ -544,7 +545,7 @@ def test_a_long_sum_of_one_sign_does_not_drift(gpu, name, slope):
             for_each_kernel([k for k in kernels if k.metadata.name != "cuda_general"], test)
 
 
-@pytest.mark.parametrize("model", ["float16", "wide"])
+@pytest.mark.parametrize("model", ["float16", "wide", "512", "latent"])
 def test_restarting_the_sums_keeps_a_query_batch_invariant(gpu, model):
     """Each length is a little past a key at which some kernel's sums start again."""
     for length in (2**16 + 40, 80 * 2**9 + 40):

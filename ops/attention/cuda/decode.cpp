@@ -29,13 +29,14 @@ Tiling split_tiling(const Job& job) {
   if (config.is_wide() && config.key_and_value_bytes() <= 1280 && fits(deeper)) tiling = deeper;
 
   // A warp takes two m16 tiles if it may have over 16 rows and both fit in registers. They do not
-  // fit with many columns, or if it has to widen an fp8 cache on a GPU before Hopper.
+  // fit with many columns or spans, or if it has to widen an fp8 cache on a GPU before Hopper.
   Tiling taller = tiling;
   taller.rows = 32;
   const bool one_is_enough = job.has_single_queries() && config.group <= 16;
   const bool two_fit =
       (config.is_wide() ? config.dv <= 256 : config.d + config.dv <= 256 && config.dv <= 128) &&
-      fits(taller) && (!config.has_float8_cache || job.target.architecture >= 90);
+      fits(taller) && !config.masking.has_spans &&
+      (!config.has_float8_cache || job.target.architecture >= 90);
   return two_fit && !one_is_enough ? taller : tiling;
 }
 

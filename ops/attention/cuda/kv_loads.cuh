@@ -111,7 +111,8 @@ TILE_DEVICE void negate_rows(Tile& rows, int first_row) {
   __syncwarp();
 }
 
-/// Finds the keys and values of one KV head of one sequence. A key is live if any query sees it.
+/// Finds the keys and values of one KV head of one sequence. The live keys run from the first that
+/// any query sees to the last.
 /// The values of dead keys must be loaded as zeros: their weights are 0, but 0 times NaN is NaN.
 template <class T, Config config>
 class KvLocator {
@@ -158,7 +159,8 @@ class KvLocator {
   TILE_DEVICE void clear_dead(Tile& values, int first_key, Range<int> rows) const {
     const u32 lane = tile::fresh_lane_index();
 #pragma unroll 1
-    for (int row = rows.begin + lane / 8; row < rows.end; row += 4) {
+    for (int first = rows.begin; first < rows.end; first += 4) {
+      const int row = first + lane / 8;
       if (are_live(first_key + row)) continue;
 #pragma unroll
       for (auto& panel : values.panels)

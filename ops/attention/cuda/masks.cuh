@@ -179,7 +179,7 @@ class RowMask {
         apply_entry(i, pair.first);
         apply_entry(i + 1, pair.second);
       }
-      // The prefill kernels, which run backward, read the block before this one next.
+      // prefill_wgmma and prefill_mma run backward, and read the block before this one next.
       const int ahead = static_cast<int>(lane % 4) * (count / 2) - 2 * count;
       if (own_place + ahead < covered) tile::prefetch_to_l1(entries + ahead);
       return;

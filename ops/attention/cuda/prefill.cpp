@@ -264,6 +264,7 @@ class Prefill {
 void provide_prefill_kernels(const Op& op, const Target& target, KernelList& kernels) {
   const auto add = [&](const Variant& variant) {
     const auto [kind, rows, is_mixed] = variant;
+    if (rows > 64 && CallView(op).has_slots) return;  // A sparse tile has only one query.
     // Kernels agree bit for bit if they take the same blocks of keys, as all the wgmma ones do.
     const KernelMetadata metadata{
         .name = fmt::format("{}_{}{}", variant.kind_name(), rows, is_mixed ? "_mixed" : ""),

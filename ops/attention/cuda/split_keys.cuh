@@ -124,10 +124,11 @@ class SplitWarp {
       for (; key < promotion_key; key += step_keys) {
         tile::wait_for_copies<stages - 1>();
         Attention::sync();
-        // In these variants, keeping the addresses of 32 rows of q in registers would spill.
-        constexpr bool would_spill =
-            m_tiles > 1 && (config.has_float8_cache || config.has_softcap || !tile::is_hopper);
-        const auto& q = would_spill ? at.rematerialize(own().q) : own().q;
+        // Only the plainest variants have registers to keep the addresses of 32 rows of q.
+        constexpr bool is_plain = tile::is_hopper && !config.has_float8_cache &&
+                                  !config.has_softcap && !config.has_mask() &&
+                                  !config.indexing.has_packed_keys();
+        const auto& q = m_tiles > 1 && !is_plain ? at.rematerialize(own().q) : own().q;
         const Stage& stage = own().ring[at.stage];
         attention.score(q, 0, stage.k, key);
         attention.add_values(has_own_values<config>(batch_)

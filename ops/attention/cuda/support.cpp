@@ -128,8 +128,7 @@ Status Job::is_within_limits() const {
     return decline("k_cache is {} wide beside k_rope_cache, needs a multiple of 128 bytes",
                    call.dk);
   }
-  if (batch.mask_keys > 1 && batch.mask.column != 1)
-    return decline("mask needs a contiguous last axis");
+  if (batch.mask.column != 1) return decline("mask needs a contiguous last axis");
   if (batch.heads == 0) return decline("q has no heads");
   // Positions are 32-bit, with room for a last partial tile.
   constexpr i64 limit = i64{1} << 30;

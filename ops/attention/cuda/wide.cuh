@@ -30,7 +30,7 @@ class ScoreWarpgroup {
       p_.partials[2 * blockIdx.x] = p_.partials[2 * blockIdx.x + 1] = {};
     for (u32 index = 0;; ++index) {
       if (__all_sync(tile::all_lanes, shared_.schedule[index].blocks == 0)) return;
-      if (tile::opaque(warp_) == 0) shared_.schedule.publish(p_, index + shared_.schedule.lead);
+      if (warp_ == 0) shared_.schedule.publish(p_, index + shared_.schedule.lead);
       attend(shared_.schedule[index]);
     }
   }
@@ -84,8 +84,10 @@ class ScoreWarpgroup {
       tile::Fragment weights[keys / tile::wgmma_depth];
       softmax.step_without_retry<T>(
           weights, scores, scaling_.factor, [&](const float(&corrections)[2]) {
-            if (const int h = tile::lane_index() % 4; h < 2) {
-              shared_.corrections[at_.stage][own_row(h)] = h == 0 ? corrections[0] : corrections[1];
+            const u32 lane = tile::fresh_lane_index();
+            if (const u32 h = lane % 4; h < 2) {
+              shared_.corrections[at_.stage][16 * warp_ + lane / 4 + 8 * h] =
+                  h == 0 ? corrections[0] : corrections[1];
             }
           });
 
@@ -247,35 +249,37 @@ class ValueWarpgroup {
       return shared_.schedule[index].first_key +
              (tile::max(stage - 1, 0) >> loader_.has_own_values) * Shared::keys;
     };
-    const auto add_stage = [&](const tile::PromotedSums<width / 2>& promoted, auto then) {
-      shared_.weights_ready[at_.stage].wait(at_.phase);
-      if (i > 0 && (!loader_.has_own_values || i % 2 == 0)) add(sums, promoted);
-      then();
+    const auto adds = [&] { return i > 0 && (!loader_.has_own_values || i % 2 == 0); };
+    const auto next_stage = [&] {
       refill();
       loader_.widen(ahead);
       ahead.advance();
       at_.advance();
     };
     // A long segment has its own loop, since the promotion code costs registers even where it never
-    // runs.
+    // runs. Promotions follow from the key alone, which keeps a row's bits the same in any tile.
     constexpr u32 interval = tile::promotion_interval<T>;
-    if (__any_sync(tile::all_lanes, key_of(0) / interval != key_of(count) / interval)) {
+    const bool is_long =
+        __any_sync(tile::all_lanes, key_of(0) / interval != key_of(count) / interval);
+    if (is_long) {
       tile::PromotedMemory<width / 2> memory;
       tile::PromotedSums promoted(memory);
 #pragma unroll 1
-      for (; i < count; ++i) {
-        add_stage(promoted, [&] {
-          if (__any_sync(tile::all_lanes, tile::promotes_at<T, Shared::keys>(key_of(i))))
-            promoted.promote(sums);
-        });
+      for (;; ++i, next_stage()) {
+        shared_.weights_ready[at_.stage].wait(at_.phase);
+        if (!adds()) continue;
+        add(sums, promoted);
+        if (i == count) break;
+        if (__any_sync(tile::all_lanes, tile::promotes_at<T, Shared::keys>(key_of(i))))
+          promoted.promote(sums);
       }
       promoted.restore(sums);
     }
 #pragma unroll 1
-    for (; i <= count; ++i) {
-      add_stage({}, [&] {
-        if (i == count) store(shared_.schedule[index], sums);
-      });
+    for (; i <= count; ++i, next_stage()) {
+      shared_.weights_ready[at_.stage].wait(at_.phase);
+      if (adds() && !is_long) add(sums, {});
+      if (i == count) store(shared_.schedule[index], sums);
     }
   }
 
@@ -350,7 +354,7 @@ TILE_DEVICE void attend_wide(const WideParameters& p) {
   }
   __syncwarp();
   if constexpr (plan.cluster_size > 1) tile::cluster_arrive_relaxed();
-  if (warp == 0) {
+  if (warp == 2) {
     if (!has_constant_schedule<config>(p.split)) tile::wait_for_predecessor();
     shared.schedule.start(p.split);
   }

@@ -35,10 +35,8 @@ class WideSchedule {
     ScanState scan_state;
     if constexpr (plan.splits_keys) {
       const u32 share = share_of(p, SequenceWork<config, tiling>::scan(p, scan_state).total());
-      if (tile::fresh_lane_index() == 0) {
-        share_ = share;
-        at_ = (blockIdx.x >> p.team_shift) * share;
-      }
+      positions_[tile::fresh_lane_index()] = (blockIdx.x >> p.team_shift) * share;
+      if (tile::fresh_lane_index() == 0) share_ = share;
       __syncwarp();
     }
     scan_states_[tile::fresh_lane_index()] = scan_state;
@@ -46,7 +44,7 @@ class WideSchedule {
     for (u32 index = 0; index < lead; ++index) publish(p, index);
   }
 
-  /// By the same warp: finds the block's next segment.
+  /// By one warp: finds the block's next segment.
   TILE_DEVICE void publish(const SplitParameters& p, u32 index) {
     ScanState& kept = scan_states_[tile::fresh_lane_index()];
     Work work{};
@@ -78,7 +76,7 @@ class WideSchedule {
 
   TILE_DEVICE void find_share(const SplitParameters& p, ScanState& scan_state, Work& work) {
     auto& segment = work.segment;
-    u32 at = tile::uniform(at_);
+    u32 at = tile::uniform(positions_[tile::fresh_lane_index()]);
     const u32 share = tile::uniform(share_);
     const u32 worker = blockIdx.x >> p.team_shift;
     const u32 member = blockIdx.x - (worker << p.team_shift);
@@ -90,11 +88,9 @@ class WideSchedule {
       is_found = SequenceWork<config, tiling>(p, segment.sequence)
                      .take(p, at, offset, share, worker, member, segment);
     }
-    __syncwarp();
-    if (tile::fresh_lane_index() == 0) at_ = at;
-    if (!is_found) return;
+    positions_[tile::fresh_lane_index()] = at;
     work.first_key = segment.first_key();
-    work.blocks = segment.steps.own_end() - segment.steps.own_begin();
+    work.blocks = is_found ? segment.steps.own_end() - segment.steps.own_begin() : 0;
     work.unmasked =
         unmasked(p.batch, segment.sequence,
                  seen_keys<config>(p.batch, segment.sequence, 0, segment.sequence.q_len - 1));
@@ -134,7 +130,9 @@ class WideSchedule {
 
   Work works_[slots];
   ScanState scan_states_[tile::warp_size];
-  u32 at_;     ///< The step at which stream-k's next segment starts.
+  /// The step at which stream-k's next segment starts. With one copy, ptxas would keep the caller's
+  /// pipeline state out of uniform registers.
+  u32 positions_[tile::warp_size];
   u32 share_;  ///< The steps of a worker.
 };
 
