@@ -191,7 +191,7 @@ class ScoreWarpgroup {
     const auto& segment = work.segment;
     const RowMap rows = segment.rows(16 * warp_);
     const tile::SoftmaxState states[2] = {softmax.state(0), softmax.state(1)};
-    const int h = tile::lane_index() % 4;
+    const int h = tile::fresh_lane_index() % 4;
     if (h >= 2 || !rows.is_live(h)) return;
     const tile::SoftmaxState state = h == 0 ? states[0] : states[1];
     if (work.is_split()) {
