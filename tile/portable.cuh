@@ -21,7 +21,8 @@ using i32 = int;
 using i64 = long long;
 
 inline constexpr int warp_size = 32;
-inline constexpr int hopper_shared_bytes = 227 * 1024;  ///< The most that a block may have.
+inline constexpr int hopper_shared_bytes = 227 * 1024;   ///< The most that a block may have.
+inline constexpr int portable_shared_bytes = 99 * 1024;  ///< What every GPU gives a block.
 inline constexpr int warpgroup_size = 128;
 inline constexpr int wgmma_rows = 64;
 inline constexpr int wgmma_depth = 16;

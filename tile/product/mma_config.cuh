@@ -49,8 +49,6 @@ struct MmaConfig {
   int scale_run = 1;    ///< Neighbouring scales of a row that come in one copy.
   int shared_rows = 1;  ///< Rows of b that are known to share a float8 scale.
 
-  static constexpr int most_shared_bytes = 99 * 1024;  ///< What every GPU gives a block.
-
   [[nodiscard]] TILE_PORTABLE constexpr int threads() const {
     return warps_m * warps_n * warps_k * warp_size;
   }

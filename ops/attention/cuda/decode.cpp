@@ -23,7 +23,10 @@ Tiling split_tiling(const Job& job) {
                 .keys = config.key_and_value_bytes() <= 256 ? 32 : 16,
                 .stages = 2,
                 .slices = config.is_wide() ? split_warps : 1};
-  if (!config.is_wide() && !fits(tiling)) tiling.slices = 2;
+  // Two warps share a head whose steps would not fit the shared memory that every GPU has.
+  if (!config.is_wide() && block_bytes(config, tiling) > tile::portable_shared_bytes &&
+      job.can_slice(2))
+    tiling.slices = 2;
   Tiling deeper = tiling;
   deeper.keys = 32;
   if (config.is_wide() && config.key_and_value_bytes() <= 1280 && fits(deeper)) tiling = deeper;

@@ -124,11 +124,13 @@ class SplitWarp {
       for (; key < promotion_key; key += step_keys) {
         tile::wait_for_copies<stages - 1>();
         Attention::sync();
-        // Only the plainest variants have registers to keep the addresses of 32 rows of q.
+        // Only the plainest variants have registers to keep the addresses of a large q.
         constexpr bool is_plain = tile::is_hopper && !config.has_float8_cache &&
                                   !config.has_softcap && !config.has_mask() &&
                                   !config.indexing.has_packed_keys();
-        const auto& q = m_tiles > 1 && !is_plain ? at.rematerialize(own().q) : own().q;
+        const auto& q = (m_tiles > 1 || config.d > 128 * slices) && !is_plain
+                            ? at.rematerialize(own().q)
+                            : own().q;
         const Stage& stage = own().ring[at.stage];
         attention.score(q, 0, stage.k, key);
         attention.add_values(has_own_values<config>(batch_)

@@ -175,7 +175,7 @@ MmaConfig specialized(MmaConfig shape, const Product& product) {
     config.span /= 2;
     fit_packed_scales(config, product);
   }
-  while (config.stages > 2 && config.shared_bytes() > MmaConfig::most_shared_bytes) --config.stages;
+  while (config.stages > 2 && config.shared_bytes() > tile::portable_shared_bytes) --config.stages;
   return config;
 }
 
