@@ -56,6 +56,9 @@ TILE_DEVICE void describe_queries(const Arguments& p) {
   }
 }
 
+/// By default the start of the cache would come, which the page table need not name.
+TILE_DEVICE void prefetch(const Arguments&) {}
+
 TILE_DEVICE void produce(const Arguments& p, Shared& shared) {
   Loader loader(p, shared.buffers.ring);
   for_each_job(p, [&](const Job& job) { loader.load(job); });

@@ -246,8 +246,6 @@ TILE_DEVICE void radix_select(const Parameters& p) {
   if (row_index(p) >= p.rows) return tile::wait_for_predecessor();
 
   const u32 block = row_block(p);
-  const u32 warp = block * warps + tile::warp_index();
-  const u32 lane = tile::lane_index();
   if (threadIdx.x < digits) {
     for (auto& counts : shared.counts) counts[threadIdx.x] = 0;
     // The blocks that a smaller cluster lacks count nothing.
@@ -269,18 +267,20 @@ TILE_DEVICE void radix_select(const Parameters& p) {
   tile::wait_for_predecessor();
   tile::release_successor();
 
-  const i64 sequence = row.read_sequence();
   const u32 length = row.read_length();
   const Stretch<T> stretch(row, length, block, p.blocks, warps);
   const Cut all{stretch.no_key, 0, 0};
   const Cut cut = length <= p.k ? all : find_cut(stretch, shared, p.k, block, p.blocks);
 
+  const u32 warp = block * warps + tile::warp_index();
+  const u32 lane = tile::fresh_lane_index();
   Tally own{};
   stretch.for_each_step([&](const Keys& keys, u32) { own = own + cut.masks_of(keys).counted(); });
   own = own.summed_over_warp();
   if (lane < p.blocks) {
     shared.tallies.send(p.blocks, block, lane, warp % warps, {own.better, own.ties});
   }
+  const i64 sequence = row.read_sequence();
   shared.tallies.wait(p.blocks);
   Tally before{};
 #pragma unroll

@@ -52,7 +52,7 @@ class Candidates {
   /// Appends the elements of these columns that reach the bound. Up to a vector of ties below it
   /// may come along, but never without all that rank before them.
   TILE_DEVICE void filter(i64 bound, u32 begin, u32 end) const {
-    constexpr int vectors = width > 1 ? 4 : is_strided ? 8 : 16;
+    constexpr int vectors = width > 1 ? 4 : is_strided ? 8 : 12;
     constexpr int together = tile::min(vectors, 16 / width);
     const float least_early = tile::from_ordinal(ordinal_in(bound));
     const float least_late = tile::from_ordinal(ordinal_in(bound) + 1);
@@ -61,7 +61,8 @@ class Candidates {
     end -= rest;
     if (threadIdx.x < rest && key_at(end + threadIdx.x) >= bound) append(end + threadIdx.x);
 #pragma unroll 1
-    for (u32 first = begin + threadIdx.x * width; first < end; first += vectors * threads * width) {
+    for (u32 first = begin + tile::opaque(int(threadIdx.x)) * width; first < end;
+         first += vectors * threads * width) {
       const auto id_of = [&](int v) { return first + v * threads * width; };
       tile::ScalarVector<T, width> values[vectors] = {};
 #pragma unroll
