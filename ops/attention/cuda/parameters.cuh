@@ -52,6 +52,7 @@ struct Tiling {
   bool q_in_registers = false;
   int slices = 1;         ///< With mma.sync: the warps that share a row, by its columns.
   int early_weights = 0;  ///< With wgmma: the fragments of P that overlap the warpgroup's own P V.
+  int q_stages = 1;       ///< With wgmma: a second lets a tile's queries load during the last tile.
   bool takes_turns = false;  ///< With wgmma: whether warpgroups ping-pong on the tensor cores.
 
   /// With mma.sync the queries are held in 16 bits, and the cache as it is. Slices add the partial
@@ -63,7 +64,8 @@ struct Tiling {
   }
   /// With wgmma, fp8 is widened in shared memory unless both q and k have it.
   [[nodiscard]] TILE_PORTABLE constexpr int wgmma_bytes(const Config& config) const {
-    return ((rows + (stages * keys)) * row_bytes(config.d, config.has_float8_queries)) +
+    return (((q_stages * rows) + (stages * keys)) *
+            row_bytes(config.d, config.has_float8_queries)) +
            (stages * keys * row_bytes(config.dv));
   }
   [[nodiscard]] TILE_PORTABLE constexpr int wgmma_threads() const {

@@ -45,7 +45,12 @@ Tiling wgmma_tiling(const Config& config, int rows) {
                 .keys = wgmma_keys(config),
                 .stages = 3,
                 .q_in_registers = config.d <= 128 && config.dv <= 192 && rows <= 128};
-  if (tiling.wgmma_bytes(config) + bookkeeping_bytes > tile::hopper_shared_bytes) tiling.stages = 2;
+  const auto fits = [&] {
+    return tiling.wgmma_bytes(config) + bookkeeping_bytes <= tile::hopper_shared_bytes;
+  };
+  if (!fits()) tiling.stages = 2;
+  if (!tiling.q_in_registers) tiling.q_stages = 2;
+  if (!fits()) tiling.q_stages = 1;
   const bool has_spare_registers = rows == 128 && !config.has_softcap && !config.has_mask();
   if (has_spare_registers) tiling.early_weights = config.dv <= 96 ? 2 : 1;
   // With fp8 queries the products are short, and waiting for a turn costs more than it hides.

@@ -27,13 +27,13 @@ struct WgmmaShared {
     v_ring.initialize(1, consumer_warps);
   }
 
-  tile::SharedTile<Query, tiling.rows, config.d> q;
+  tile::SharedTile<Query, tiling.rows, config.d> q[tiling.q_stages];
   tile::SharedTile<Key, tiling.keys, config.d> k[tiling.stages];
   tile::SharedTile<Operand<T, config>, tiling.keys, config.dv> v[tiling.stages];
   WorkTile work[work_stages];
 
   tile::ThreadStageBarriers<work_stages> work_ring;
-  tile::StageBarriers<1> q_ring;
+  tile::StageBarriers<tiling.q_stages> q_ring;
   tile::StageBarriers<tiling.stages> k_ring;
   tile::StageBarriers<tiling.stages> v_ring;
   tile::Barrier landed[2 * tiling.stages];  ///< For TMA loads of k and v that a warp must finish.
@@ -47,8 +47,9 @@ TILE_DEVICE void clear_spare_queries(WgmmaShared<T, config, tiling>& shared) {
   constexpr int words = spare * tile::line_bytes / sizeof(u32);
   if constexpr (spare > 0) {
     for (int i = threadIdx.x; i < words; i += tiling.wgmma_threads()) {
-      for (auto& panel : shared.q.panels) {
-        reinterpret_cast<u32*>(panel.from_row(tiling.rows - spare))[i] = 0;
+      for (auto& q : shared.q) {
+        for (auto& panel : q.panels)
+          reinterpret_cast<u32*>(panel.from_row(tiling.rows - spare))[i] = 0;
       }
     }
     tile::fence_async_proxy();
@@ -75,15 +76,16 @@ TILE_DEVICE void schedule_tiles(const WgmmaParameters& p, WgmmaShared<T, config,
     if (work.blocks == 0) return;
     tile::wait_for_predecessor();
     if (is_leader) {
-      shared.q_ring.acquire(tile::PipelineState<1>::after(round),
-                            Scheduler::tokens * Scheduler::pack * (sizeof(shared.q) / tiling.rows));
+      const auto q_at = tile::PipelineState<tiling.q_stages>::after(round);
+      auto& q = shared.q[q_at.stage];
+      shared.q_ring.acquire(q_at, Scheduler::tokens * Scheduler::pack * (sizeof(q) / tiling.rows));
 #pragma unroll
-      for (int panel = 0; panel < shared.q.panel_count; ++panel) {
+      for (int panel = 0; panel < q.panel_count; ++panel) {
         tile::load_box(
-            &shared.q.panels[panel], p.q,
-            {panel * shared.q.panel_columns, work.first_head,
-             work.sequence.q_begin + work.first_token, is_dense ? work.sequence.index : 0},
-            shared.q_ring.full(0));
+            &q.panels[panel], p.q,
+            {panel * q.panel_columns, work.first_head, work.sequence.q_begin + work.first_token,
+             is_dense ? work.sequence.index : 0},
+            shared.q_ring.full(q_at.stage));
       }
     }
     __syncwarp();

@@ -90,6 +90,7 @@ class Consumer {
   static constexpr int first_own_barrier = first_turn_barrier + warpgroups;
 
   TILE_DEVICE int warpgroup() const { return warp_ / 4; }
+  TILE_DEVICE auto& queries() const { return shared_.q[tiling.q_stages > 1 ? q_at_.stage : 0]; }
   TILE_DEVICE void wait_for_turn() const {
     if constexpr (tiling.takes_turns) {
       tile::named_barrier_sync<2 * tile::warpgroup_size>(first_turn_barrier + warpgroup());
@@ -104,14 +105,13 @@ class Consumer {
 
   TILE_DEVICE void load_q() {
     shared_.q_ring.wait(q_at_);
-    q_at_.advance();
     constexpr bool converts_in_place = converts_q && !tiling.q_in_registers;
     if (scaling_.negates_q || converts_in_place) {
-      if (scaling_.negates_q) negate_rows(shared_.q, 16 * warp_);
+      if (scaling_.negates_q) negate_rows(queries(), 16 * warp_);
       if constexpr (converts_in_place) {
 #pragma unroll
         for (int h = 0; h < 2; ++h)
-          row_scales_[h] = convert_q_for_float8<false>(shared_.q, 16 * warp_ + 8 * h);
+          row_scales_[h] = convert_q_for_float8<false>(queries(), 16 * warp_ + 8 * h);
         __syncwarp();
       }
       tile::fence_async_proxy();
@@ -119,7 +119,7 @@ class Consumer {
     }
     if constexpr (tiling.q_in_registers) {
       // Only with a single consumer warpgroup are there registers to keep q's addresses live.
-      const auto& q = warpgroups > 1 ? k_at_.rematerialize(shared_.q) : shared_.q;
+      const auto& q = warpgroups > 1 ? k_at_.rematerialize(queries()) : queries();
 #pragma unroll
       for (int step = 0; step < depth_steps; ++step) {
         q_[step] = q.fragment(tile::Side::left, 16 * warp_, step * depth);
@@ -152,7 +152,10 @@ class Consumer {
     tile::pin_registers(scores_);
     shared_.k_ring.release(k_at_.stage);
     k_at_.advance();
-    if (tiling.q_in_registers ? is_first : is_last) shared_.q_ring.release(0);
+    if (tiling.q_in_registers ? is_first : is_last) {
+      shared_.q_ring.release(q_at_.stage);
+      q_at_.advance();
+    }
     if constexpr (scales_scores) tile::scale_rows(scores_, row_scales_);
     scaling_.cap(scores_);
     mask.apply(scores_, key, scaling_);
@@ -165,7 +168,7 @@ class Consumer {
     if constexpr (tiling.q_in_registers) {
       tile::multiply_by_warpgroup(scores_, q_, k, false);
     } else {
-      tile::multiply_by_warpgroup(scores_, k_at_.rematerialize(shared_.q), q_row, k, false);
+      tile::multiply_by_warpgroup(scores_, k_at_.rematerialize(queries()), q_row, k, false);
     }
     tile::wgmma_commit();
   }
@@ -198,7 +201,7 @@ class Consumer {
   Shared& shared_;
   ScoreScale<config> scaling_;
   const int warp_;
-  tile::PipelineState<1> q_at_;
+  tile::PipelineState<tiling.q_stages> q_at_;
   tile::PipelineState<tiling.stages> k_at_;
   tile::PipelineState<tiling.stages> v_at_;
   bool adds_ = false;  ///< Whether the next P V adds to the sums. A tile's first replaces them.

@@ -63,9 +63,9 @@ std::string Job::config_source() const {
 }
 
 std::string source_of(const Tiling& tiling) {
-  return fmt::format("Tiling{{{}, {}, {}, {}, {}, {}, {}}}", tiling.rows, tiling.keys,
+  return fmt::format("Tiling{{{}, {}, {}, {}, {}, {}, {}, {}}}", tiling.rows, tiling.keys,
                      tiling.stages, tiling.q_in_registers, tiling.slices, tiling.early_weights,
-                     tiling.takes_turns);
+                     tiling.q_stages, tiling.takes_turns);
 }
 
 Status Job::can_slice(int slices) const {
