@@ -49,7 +49,7 @@ Tiling wgmma_tiling(const Config& config, int rows) {
     return tiling.wgmma_bytes(config) + bookkeeping_bytes <= tile::hopper_shared_bytes;
   };
   if (!fits()) tiling.stages = 2;
-  if (!tiling.q_in_registers) tiling.q_stages = 2;
+  if (!tiling.q_in_registers && !config.has_float8_queries) tiling.q_stages = 2;
   if (!fits()) tiling.q_stages = 1;
   const bool has_spare_registers = rows == 128 && !config.has_softcap && !config.has_mask();
   if (has_spare_registers) tiling.early_weights = config.dv <= 96 ? 2 : 1;
@@ -187,8 +187,8 @@ class Prefill {
     const int widths = config_.d + config_.dv;
     // With 16 rows to a warp, mma.sync takes as long to read shared memory as to multiply.
     if (is(Kind::mma)) return (tiling_.rows + 40) * tiling_.keys * (widths + 64.0) / 2e6;
-    // Without multicast, L2 cannot keep up.
-    if (is(Kind::wide)) return wide().block_microseconds() * (cluster_size() > 1 ? 1 : 1.2);
+    // At the power limit, a cluster's waits for each other cost more than its multicast saves.
+    if (is(Kind::wide)) return wide().block_microseconds() * (cluster_size() > 1 ? 1.04 : 1);
     constexpr double cycles_per_microsecond = 1600;
     const int warpgroups = tiling_.rows / tile::wgmma_rows;
     const int widened = config_.has_float8_queries ? config_.dv : widths;

@@ -130,12 +130,11 @@ class ScoreWarpgroup {
     at_.advance();
   }
 
-  /// The first step uses mma.sync in two cases. wgmma cannot use the first 24 registers, and the
-  /// rest hold only 31 fragments of q. And mma.sync waits for a P V in flight, which so frees its
-  /// stage sooner: values with stages of their own need that.
+  /// wgmma cannot use the first 24 registers, and the rest hold 31 fragments of q. So with 32, the
+  /// first step uses mma.sync, which can use any register.
   TILE_DEVICE void start_scores(float (&scores)[keys / 2],
                                 const tile::Fragment (&q)[held_steps]) const {
-    constexpr int warp_steps = config.dv / 512;
+    constexpr int warp_steps = held_steps / 32;
     const typename Shared::At at{static_cast<u32>(tile::uniform(at_.stage))};
     const auto& k = shared_.stages[at.stage].whole();
     if constexpr (warp_steps > 0) {
