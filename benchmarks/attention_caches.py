@@ -44,11 +44,14 @@ def float8_queries_case(batch: int, tokens: int) -> Case:
         narrow = [tensor.to(torch.float8_e4m3fn) for tensor in tensors]
         return *narrow, *(tensor.bfloat16() for tensor in narrow)
 
+    def attend(q: Any, k: Any, v: Any) -> Any:
+        return opkiln.paged_attention(q, k, v, table, lens, offsets)
+
     return Case(
         f"fp8 queries and cache, {batch}x{tokens} over {tokens}",
         [(batch * tokens, 32, 128), *[(pages, 16, 8, 128)] * 2],
-        lambda *both: opkiln.paged_attention(*both[:3], table, lens, offsets),
-        {"bfloat16": lambda *both: opkiln.paged_attention(*both[3:], table, lens, offsets)},
+        lambda *both: attend(*both[:3]),
+        {"bfloat16": lambda *both: attend(*both[3:])},
         arrange=arrange,
     )
 

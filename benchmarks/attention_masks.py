@@ -17,7 +17,7 @@ def window_case(tokens: int, heads: int, d: int, window: int) -> Case:
 
     def flex(*tensors: Any) -> Any:
         heads_first = (tensor.transpose(1, 2) for tensor in tensors)
-        return flex_attention(*heads_first, block_mask=blocks).transpose(1, 2)  # type: ignore[union-attr]
+        return flex_attention(*heads_first, block_mask=blocks).transpose(1, 2)
 
     return Case(
         f"two-sided window of {window}, 1x{tokens}, {heads} x {d}",

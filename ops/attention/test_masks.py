@@ -221,7 +221,11 @@ def test_mask_layouts(batch, dtype):
         hold(batch, causal=False, mask=relaid(mask, **layout))
     hold(batch, causal=False, mask=mask[..., :1].expand_as(mask))
     for stride in (0, 64):
-        hold(batch, causal=False, mask=mask.as_strided((*mask.shape[:-1], 1), (*mask.stride()[:-1], stride)))
+        hold(
+            batch,
+            causal=False,
+            mask=mask.as_strided((*mask.shape[:-1], 1), (*mask.stride()[:-1], stride)),
+        )
 
 
 @pytest.mark.parametrize("form", ["packed", "paged"])
